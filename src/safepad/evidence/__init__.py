@@ -1,0 +1,1 @@
+"""Facts about a run: its rows, its batches and its model. Nothing here judges them."""

@@ -1,0 +1,138 @@
+"""Collecting the evidence about a run."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safepad.defects import Guard
+from safepad.evidence.facts import Fact, Tally
+from safepad.evidence.isolation import is_stream
+from safepad.evidence.marking import Lens
+from safepad.evidence.run import Run, Source
+from safepad.evidence.sample import Uncopyable, choose_rows, stored_names, take_sample
+from safepad.evidence.scan import is_arrow, scan
+from safepad.evidence.split import Split
+from safepad.evidence.text import PromptEncoder
+from safepad.models import GENERATING, Shape, Task, configured_stops, shape_of, task_of
+from safepad.ranks import Ranks
+from safepad.tokens import Tokens, as_ids
+
+
+@dataclass
+class Evidence:
+    run: Run
+    tokens: Tokens
+    shape: Shape
+    splits: list[Split]
+
+    @property
+    def task(self) -> Task | None:
+        return self.splits[0].lens.task if self.splits else _stated_task(self.run)
+
+    @property
+    def generates(self) -> bool:
+        """A tokenizer alone is taken to be for generation unless it is an encoder's."""
+        if self.run.settings.rollout_stops is not None:
+            return True
+        if self.task is None and self.run.model is None and not self.splits:
+            return not self.tokens.is_encoder
+        return self.task in GENERATING
+
+
+def prepare(run: Run) -> Evidence:
+    """The evidence with its splits still unread."""
+    tokens = Tokens(run.tokenizer, run.settings.rollout_stops or configured_stops(run.model))
+    if run.settings.will_align_ids and run.settings.rollout_stops is None:
+        tokens.configured |= frozenset(as_ids(tokens.eos))
+    shape = shape_of(run.model)
+    lens = Lens(tokens, shape, _stated_task(run))
+    splits = [Split(source, lens) for source in run.sources]
+    if run.settings.rollout_stops is not None:
+        for split in splits:
+            encoder = PromptEncoder(tokens, run.settings.max_length)
+            split.source = replace(split.source, collator=encoder)
+            split.lens = replace(lens, task=None)
+    return Evidence(run, tokens, shape, splits)
+
+
+def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
+    """Every rank must call this, even one with no evidence: it makes two collective calls."""
+    splits = evidence.splits if evidence else []
+    keys: dict[str, Any] = {}
+    for split in splits:
+        with guard("reading the data"):
+            assert evidence is not None
+            split.unread = "safepad failed to read the data"
+            if _open(split, evidence.run):
+                keys[split.source.name] = (split.size, split.source.dataset._fingerprint)
+    # Ranks that were given different rows must each read all of their own.
+    shared = all(theirs == keys for theirs in ranks.gather(keys))
+    part = (ranks.rank, ranks.size) if shared else (0, 1)
+    scans = {}
+    for split in splits:
+        if split.source.name in keys:
+            with guard("reading every row"):
+                assert evidence is not None
+                source, settings = split.source, evidence.run.settings
+                dataset = source.dataset if source.original is None else source.original
+                names = stored_names(source, settings)
+                scans[source.name] = scan(dataset, names, split.lens, settings, *part)
+    everyones = ranks.gather(scans)
+    for split in splits:
+        with guard("collating a sample"):
+            assert evidence is not None
+            parts = [one.get(split.source.name) for one in (everyones if shared else [scans])]
+            _finish(split, evidence.run, parts)
+
+
+def _stated_task(run: Run) -> Task | None:
+    task = run.task or task_of(run.model)
+    if task is None and run.sources:
+        collator = run.sources[0].collator
+        collator = getattr(collator, "data_collator", collator)
+        if getattr(collator, "mlm", None) is True:
+            return "masked"
+        if type(collator).__module__.startswith("safepad"):
+            task = getattr(collator, "task", None)
+    return task
+
+
+def _open(split: Split, run: Run) -> bool:
+    """Find out how the split can be read. True if it can be scanned."""
+    source: Source = split.source
+    if is_stream(source.dataset):
+        split.live, split.unread = True, "a stream is never read ahead of the run"
+        return False
+    if not len(source.dataset):
+        split.unread = "the dataset is empty"
+        return False
+    try:
+        if split.lens.task is None:  # The scan needs it, and a batch may show it.
+            order = choose_rows(len(source.dataset), [])[: source.batch_size]
+            split.sample = take_sample(source, run.settings, order, 0)
+            split.judge_sample(run)
+    except Uncopyable:
+        return False
+    split.marks = split.unread = None
+    return is_arrow(source.dataset) and bool(stored_names(source, run.settings))
+
+
+def _finish(split: Split, run: Run, scans: list[Tally | None]) -> None:
+    if split.live or not split.size:
+        return
+    split.unread, nominated = "safepad failed to read the data", []
+    if None not in scans:
+        total = Tally()
+        for part in filter(None, scans):
+            total.absorb(part)
+        if total.shortest is not None:
+            split.scan = total
+            # The longest and the shortest row share a batch, so that it has padding.
+            nominated = [*total.examples[Fact.LONGEST][:1], total.shortest[1]]
+            nominated += sorted({row for rows in total.examples.values() for row in rows})
+    order = choose_rows(split.size, nominated)
+    try:
+        split.sample = take_sample(split.source, run.settings, order, len(set(nominated)) + 2)
+    except Uncopyable as error:
+        split.live, split.scan, split.unread = True, None, str(error)
+        return
+    split.judge_sample(run)

@@ -1,0 +1,146 @@
+"""Using a run's dataset, collator and model so that the run cannot tell."""
+
+import copy
+import functools
+import random
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import ProcessorMixin, Trainer
+
+from safepad.encoding import text_tokenizer
+
+_DEPTH = 4
+_SMALL = 64
+
+
+def _is_tokenizer(value: Any) -> bool:
+    return hasattr(type(value), "convert_tokens_to_ids")
+
+
+def _is_shared(value: Any) -> bool:
+    """Large things that collating only reads."""
+    heavy = (torch.nn.Module, ProcessorMixin, Trainer, Dataset, torch.utils.data.Dataset)
+    return isinstance(value, heavy) or _is_tokenizer(value)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, type | types.ModuleType):
+        return []
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, types.FunctionType):
+        codes = [value.__code__, *filter(lambda c: hasattr(c, "co_names"), value.__code__.co_consts)]
+        named = [value.__globals__.get(name) for code in codes for name in code.co_names]
+        return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]
+    if isinstance(value, types.CellType):
+        return [] if value == types.CellType() else [value.cell_contents]
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(value) <= _SMALL else []
+    methods = [vars(type(value)).get(name) for name in ("__call__", "__getitem__")]
+    return [*getattr(value, "__dict__", {}).values(), *methods]
+
+
+def reachable(root: Any) -> list[Any]:
+    """What `root` holds or names, a few steps deep, short of the insides of shared things."""
+    level = [root]
+    if isinstance(root, Dataset):
+        level = [root.format["format_kwargs"].get("transform")]
+    found = {id(value): value for value in level}
+    for _ in range(_DEPTH):
+        opened = [
+            value
+            for value in level
+            if not _is_shared(value) or isinstance(value, torch.utils.data.Dataset)
+        ]
+        level = [part for value in opened for part in _parts(value) if id(part) not in found]
+        found.update((id(value), value) for value in level)
+    return list(found.values())
+
+
+def tokenizer_of(collator: Any) -> Any:
+    """The tokenizer or processor that a collator holds, if there is just one."""
+    for holder in (collator, getattr(collator, "data_collator", None)):
+        for name in ("processor", "tokenizer"):
+            if text_tokenizer(getattr(holder, name, None)) is not None:
+                return getattr(holder, name)
+    found = [value for value in reachable(collator) if _is_tokenizer(value)]
+    return found[0] if len(found) == 1 else None
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether reading `dataset` may use rows up."""
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+        return True
+    held = getattr(dataset, "__dict__", {}).values()
+    return not hasattr(dataset, "__getitem__") or any(isinstance(one, Iterator) for one in held)
+
+
+def collator_copy(collator: Any) -> Any:
+    """A collator may count its calls or own a random generator."""
+    shared = {id(value): value for value in reachable(collator) if _is_shared(value)}
+    return copy.deepcopy(collator, shared)
+
+
+def dataset_copy(dataset: Any) -> Any:
+    """A dataset may count its reads, or open on the first a file that workers must not share."""
+    plain = isinstance(dataset, list | Dataset) or hasattr(dataset, "__del__")
+    if plain or not hasattr(dataset, "__dict__") or isinstance(dataset, dict):
+        return dataset
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset))
+    return twin
+
+
+def _restorer(value: Any) -> Callable[[], Any] | None:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return functools.partial(value.setstate, value.getstate())
+    if isinstance(value, np.random.RandomState | torch.Generator):
+        return functools.partial(value.set_state, value.get_state())
+    if isinstance(value, np.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, types.CellType) and _parts(value):
+        return functools.partial(setattr, value, "cell_contents", value.cell_contents)
+    return None
+
+
+@contextmanager
+def undisturbed(*holders: Any, device: torch.device | None = None) -> Iterator[None]:
+    """Put back the global random state and any that `holders` reach, and keep warnings in."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if device is not None and device.type not in ("cpu", "meta"):
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        for holder in holders:
+            for restore in filter(None, map(_restorer, reachable(holder))):
+                stack.callback(restore)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def observing(model: Any) -> Iterator[torch.device]:
+    """Run `model` without gradients or dropout, then give each module its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    device = next(model.parameters()).device
+    try:
+        # Not model.eval(): some layers do more in it than set the flag.
+        for module, _ in modes:
+            module.training = False
+        with undisturbed(device=device), torch.no_grad():
+            yield device
+    finally:
+        for module, mode in modes:
+            module.training = mode

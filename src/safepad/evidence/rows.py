@@ -1,0 +1,151 @@
+"""The one form in which stored rows, sampled batches and live batches are all judged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[Any]
+Flags = NDArray[np.bool_]
+
+
+def offsets_of(lengths: Any) -> Ints:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def positions_between(begins: Ints, ends: Ints) -> Ints:
+    """
+    >>> positions_between(np.array([1, 7]), np.array([3, 8])).tolist()
+    [1, 2, 7]
+    """
+    offsets = offsets_of(ends - begins)
+    return np.repeat(begins - offsets[:-1], ends - begins) + np.arange(offsets[-1])
+
+
+def runs(flags: Flags, offsets: Ints) -> tuple[Ints, Ints, Ints]:
+    """The row, the begin and the end of each run of True. No run crosses rows.
+
+    >>> [part.tolist() for part in runs(np.array([0, 1, 1, 1], bool), np.array([0, 3, 4]))]
+    [[0, 1], [1, 3], [3, 4]]
+    """
+    edges = np.empty(len(flags) + 1, bool)
+    np.not_equal(flags[1:], flags[:-1], out=edges[1:-1])
+    edges[offsets] = True
+    cuts = np.flatnonzero(edges)
+    true = flags[cuts[:-1]]
+    begins, ends = cuts[:-1][true], cuts[1:][true]
+    return row_at(begins, offsets), begins, ends
+
+
+def row_at(positions: Ints, offsets: Ints) -> Ints:
+    return np.searchsorted(offsets, positions, "right") - 1
+
+
+def outer_bounds(flags: Flags, offsets: Ints) -> tuple[Ints, Ints]:
+    """Per row, from its first True to just past its last. Empty where it has none."""
+    row, begins, ends = runs(flags, offsets)
+    start, end = offsets[:-1].copy(), offsets[:-1].copy()
+    start[row[::-1]] = begins[::-1]
+    end[row] = ends
+    return start, end
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A column of integer sequences: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Ints
+    offsets: Ints
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def lines_up_with(self, other: Ragged) -> bool:
+        return np.array_equal(self.offsets, other.offsets)
+
+    @staticmethod
+    def of(column: Any) -> Ragged | None:
+        """From a tensor or a list of rows. None if it holds anything but sequences of integers."""
+        try:
+            if hasattr(column, "shape"):
+                matrix = _as_array(column)
+                if matrix.ndim < 2:
+                    return None
+                count = int(np.prod(matrix.shape[:-1]))
+                values, lengths = matrix.ravel(), [matrix.shape[-1]] * count
+            else:
+                rows = [_as_array(row) for row in column]
+                lengths = [len(row) for row in rows]
+                values = np.concatenate([row for row in rows if len(row)] or [np.zeros(0, int)])
+        except (TypeError, ValueError):
+            return None
+        whole = values.dtype.kind in "iub" or (
+            values.dtype.kind == "f" and bool(np.isin(values, (0, 1)).all())
+        )
+        if values.ndim != 1 or not whole:
+            return None
+        return Ragged(values.astype(np.int64), offsets_of(lengths))
+
+
+def _as_array(value: Any) -> Ints:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Token rows laid end to end. A packed row appears once for each of its documents.
+
+    For an encoder-decoder these are the targets, and `source` holds the encoder's input.
+    """
+
+    ids: Ints
+    offsets: Ints
+    #: Each row's place in its dataset, or -1.
+    index: Ints
+    labels: Ints | None = None
+    attended: Flags | None = None
+    #: Rows whose labels were not as many as their ids.
+    unequal: Flags | None = None
+    #: Within each row, where the dataset's own tokens begin and end, or -1 if that is not known.
+    own: Ints | None = None
+    source: Rows | None = None
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def between(self, begins: Ints, ends: Ints) -> Rows:
+        """The same rows, each cut to its flat range."""
+        keep = positions_between(begins, ends)
+        return replace(
+            self,
+            ids=self.ids[keep],
+            offsets=offsets_of(ends - begins),
+            labels=None if self.labels is None else self.labels[keep],
+            attended=None if self.attended is None else self.attended[keep],
+        )
+
+    @staticmethod
+    def joined(parts: Sequence[Rows]) -> Rows:
+        def optional(name: str, default: Any) -> Any:
+            values = [getattr(part, name) for part in parts]
+            if all(value is None for value in values):
+                return None
+            pairs = zip(values, parts, strict=True)
+            return np.concatenate([default(p) if v is None else v for v, p in pairs])
+
+        sources = [part.source for part in parts if part.source is not None]
+        return Rows(
+            ids=np.concatenate([part.ids for part in parts]),
+            offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
+            index=np.concatenate([part.index for part in parts]),
+            labels=optional("labels", lambda part: part.ids),
+            attended=optional("attended", lambda part: np.ones(len(part.ids), bool)),
+            unequal=optional("unequal", lambda part: np.zeros(len(part), bool)),
+            own=optional("own", lambda part: np.full((len(part), 2), -1)),
+            source=Rows.joined(sources) if sources else None,
+        )

@@ -1,0 +1,200 @@
+"""What the run's own collator makes of some of the run's own rows."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from safepad.collate.columns import LOSS_MASKS
+from safepad.evidence.isolation import collator_copy, dataset_copy, undisturbed
+from safepad.evidence.layouts import TOKEN_COLUMNS, Columns, token_columns
+from safepad.evidence.rows import Ragged, Rows, outer_bounds
+from safepad.evidence.run import Settings, Source
+from safepad.tokens import IGNORE, Tokens
+
+MAX_ROWS = 512
+MAX_TOKENS = 100_000
+_MIN_ROWS = 32
+_MAX_FAILURES = 16
+
+
+class Uncopyable(Exception):
+    """The collator cannot be tried without the run noticing."""
+
+
+@dataclass
+class Batch:
+    index: list[int]
+    #: The dataset's own token columns of these rows.
+    stored: Columns
+    #: The names of the batch's columns, and those of them that hold tokens.
+    names: list[str]
+    collated: Columns
+
+
+@dataclass
+class Failure:
+    index: list[int]
+    stage: str
+    error: Exception
+
+
+@dataclass
+class Sample:
+    batches: list[Batch] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    tried: int = 0
+
+
+def choose_rows(size: int, nominated: list[int]) -> list[int]:
+    """`nominated`, the first and the last row, then others in an order that stays well spread."""
+    generator = np.random.default_rng(0)
+    spread = generator.choice(size, min(size, MAX_ROWS), replace=False).tolist()
+    return list(dict.fromkeys([*nominated, 0, size - 1, *spread]))[: max(MAX_ROWS, len(nominated))]
+
+
+def stored_names(source: Source, settings: Settings) -> list[str]:
+    """The token columns that reach the collator, and the loss masks that the trainer dropped."""
+    names = [name for name in source.dataset.format["columns"] if name in TOKEN_COLUMNS]
+    if source.original is not None:
+        names += [m for m in LOSS_MASKS if m in source.original.column_names and m not in names]
+    return [n for n in names if n != "completion_mask" or not settings.ignores_completion_mask]
+
+
+def take_sample(source: Source, settings: Settings, order: list[int], at_least: int) -> Sample:
+    """Collate the rows `order` in batches of the run's size, until the token budget is spent."""
+    try:
+        collator = collator_copy(source.collator)
+    except Exception as error:
+        raise Uncopyable(f"the collator cannot be copied ({error})") from error
+    sample, tokens = Sample(), 0
+    with undisturbed(source.dataset, collator):
+        for index, rows in _groups(source, order, sample):
+            stored = _stored_columns(source, settings, index, rows)
+            if collator is None:
+                names = list(rows[0]) if isinstance(rows[0], Mapping) else []
+                sample.batches.append(Batch(index, stored, names, stored))
+            else:
+                _collate(collator, source, index, rows, stored, sample)
+            if sample.batches:
+                columns = sample.batches[-1].collated.values()
+                tokens += max((len(column.values) for column in columns), default=10_000)
+            enough = tokens > MAX_TOKENS and sample.tried >= max(at_least, _MIN_ROWS)
+            if enough or len(sample.failures) >= _MAX_FAILURES:
+                break
+    return sample
+
+
+def _groups(source: Source, order: list[int], sample: Sample) -> Iterator[tuple[list[int], Any]]:
+    dataset, size = dataset_copy(source.dataset), source.batch_size
+    for begin in range(0, len(order), size):
+        group = order[begin : begin + size]
+        if len(group) < size and begin and (source.drop_last or len(order) < len(dataset)):
+            return  # The run makes no batch this small.
+        sample.tried += len(group)
+        rows = {}
+        for index in group:
+            try:
+                rows[index] = _read(dataset, index)
+            except Exception as error:
+                sample.failures.append(Failure([index], "Reading", error))
+        if rows:
+            yield list(rows), list(rows.values())
+
+
+def _read(dataset: Any, index: int) -> Any:
+    if isinstance(dataset, Dataset):
+        return dataset[index]
+    # Collators pop from rows and extend their lists, and these rows may be the dataset's own.
+    fetch = getattr(dataset, "__getitems__", None)
+    return _detached(fetch([index])[0] if fetch else dataset[index])
+
+
+def _detached(row: Any) -> Any:
+    if type(row) is dict:
+        return {name: _detached(value) for name, value in row.items()}
+    if type(row) is list and row and type(row[0]) is int:
+        return row.copy()
+    return copy.deepcopy(row)
+
+
+def _stored_columns(source: Source, settings: Settings, index: list[int], rows: Any) -> Columns:
+    if not all(isinstance(row, Mapping) for row in rows):
+        found = Ragged.of(rows)
+        return {} if found is None else {"input_ids": found}
+    columns = {name: [row.get(name) for row in rows] for name in rows[0] if name in TOKEN_COLUMNS}
+    if source.original is not None:
+        dropped = [name for name in stored_names(source, settings) if name not in columns]
+        if dropped:
+            columns.update(source.original.with_format(None, columns=dropped)[index])
+    if settings.ignores_completion_mask:
+        columns.pop("completion_mask", None)
+    return token_columns(columns)
+
+
+def _collate(
+    collator: Any, source: Source, index: list[int], rows: Any, stored: Columns, sample: Sample
+) -> None:
+    try:
+        batch = collator(_detached_all(rows))
+    except Exception as error:
+        alone = []
+        for one, row in zip(index, rows, strict=True):
+            try:
+                collator(_detached_all([row] * len(rows)))
+            except Exception as own_error:
+                alone.append(Failure([one], "Collating", own_error))
+        if alone or not source.own_batching:
+            sample.failures += alone or [Failure(index, "Collating", error)]
+        return
+    names = list(batch) if isinstance(batch, Mapping) else []
+    sample.batches.append(Batch(index, stored, names, token_columns(batch)))
+
+
+def _detached_all(rows: list[Any]) -> list[Any]:
+    return [_detached(row) for row in rows]
+
+
+def needs_pad(source: Source) -> bool:
+    """Whether the collator refuses rows for want of a pad token, going by two made-up ones."""
+    rows = [{"input_ids": [1] * length, "attention_mask": [1] * length} for length in (2, 3)]
+    try:
+        collator = collator_copy(source.collator)
+        with undisturbed(collator):
+            collator(rows)
+    except Exception as error:
+        return blames_pad(error)
+    return False
+
+
+def blames_pad(error: Exception) -> bool:
+    text = str(error)
+    return "does not have a padding token" in text or "pad token" in text or "padding_value" in text
+
+
+def locate(rows: Rows, stored: Rows, tokens: Tokens, targets: bool) -> Rows:
+    """Find each stored row within its collated one, where a collator only padded it."""
+    if len(rows) != len(stored):
+        return rows
+    begins, ends = stored.offsets[:-1], stored.offsets[1:]
+    if stored.attended is not None:
+        begins, ends = outer_bounds(stored.attended, stored.offsets)
+    own, ids = np.full((len(rows), 2), -1), rows.ids.copy()
+    for row in range(len(rows)):
+        mine = stored.ids[begins[row] : ends[row]]
+        whole = ids[rows.offsets[row] : rows.offsets[row + 1]]
+        spare = len(whole) - len(mine)
+        if spare < 0:
+            continue
+        head = whole[: len(mine)]
+        if targets and ((head == mine) | (head == IGNORE)).all():
+            head[:] = mine  # A target that was masked has no id of its own in the batch.
+        if np.array_equal(head, mine) and len(set(whole[len(mine) :].tolist())) <= 1:
+            own[row] = 0, len(mine)
+        elif np.array_equal(whole[spare:], mine) and len(set(whole[:spare].tolist())) == 1:
+            if spare > 1 or whole[0] != tokens.bos:
+                own[row] = spare, len(whole)
+    return replace(rows, ids=ids, own=own, index=stored.index)

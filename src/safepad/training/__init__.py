@@ -1,0 +1,1 @@
+"""What happens inside a Trainer: the callback and its monitor."""
