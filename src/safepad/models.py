@@ -66,6 +66,15 @@ def configured_stops(model: Any) -> list[int]:
     return as_ids(getattr(generation_config, "eos_token_id", None))
 
 
+def special_ids(model: Any) -> list[int]:
+    """The BOS and EOS ids that the model's configs name."""
+    model = unwrap(model)
+    if not is_transformers_model(model):
+        return []
+    named = (getattr(text_config(model), name, None) for name in ("eos_token_id", "bos_token_id"))
+    return [token for value in (*named, configured_stops(model)) for token in as_ids(value)]
+
+
 def embedding_layers(model: Any) -> tuple[Any, Any]:
     """The input and the output embedding, each None if the model has none."""
     try:

@@ -72,6 +72,13 @@ def merge(report: Report, findings: list[Finding], skipped: list[str]) -> list[F
     return list(news.values())
 
 
+def brief(finding: Finding) -> str:
+    """A finding on one line, for a warning or an exception."""
+    from safepad.render.pieces import printable
+
+    return printable(f"{finding.code}: {finding.message} Fix: {finding.fix}")
+
+
 class SafePadError(RuntimeError):
     """The audit stopped a run. `.report` holds every finding."""
 
@@ -80,9 +87,13 @@ class SafePadError(RuntimeError):
         self.report = report
 
     def __str__(self) -> str:
-        return (
-            f"safepad stopped this run before any weight changed.\n\n{self.report}\n\n"
-            "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback."
+        faults = [brief(one) for one in self.report.findings if one.reaches("warning")]
+        return "\n".join(
+            [
+                "safepad stopped this run before any weight changed.",
+                *faults,
+                "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback.",
+            ]
         )
 
 

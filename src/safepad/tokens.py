@@ -29,7 +29,9 @@ class Tokens:
         self.unk: int | None = tokenizer.unk_token_id
         self.bos: int | None = self._real("bos_token" if tokenizer.bos_token else "cls_token")
         self.eos = self._real("eos_token")
-        self.added = frozenset(tokenizer.added_tokens_decoder)
+        added = tokenizer.added_tokens_decoder
+        self.added = frozenset(added)
+        self._markers = frozenset(token for token in added if added[token].special)
         self.special = self.added | frozenset(as_ids([self.bos, self.eos]))
         self.template_source = getattr(processing_class, "chat_template", None) or getattr(
             tokenizer, "chat_template", None
@@ -87,7 +89,14 @@ class Tokens:
                 break
         return token in self.stops
 
+    def is_marker(self, token: int) -> bool:
+        """Whether `token` is special and no text. Words and whitespace may be added tokens too."""
+        return token in self._markers or token in self.stops or token in self.template.markers
+
+    def text(self, token: int) -> str | None:
+        return self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < self.size else None
+
     def name(self, token: int) -> str:
         """A token as messages show it: `'</s>' (2)`."""
-        text = self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < self.size else None
+        text = self.text(token)
         return f"id {token}" if text is None else f"{text!r} ({token})"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import BatchEncoding, DataCollatorForLanguageModeling
 
-from safepad.checks.tokenizer import pad_findings
+from safepad.checks.tokenizer import pad_warnings
 from safepad.collate import arrays, stops, trim
 from safepad.collate import columns as cols
 from safepad.collate.task import guess_task, require_labels_are_ids, stated_task
@@ -81,7 +81,7 @@ class SafePadCollator:
             )
         self.task = stated_task(task, model, mlm)
         self.mlm = mlm
-        self.model = model if self.task == "seq2seq" else None
+        self.model: Any = model if self.task == "seq2seq" else None
         self.padding = _STRATEGIES[padding] if isinstance(padding, bool) else padding
         self.max_length = max_length
         self.pad_to_multiple_of = pad_to_multiple_of
@@ -103,8 +103,8 @@ class SafePadCollator:
         self._warned: set[str] = set()
         self._watch = stops.StopWatch()
         self._read_tokenizer()
-        for finding in pad_findings(self._tokens):
-            self._warn_once(f"{finding}")
+        for message in pad_warnings(self._tokens):
+            self._warn_once(message)
         if self.task == "classification":
             self._require_pad()
 

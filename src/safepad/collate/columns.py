@@ -96,10 +96,13 @@ def per_token_columns(columns: Columns, lengths: list[int], labels: bool) -> lis
         if name in _PER_TOKEN or (name == "labels" and labels):
             require_lengths(columns, name, lengths)
             names.append(name)
-        elif name != "input_ids" and name not in TARGET_COLUMNS:
-            if [len(value) if np.ndim(value) else None for value in values] == lengths:
-                names.append(name)
+        elif name not in ("input_ids", *TARGET_COLUMNS) and _sizes(values) == lengths:
+            names.append(name)
     return names
+
+
+def _sizes(values: list[Any]) -> list[int | None]:
+    return [len(value) if np.ndim(value) else None for value in values]
 
 
 def require_lengths(columns: Columns, name: str, lengths: list[int], remedy: str = "") -> None:

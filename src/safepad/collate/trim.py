@@ -60,7 +60,9 @@ def strip_target_padding(columns: Columns, tokens: Tokens, ignore: int) -> None:
                 columns[name][index] = columns[name][index][:end]
 
 
-def restore_stop_labels(ids: Matrix, labels: Matrix, real: Any, tokens: Tokens, ignore: int) -> bool:
+def restore_stop_labels(
+    ids: Matrix, labels: Matrix, real: Any, tokens: Tokens, ignore: int
+) -> bool:
     """Give back, in place, the label of each real pad-id stop that closes an open span."""
     ignored = labels == ignore
     lost = ignored[:, 1:] > ignored[:, :-1]
@@ -71,7 +73,7 @@ def restore_stop_labels(ids: Matrix, labels: Matrix, real: Any, tokens: Tokens, 
         for row, last in np.argwhere(lost):
             before = ids[row, max(last - MAX_BLANKS, 0) : last + 1].tolist()
             if not tokens.ends_on_stop(before):
-                labels[row, last + 1] = tokens.pad
+                labels[row, last + 1] = ids[row, last + 1]
                 restored = True
     return restored
 

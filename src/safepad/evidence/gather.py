@@ -1,41 +1,21 @@
 """Collecting the evidence about a run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from safepad.defects import Guard
+from safepad.evidence.evidence import Evidence
 from safepad.evidence.facts import Fact, Tally
 from safepad.evidence.isolation import is_stream
 from safepad.evidence.marking import Lens
-from safepad.evidence.run import Run, Source
+from safepad.evidence.run import Run
 from safepad.evidence.sample import Uncopyable, choose_rows, stored_names, take_sample
 from safepad.evidence.scan import is_arrow, scan
 from safepad.evidence.split import Split
 from safepad.evidence.text import PromptEncoder
-from safepad.models import GENERATING, Shape, Task, configured_stops, shape_of, task_of
+from safepad.models import Task, configured_stops, shape_of, task_of
 from safepad.ranks import Ranks
 from safepad.tokens import Tokens, as_ids
-
-
-@dataclass
-class Evidence:
-    run: Run
-    tokens: Tokens
-    shape: Shape
-    splits: list[Split]
-
-    @property
-    def task(self) -> Task | None:
-        return self.splits[0].lens.task if self.splits else _stated_task(self.run)
-
-    @property
-    def generates(self) -> bool:
-        """A tokenizer alone is taken to be for generation unless it is an encoder's."""
-        if self.run.settings.rollout_stops is not None:
-            return True
-        if self.task is None and self.run.model is None and not self.splits:
-            return not self.tokens.is_encoder
-        return self.task in GENERATING
 
 
 def prepare(run: Run) -> Evidence:
@@ -45,13 +25,13 @@ def prepare(run: Run) -> Evidence:
         tokens.configured |= frozenset(as_ids(tokens.eos))
     shape = shape_of(run.model)
     lens = Lens(tokens, shape, _stated_task(run))
-    splits = [Split(source, lens) for source in run.sources]
+    splits = [Split(source, lens, run) for source in run.sources]
     if run.settings.rollout_stops is not None:
         for split in splits:
             encoder = PromptEncoder(tokens, run.settings.max_length)
             split.source = replace(split.source, collator=encoder)
             split.lens = replace(lens, task=None)
-    return Evidence(run, tokens, shape, splits)
+    return Evidence(run, tokens, shape, splits, lens.task)
 
 
 def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
@@ -60,9 +40,8 @@ def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
     keys: dict[str, Any] = {}
     for split in splits:
         with guard("reading the data"):
-            assert evidence is not None
             split.unread = "safepad failed to read the data"
-            if _open(split, evidence.run):
+            if _open(split):
                 keys[split.source.name] = (split.size, split.source.dataset._fingerprint)
     # Ranks that were given different rows must each read all of their own.
     shared = all(theirs == keys for theirs in ranks.gather(keys))
@@ -71,17 +50,15 @@ def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
     for split in splits:
         if split.source.name in keys:
             with guard("reading every row"):
-                assert evidence is not None
-                source, settings = split.source, evidence.run.settings
+                source, settings = split.source, split.run.settings
                 dataset = source.dataset if source.original is None else source.original
                 names = stored_names(source, settings)
                 scans[source.name] = scan(dataset, names, split.lens, settings, *part)
     everyones = ranks.gather(scans)
     for split in splits:
         with guard("collating a sample"):
-            assert evidence is not None
             parts = [one.get(split.source.name) for one in (everyones if shared else [scans])]
-            _finish(split, evidence.run, parts)
+            _finish(split, parts)
 
 
 def _stated_task(run: Run) -> Task | None:
@@ -96,9 +73,9 @@ def _stated_task(run: Run) -> Task | None:
     return task
 
 
-def _open(split: Split, run: Run) -> bool:
+def _open(split: Split) -> bool:
     """Find out how the split can be read. True if it can be scanned."""
-    source: Source = split.source
+    source, run = split.source, split.run
     if is_stream(source.dataset):
         split.live, split.unread = True, "a stream is never read ahead of the run"
         return False
@@ -109,14 +86,14 @@ def _open(split: Split, run: Run) -> bool:
         if split.lens.task is None:  # The scan needs it, and a batch may show it.
             order = choose_rows(len(source.dataset), [])[: source.batch_size]
             split.sample = take_sample(source, run.settings, order, 0)
-            split.judge_sample(run)
+            split.judge_sample()
     except Uncopyable:
         return False
     split.marks = split.unread = None
     return is_arrow(source.dataset) and bool(stored_names(source, run.settings))
 
 
-def _finish(split: Split, run: Run, scans: list[Tally | None]) -> None:
+def _finish(split: Split, scans: list[Tally | None]) -> None:
     if split.live or not split.size:
         return
     split.unread, nominated = "safepad failed to read the data", []
@@ -131,8 +108,8 @@ def _finish(split: Split, run: Run, scans: list[Tally | None]) -> None:
             nominated += sorted({row for rows in total.examples.values() for row in rows})
     order = choose_rows(split.size, nominated)
     try:
-        split.sample = take_sample(split.source, run.settings, order, len(set(nominated)) + 2)
+        split.sample = take_sample(split.source, split.run.settings, order, len(nominated) + 2)
     except Uncopyable as error:
         split.live, split.scan, split.unread = True, None, str(error)
         return
-    split.judge_sample(run)
+    split.judge_sample()

@@ -38,7 +38,10 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.FunctionType):
-        codes = [value.__code__, *filter(lambda c: hasattr(c, "co_names"), value.__code__.co_consts)]
+        codes = [
+            value.__code__,
+            *filter(lambda c: hasattr(c, "co_names"), value.__code__.co_consts),
+        ]
         named = [value.__globals__.get(name) for code in codes for name in code.co_names]
         return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]
     if isinstance(value, types.CellType):
@@ -105,7 +108,8 @@ def _restorer(value: Any) -> Callable[[], Any] | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return functools.partial(value.setstate, value.getstate())
     if isinstance(value, np.random.RandomState | torch.Generator):
-        return functools.partial(value.set_state, value.get_state())
+        generator: Any = value
+        return functools.partial(generator.set_state, generator.get_state())
     if isinstance(value, np.random.Generator):
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, types.CellType) and _parts(value):

@@ -71,7 +71,10 @@ def _given_extent(
     if rows.own is not None:
         known, own_end = rows.own[:, 0] >= 0, first + rows.own[:, 1]
         if rows.attended is None:
-            start, end = np.where(known, first + rows.own[:, 0], start), np.where(known, own_end, end)
+            start, end = (
+                np.where(known, first + rows.own[:, 0], start),
+                np.where(known, own_end, end),
+            )
         else:  # A mask made by id hides the row's own last stop.
             hidden = np.flatnonzero(known & (own_end == end + 1))
             end[hidden] += stops.at(end[hidden])

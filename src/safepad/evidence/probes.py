@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from safepad.evidence.isolation import observing
-from safepad.models import embedding_layers, plain_layer, text_config, unwrap
+from safepad.models import Shape, embedding_layers, plain_layer, text_config, unwrap
 
 Layout = Literal["left", "right", "packed"]
 
@@ -19,15 +19,25 @@ _REFERENCE_ROWS, _NEIGHBOUR_ROWS = 256, 256
 
 @dataclass(frozen=True)
 class Leak:
+    layout: Layout
+    split: str
     change: float
     tolerance: float
 
 
 def measure_leak(
-    model: Any, ids: list[int], filler: int, layout: Layout, names: list[str], no_cache: bool
-) -> Leak:
-    """How much the last hidden states of `ids` change when laid out as in the run's batches."""
-    ids = ids[:_ROW]
+    model: Any,
+    ids: list[int],
+    filler: int,
+    layout: Layout,
+    names: list[str],
+    no_cache: bool,
+    shape: Shape,
+) -> tuple[float, float]:
+    """How much the last hidden states of `ids` change when laid out as in the run's batches, and
+    how much of that rounding could explain.
+    """
+    ids = ids[: min(_ROW, (shape.source_positions or shape.positions or 2 * _ROW) - _PADDING)]
     size, pads = len(ids), [filler] * _PADDING
     network = unwrap(model).get_encoder() if unwrap(model).config.is_encoder_decoder else model
     options = {"use_cache": False} if no_cache and network is model else {}
@@ -48,12 +58,12 @@ def measure_leak(
             # Only the neighbour differs between the two passes, so rounding plays no part.
             columns = _packed_columns(size, names, device)
             one, other = (states([*before, *ids], size, **columns) for before in (ids, ids[::-1]))
-            return Leak(_change(one, other), _floor(model) / 10)
+            return _change(one, other), _floor(model) / 10
         ones, zeros = [1] * size, [0] * _PADDING
         alone = states(ids, attention_mask=ones)
         if layout == "right":
             padded = states(ids + pads, attention_mask=ones + zeros)
-            return Leak(_change(alone, padded), _floor(model))
+            return _change(alone, padded), _floor(model)
         positions = {"position_ids": zeros + list(range(size))} if "position_ids" in names else {}
         padded = states(pads + ids, _PADDING, attention_mask=zeros + ones, **positions)
         rounding = 0.0
@@ -61,7 +71,7 @@ def measure_leak(
             # Moving a row changes nothing in exact arithmetic here, so this is rounding alone.
             moved = list(range(_PADDING, _PADDING + size))
             rounding = _change(alone, states(ids, attention_mask=ones, position_ids=moved))
-        return Leak(_change(alone, padded), max(_floor(model), 4 * rounding))
+        return _change(alone, padded), max(_floor(model), 4 * rounding)
 
 
 def _packed_columns(size: int, names: list[str], device: torch.device) -> dict[str, Any]:
@@ -89,6 +99,8 @@ def _floor(model: Any) -> float:
 class OutputRows:
     """The rows of a model's output embedding, and which of them the run trains."""
 
+    is_assumed_frozen = False
+
     def __init__(self, model: Any) -> None:
         self._layer = embedding_layers(unwrap(model))[1]
         weight = getattr(plain_layer(self._layer), "weight", None)
@@ -100,8 +112,7 @@ class OutputRows:
         rows: torch.Tensor = plain_layer(self._layer).weight.detach()[ids]
         return rows.float().cpu()
 
-    def is_frozen(self, token: int) -> bool | None:
-        """None where that is not known."""
+    def is_frozen(self, token: int) -> bool:
         for module in self._layer.modules():
             if isinstance(indices := vars(module).get("token_indices"), dict):
                 return all(token not in listed for listed in indices.values())

@@ -23,7 +23,8 @@ def positions_between(begins: Ints, ends: Ints) -> Ints:
     [1, 2, 7]
     """
     offsets = offsets_of(ends - begins)
-    return np.repeat(begins - offsets[:-1], ends - begins) + np.arange(offsets[-1])
+    positions: Ints = np.repeat(begins - offsets[:-1], ends - begins) + np.arange(offsets[-1])
+    return positions
 
 
 def runs(flags: Flags, offsets: Ints) -> tuple[Ints, Ints, Ints]:

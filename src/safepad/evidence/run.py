@@ -5,6 +5,12 @@ from typing import Any
 
 from safepad.models import Task
 
+TRAIN = "train"
+
+
+class Unavailable(Exception):
+    """Some evidence cannot be had, for the reason given. The check that asked is skipped."""
+
 
 @dataclass
 class Source:
@@ -17,6 +23,8 @@ class Source:
     drop_last: bool = False
     #: The dataset before the trainer dropped columns from it.
     original: Any = None
+    drops_columns: bool = False
+    uses_workers: bool = False
     #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
     own_batching: bool = False
     #: The model generates from these batches.

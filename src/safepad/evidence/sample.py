@@ -195,6 +195,6 @@ def locate(rows: Rows, stored: Rows, tokens: Tokens, targets: bool) -> Rows:
         if np.array_equal(head, mine) and len(set(whole[len(mine) :].tolist())) <= 1:
             own[row] = 0, len(mine)
         elif np.array_equal(whole[spare:], mine) and len(set(whole[:spare].tolist())) == 1:
-            if spare > 1 or whole[0] != tokens.bos:
-                own[row] = spare, len(whole)
+            added_bos = spare == 1 and whole[0] == tokens.bos
+            own[row] = (-1, -1) if added_bos else (spare, len(whole))
     return replace(rows, ids=ids, own=own, index=stored.index)

@@ -1,6 +1,7 @@
 """All that is known of one split: the scan nominates rows, and the collator confirms them."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,27 @@ from safepad.evidence.layouts import infer_task, read_rows
 from safepad.evidence.marking import Lens, mark
 from safepad.evidence.rows import Rows
 from safepad.evidence.run import Run, Source
-from safepad.evidence.sample import Batch, Sample, locate
+from safepad.evidence.sample import Batch, Failure, Sample, blames_pad, locate
+from safepad.evidence.text import (
+    CHAT_COLUMNS,
+    Decoded,
+    decoded,
+    original_rows,
+    uncut_lengths,
+    unknown_characters,
+)
 from safepad.tokens import IGNORE
 
 UNKNOWN_LAYOUT = "the batches have a layout that safepad does not know"
+_RETOKENIZED_ROWS = 1000
+_DECODED_ROWS = 32
 
 
 @dataclass
 class Split:
     source: Source
     lens: Lens
+    run: Run
     sample: Sample = field(default_factory=Sample)
     #: Every stored row, where they could be scanned.
     scan: Tally | None = None
@@ -39,6 +51,32 @@ class Split:
     @property
     def batch_names(self) -> list[str]:
         return self.sample.batches[0].names if self.sample.batches else []
+
+    @property
+    def stored_names(self) -> list[str]:
+        return list(self.sample.batches[0].stored) if self.sample.batches else []
+
+    @property
+    def collator_name(self) -> str:
+        collator = getattr(self.source.collator, "data_collator", self.source.collator)
+        return getattr(collator, "__name__", type(collator).__name__)
+
+    @property
+    def collator_fix(self) -> str:
+        model = "" if self.lens.task in (None, "causal") else ", model"
+        return f"data_collator=SafePadCollator(tokenizer{model})"
+
+    @property
+    def holds_prompts(self) -> bool:
+        """Whether the model completes these rows, so that they have no labels to judge."""
+        completes = self.source.generates and self.lens.task == "causal"
+        return completes or self.run.settings.rollout_stops is not None
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Those that a missing pad token does not explain."""
+        has_pad = self.lens.tokens.pad is not None
+        return [one for one in self.sample.failures if has_pad or not blames_pad(one.error)]
 
     @property
     def is_packed(self) -> bool:
@@ -67,9 +105,62 @@ class Split:
         assert self.marks is not None
         return sorted(self.marks.sightings(fact), key=lambda sighting: sighting.index)
 
-    def judge_sample(self, run: Run) -> None:
+    def is_stored(self, fact: Fact) -> bool:
+        """Whether the rows show `fact` before they are collated."""
+        return self.stored is not None and len(self.stored.rows_with(fact)) > 0
+
+    @property
+    def longest(self) -> int:
+        return self.tally_for(Fact.OPEN_LONGEST).longest
+
+    @property
+    def holds_blocks(self) -> bool:
+        """Whether the rows are equal pieces of a long text, rather than answers that were cut."""
+        longest, cut = self.count(Fact.LONGEST), self.count(Fact.OPEN_LONGEST)
+        if longest.share < 0.9 or cut.share < 0.5:
+            return False
+        has_inner_stops = self.count(Fact.STOPLESS_LONGEST).share < cut.share
+        settings = self.run.settings
+        if self.longest == settings.max_length and not settings.splits_documents:
+            return has_inner_stops and self.length_that_keeps(0.99) is None
+        closed = self.count(Fact.CLOSED)
+        closed_shorter = closed.count - round(closed.total * (longest.share - cut.share))
+        return has_inner_stops or closed_shorter <= 1
+
+    def length_that_keeps(self, share: float) -> int | None:
+        """The max_length at which this share of rows is whole, if their text is at hand."""
+        lengths = self.uncut_lengths
+        return int(np.quantile(lengths, share, method="higher")) if lengths else None
+
+    @cached_property
+    def uncut_lengths(self) -> list[int] | None:
+        index = np.unique(np.linspace(0, (self.size or 1) - 1, _RETOKENIZED_ROWS).astype(int))
+        rows = original_rows(self.source, index.tolist())
+        return uncut_lengths(self.lens.tokens, rows, self.run.settings.text_column)
+
+    def unknown_characters(self, index: list[int]) -> list[str]:
+        return unknown_characters(self.lens.tokens, original_rows(self.source, index))
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the trainer made these rows from conversations, with the chat template."""
+        rows = original_rows(self.source, [0])
+        return any(isinstance(row.get(name), list) for row in rows for name in CHAT_COLUMNS)
+
+    @cached_property
+    def texts(self) -> list[Decoded]:
+        assert self.marks is not None
+        sides = [self.marks.source] if self.marks.source else []
+        rows = [row for m in (self.marks, *sides) for row in m.sightings(Fact.ROW)[:_DECODED_ROWS]]
+        return [decoded(self.lens.tokens, row.index, row.real_ids) for row in rows]
+
+    def contains(self, text: str) -> bool:
+        return any(text in row.words for row in self.texts)
+
+    def judge_sample(self) -> None:
         """Set `marks` and `stored` from the batches so far, or say in `unread` why not."""
-        batches, self.marks, self.unread = self.sample.batches, None, None
+        run, batches, self.marks, self.unread = self.run, self.sample.batches, None, None
+        vars(self).pop("texts", None)
         if not batches:
             self.unread = "no batch could be made"
             return
@@ -78,7 +169,7 @@ class Split:
             names, columns = set(batches[0].names), batches[0].collated
             task = infer_task(names, columns, self.lens.tokens, run, uncollated)
             self.lens = replace(self.lens, task=task)
-        pairs = [self._read(batch, run) for batch in batches]
+        pairs = [self._read(batch) for batch in batches]
         collated = [rows for rows, _ in pairs if rows is not None]
         if len(collated) < len(pairs):
             self.unread = f"{UNKNOWN_LAYOUT} (columns: {self.batch_names})"
@@ -95,8 +186,8 @@ class Split:
                 self.marks.add_rows(Fact.MASK_LOST, lost, self.marks.start)
         self._sampled = Tally.of(self.marks)
 
-    def _read(self, batch: Batch, run: Run) -> tuple[Rows | None, Rows | None]:
-        task, index = self.lens.task, np.array(batch.index)
+    def _read(self, batch: Batch) -> tuple[Rows | None, Rows | None]:
+        run, task, index = self.run, self.lens.task, np.array(batch.index)
         stored = read_rows(batch.stored, index, task, run.settings)
         rows = read_rows(batch.collated, index, task, run.settings)
         if rows is not None and "position_ids" in batch.names and rows.attended is None:

@@ -1,16 +1,69 @@
-"""Rows of text, tokenized the way TRL's trainers do it."""
+"""Between rows and their text, tokenized the way TRL's trainers do it."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from datasets import Dataset
+
 from safepad.encoding import encode, encode_all
+from safepad.evidence.run import Source
 from safepad.tokens import Tokens
 
+CHAT_COLUMNS = ("messages", "conversations", "completion")
 _SHAREGPT = {"from": "role", "value": "content"}
+_DECODED_TOKENS = 512
+_NAMED_CHARACTERS = 8
 
 
-def render(tokens: Tokens, messages: list[Any], row: Mapping[str, Any], prompt: bool = False) -> str:
+@dataclass(frozen=True)
+class Decoded:
+    """The start of a row as text, without its special tokens."""
+
+    index: int
+    words: str
+    ordinary_tokens: int
+    templated: bool
+
+
+def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
+    ids = ids[:_DECODED_TOKENS]
+    ordinary = [token for token in ids if 0 <= token < tokens.size and not tokens.is_marker(token)]
+    markers = tokens.template.markers - {tokens.bos, tokens.eos}
+    words = tokens.tokenizer.decode(ordinary)
+    return Decoded(index, words, len(ordinary), not markers.isdisjoint(ids))
+
+
+def original_rows(source: Source, index: list[int]) -> list[Mapping[str, Any]]:
+    """These rows before the trainer dropped their text. Empty if they cannot be had for free."""
+    dataset = source.dataset if source.original is None else source.original
+    if not isinstance(dataset, Dataset):
+        return []
+    heavy = ("input_ids", "labels", "attention_mask")
+    names = [name for name in dataset.column_names if name not in heavy]
+    return list(dataset.with_format("arrow", columns=names)[index].to_pylist()) if names else []
+
+
+def unknown_characters(tokens: Tokens, rows: list[Mapping[str, Any]]) -> list[str]:
+    """The commonest characters in the text of `rows` that the tokenizer does not know."""
+    counts = Counter(character for row in rows for character in _text_in(row))
+    characters = [character for character, _ in counts.most_common(1000)]
+    encoded = encode_all(tokens.tokenizer, characters, specials=False) if characters else []
+    unknown = [one for one, ids in zip(characters, encoded, strict=True) if tokens.unk in ids]
+    return unknown[:_NAMED_CHARACTERS]
+
+
+def _text_in(value: Any) -> str:
+    if isinstance(value, Mapping | list):
+        return "".join(map(_text_in, value.values() if isinstance(value, Mapping) else value))
+    return value if isinstance(value, str) else ""
+
+
+def render(
+    tokens: Tokens, messages: list[Any], row: Mapping[str, Any], prompt: bool = False
+) -> str:
     """`messages` through the chat template, with the tools and the options that `row` gives."""
     renamed = [{_SHAREGPT.get(key, key): value for key, value in turn.items()} for turn in messages]
     tools = row.get("tools")
@@ -53,7 +106,10 @@ def uncut_lengths(tokens: Tokens, rows: list[Mapping[str, Any]], column: str) ->
     """How many tokens `rows` had before truncation. None if their text is no longer with them."""
     if rows and "uncut_length" in rows[0]:
         return [row["uncut_length"] for row in rows]
-    texts = [text for row in rows if (text := whole_text(tokens, row, column))]
+    try:
+        texts = [text for row in rows if (text := whole_text(tokens, row, column))]
+    except Exception:  # These columns are the user's own, and need not be what the trainer read.
+        return None
     if not rows or len(texts) < len(rows):
         return None
     encoded = encode_all(tokens.tokenizer, [text for text, _ in texts], specials=not texts[0][1])
@@ -65,6 +121,7 @@ class PromptEncoder:
 
     def __init__(self, tokens: Tokens, max_length: int | None) -> None:
         self.tokens, self.max_length = tokens, max_length
+        self.saw_conversation = False
 
     def __deepcopy__(self, memo: Any) -> "PromptEncoder":
         return self
@@ -74,4 +131,5 @@ class PromptEncoder:
             prompts = [encode_prompt(self.tokens, row["prompt"], row) for row in rows]
         except Exception:  # The trainer knows more kinds of prompt, so this proves no fault.
             return {}
+        self.saw_conversation |= isinstance(rows[0]["prompt"], list)
         return {"input_ids": [ids[-(self.max_length or len(ids)) :] for ids in prompts]}

@@ -1,0 +1,189 @@
+"""Faults between the data, the tokenizer and the model's structure."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import Reads, Verdict, check
+from safepad.evidence.facts import Fact, Sighting
+from safepad.evidence.run import Unavailable
+from safepad.models import text_config
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+    from safepad.evidence.split import Split
+
+_RESIZE = "model.resize_token_embeddings(len(tokenizer))"
+_OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and tokenize again"
+
+
+@check(
+    Reads.RUN,
+    level="error; warning for a pad id that no batch uses",
+    harm="""The run crashes when it reaches that row, perhaps hours in, and on a GPU with only
+        "device-side assert triggered" to go by.""",
+    bad='tokenizer.add_special_tokens({"pad_token": "[PAD]"})',
+    good="""
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+        model.resize_token_embeddings(len(tokenizer))""",
+)
+def id_out_of_range(evidence: Evidence) -> Verdict | None:
+    """An id in the data, or the pad id, has no row in the model's embedding."""
+    tokens, rows = evidence.tokens, evidence.shape.input_rows
+    if evidence.run.model is None or rows is None:
+        raise Unavailable("no model with a token embedding was given")
+    for split in evidence.read_splits:
+        if count := split.count(Fact.OUT_OF_RANGE):
+            sightings = split.sightings(Fact.OUT_OF_RANGE)
+            token = _offender(sightings[0], rows)
+            if token < 0:
+                fix = "keep -100 out of input_ids, and use no other negative label"
+            else:
+                fix = _RESIZE if token in tokens.added else _OWN_TOKENIZER
+            return Verdict(
+                "error",
+                f"{count} hold an id that the model's {rows:,} embedding rows do not have, such as "
+                f"{tokens.name(token)}. The run would crash on reaching one.",
+                fix,
+                count,
+                sightings,
+                explains=("tokenizer-mismatch", "padding-leaks", "pooling-pad-mismatch"),
+                split=split.source.name,
+            )
+    for role, special in (("pad", tokens.pad), ("EOS", tokens.eos)):
+        if special is not None and special >= rows:
+            return Verdict(
+                "warning" if evidence.labelled_splits or role == "EOS" else "error",
+                f"The {role} token {tokens.name(special)} is past the model's {rows:,} embedding "
+                "rows. The first batch that holds it will crash.",
+                _RESIZE if tokens.tokenizer.vocab_size <= rows else _OWN_TOKENIZER,
+                explains=("tokenizer-mismatch", "stop-not-configured"),
+            )
+    return None
+
+
+def _offender(sighting: Sighting, rows: int) -> int:
+    labels = sighting.marks.rows.labels
+    is_label = labels is not None and 0 <= sighting.token < rows
+    return int(labels[sighting.position]) if labels is not None and is_label else sighting.token
+
+
+@check(
+    Reads.ROWS,
+    level="error",
+    harm="""A learned position table has no entry past its end, so the run crashes on reaching the
+        row. RoBERTa and Longformer reserve two entries. Rotary models have no such limit.""",
+    bad="rows = [tokenizer(text * 20 + tokenizer.eos_token) for text in texts]",
+    good="""
+        rows = [tokenizer(text * 3 + tokenizer.eos_token) for text in texts]
+        rows = [row for row in rows if len(row["input_ids"]) <= model.config.n_positions]""",
+)
+def too_long(evidence: Evidence, split: Split) -> Verdict | None:
+    """A row, or a padded batch, is longer than the model's learned position table."""
+    if evidence.run.model is None:
+        raise Unavailable("no model was given")
+    for fact, verb in ((Fact.TOO_LONG, "are longer than"), (Fact.TOO_WIDE, "are padded past")):
+        if count := split.count(fact):
+            sightings, shape = split.sightings(fact), evidence.shape
+            limit = shape.positions if sightings[0].marks is split.marks else shape.source_positions
+            return Verdict(
+                "error",
+                f"{count} {verb} the {limit:,} positions that the model has. The run would crash "
+                "on reaching one.",
+                f"max_length={limit}, or drop the longer rows",
+                count,
+                sightings,
+            )
+    return None
+
+
+@check(
+    Reads.RUN,
+    level="warning",
+    harm="""Every id means another word to the model than to the tokenizer, so what it learned in
+        pretraining is lost. Trainer hides the sign of it by overwriting the config's ids.""",
+    bad="""
+        model.resize_token_embeddings(len(tokenizer) + 1000)
+        model.config.eos_token_id = len(tokenizer) + 999""",
+    good="model.resize_token_embeddings(len(tokenizer) + 1000)",
+)
+def tokenizer_mismatch(evidence: Evidence) -> Verdict | None:
+    """The model's config and embedding were made for another tokenizer."""
+    tokens, rows = evidence.tokens, evidence.shape.input_rows
+    if rows is None:
+        raise Unavailable("no model with a token embedding was given")
+    # A config made from scratch keeps its class's default ids, which prove nothing.
+    pretrained = bool(evidence.model.name_or_path)
+    ids = [token for token in evidence.config_ids if 0 <= token < rows]
+    ordinary = [token for token in ids if token < tokens.size and token not in tokens.special]
+    if beyond := [token for token in ids if token >= tokens.size]:
+        seen = (
+            f"The model's config names id {beyond[0]} as a special token, but the tokenizer has "
+            f"only {tokens.size:,} tokens."
+        )
+    elif ordinary and pretrained and rows != tokens.size and len(ordinary) == len(ids):
+        seen = (
+            f"The model's config names id {ordinary[0]} as a special token, but to the tokenizer "
+            f"that is {tokens.name(ordinary[0])}, and it has {tokens.size:,} tokens for {rows:,} "
+            "embedding rows."
+        )
+    elif tokens.size - len(tokens.added) > rows:
+        seen = f"The tokenizer has {tokens.size:,} tokens, and the model {rows:,} embedding rows."
+    else:
+        return None
+    return Verdict(
+        "warning",
+        f"{seen} This looks like another model's tokenizer, whose ids mean other words.",
+        _OWN_TOKENIZER,
+        explains=("stop-not-configured", "token-untrained"),
+    )
+
+
+@check(
+    Reads.RUN,
+    level="error",
+    harm="""A decoder's classification or reward head reads the last token that is not
+        config.pad_token_id, whatever the attention mask says. With the wrong id it scores
+        padding, and with none it refuses a batch.""",
+    bad="model.config.pad_token_id = None",
+    good="model.config.pad_token_id = tokenizer.pad_token_id",
+)
+def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
+    """A decoder classifier's config.pad_token_id is unset, or is not the id that pads."""
+    tokens, settings = evidence.tokens, evidence.run.settings
+    if not evidence.shape.pools_by_pad:
+        return None
+    pooled = getattr(text_config(evidence.model), "pad_token_id", None)
+    if settings.will_align_ids and tokens.pad is not None:
+        pooled = tokens.pad
+    fix = "model.config.pad_token_id = tokenizer.pad_token_id"
+    if pooled is None:
+        sizes = [split.source.batch_size for split in evidence.splits] or [2]
+        if max(sizes) == 1 and not settings.compares_answers:
+            return None
+        if evidence.split_that_needs_pad is not None:
+            return None  # That is the cause, and its remedy sets the config too.
+        return Verdict(
+            "error" if sizes[0] > 1 or settings.compares_answers else "warning",
+            "The model finds each row's last token by config.pad_token_id, which is unset. The "
+            "first batch of more than one row would crash.",
+            "safepad.repair(tokenizer, model)" if tokens.pad is None else fix,
+        )
+    harm = f"pools by config.pad_token_id, which is {tokens.name(pooled)}. It will score padding."
+    for split in evidence.read_splits:
+        wrong = [one for one in split.sightings(Fact.PADDED_RIGHT) if one.token != pooled]
+        if wrong:
+            count, filler = split.count(Fact.PADDED_RIGHT), wrong[0].token
+            return Verdict(
+                "error",
+                f"{count} are padded with {tokens.name(filler)}, but the model {harm}",
+                fix if filler == tokens.pad else f"model.config.pad_token_id = {filler}",
+                count,
+                wrong,
+                split=split.source.name,
+            )
+    right = tokens.tokenizer.padding_side == "right"
+    if not evidence.splits and right and tokens.pad is not None and tokens.pad != pooled:
+        message = f"The tokenizer pads with {tokens.name(tokens.pad)}, but the model {harm}"
+        return Verdict("error", message, fix)
+    return None

@@ -1,0 +1,142 @@
+"""Faults of the tokenizer's pad and EOS."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import Reads, Verdict, check
+from safepad.encoding import in_vocabulary
+from safepad.tokens import Tokens
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+
+REPAIR = "safepad.repair(tokenizer, model)"
+
+
+@check(
+    Reads.RUN,
+    level="error if the run's collator needs a pad token, else info",
+    harm="""The first batch crashes with "Asking to pad but the tokenizer does not have a padding
+        token". The usual cure, pad = EOS, leads on to stop-masked.""",
+    bad="""
+        tokenizer.pad_token = None
+        collator = DataCollatorForSeq2Seq(tokenizer)""",
+    good="""
+        tokenizer.pad_token = None
+        safepad.repair(tokenizer, model)
+        collator = DataCollatorForSeq2Seq(tokenizer)""",
+)
+def pad_missing(evidence: Evidence) -> Verdict | None:
+    """The tokenizer has no pad token."""
+    tokens = evidence.tokens
+    if tokens.tokenizer.pad_token is not None:
+        return None
+    split = evidence.split_that_needs_pad
+    if split is None:
+        message = "The tokenizer has no pad token. Nothing here needs one, but batched use will."
+        return Verdict("info", message, REPAIR)
+    message = (
+        f"The tokenizer has no pad token, and {split.collator_name} cannot pad without one. "
+        "The first batch would crash."
+    )
+    if tokens.tokenizer.eos_token is None:
+        message += " It has no EOS either, so pad_token = eos_token only sets None."
+    return Verdict("error", message, REPAIR, split=split.source.name)
+
+
+@check(
+    Reads.RUN,
+    level="warning; error if the run's collator then has no id to pad with",
+    harm="""Assigning a pad token does not add it. It resolves to UNK now, and after a save and a
+        reload to a new id past the embedding.""",
+    bad='tokenizer.pad_token = "[PAD]"',
+    good="""
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+        model.resize_token_embeddings(len(tokenizer))""",
+)
+def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
+    """The pad token is a string that the vocabulary does not have."""
+    return _unknown_pad(evidence.tokens, crashes=evidence.split_that_needs_pad is not None)
+
+
+@check(
+    Reads.RUN,
+    level="warning; info where that token is also EOS, as on GPT-2",
+    harm="""Whatever masks by id also drops the unknown characters of the text, and padding
+        cannot be told from them. Some choose this on purpose: ignore the code if you did.""",
+    bad="tokenizer.pad_token = tokenizer.unk_token",
+    good="""
+        tokenizer.pad_token = tokenizer.unk_token
+        safepad.repair(tokenizer, model)""",
+)
+def pad_is_unk(evidence: Evidence) -> Verdict | None:
+    """The pad token is the unknown token."""
+    return _unk_as_pad(evidence.tokens)
+
+
+@check(
+    Reads.RUN,
+    level="warning",
+    harm="No token can end a text, so generation always runs to its length limit.",
+    bad='tokenizer.eos_token = "<end>"',
+    good="""
+        tokenizer.eos_token = "<end>"
+        safepad.repair(tokenizer, model)
+        rows = [tokenizer(text + tokenizer.eos_token) for text in texts]""",
+)
+def eos_missing(evidence: Evidence) -> Verdict | None:
+    """The model generates, and EOS is unset or is no token of the vocabulary."""
+    tokens = evidence.tokens
+    named = tokens.tokenizer.eos_token
+    # An encoder's tokenizer has no EOS, and a decoder built on it stops at SEP.
+    stands_in = named is None and tokens.configured & tokens.added
+    if not evidence.generates or tokens.eos is not None or stands_in:
+        return None
+    seen = "has no EOS" if named is None else f"names {named!r} as EOS, which is not a token of it"
+    return Verdict(
+        "warning",
+        f"The tokenizer {seen}. Nothing marks a text's end, so the model cannot learn to stop.",
+        f"{REPAIR}, then end each text on tokenizer.eos_token",
+        explains=("stop-absent", "stop-truncated", "stop-not-configured"),
+    )
+
+
+def pad_warnings(tokens: Tokens) -> list[str]:
+    """What the collator warns of when it is made."""
+    found = {"pad-not-in-vocab": _unknown_pad(tokens, False), "pad-is-unk": _unk_as_pad(tokens)}
+    return [
+        f"{code}: {verdict.message} Fix: {verdict.fix}"
+        for code, verdict in found.items()
+        if verdict is not None and verdict.severity != "info"
+    ]
+
+
+def _unknown_pad(tokens: Tokens, crashes: bool) -> Verdict | None:
+    named = tokens.tokenizer.pad_token
+    if named is None or in_vocabulary(tokens.tokenizer, named):
+        return None
+    now = "has no id" if tokens.pad is None else f"silently resolves to {tokens.name(tokens.pad)}"
+    return Verdict(
+        "error" if crashes else "warning",
+        f"The pad token {named!r} is not in the vocabulary, and {now}. After a save and a reload "
+        "it becomes a new id, which the model may have no embedding for.",
+        REPAIR,
+    )
+
+
+def _unk_as_pad(tokens: Tokens) -> Verdict | None:
+    real = in_vocabulary(tokens.tokenizer, tokens.tokenizer.pad_token)
+    if tokens.pad is None or tokens.pad != tokens.unk or not real:
+        return None
+    seen = f"The pad token {tokens.name(tokens.pad)} is also the unknown token"
+    if tokens.pad == tokens.eos or tokens.pad == tokens.bos:
+        role = "EOS" if tokens.pad == tokens.eos else "BOS"
+        message = f"{seen} and {role}. That is safe while padding is masked by position."
+        return Verdict("info", message, f"{REPAIR}, for a pad token of its own")
+    return Verdict(
+        "warning",
+        f"{seen}. Whatever masks by id will also drop the text's unknown characters from "
+        "attention and from the loss.",
+        f"{REPAIR}; or, if you chose it, SafePadCallback(ignore=['pad-is-unk'])",
+    )

@@ -1,0 +1,146 @@
+"""Faults that show only as the run goes on."""
+
+from __future__ import annotations
+
+import math
+from statistics import fmean
+
+from safepad.checks.registry import Reads, Verdict, check
+from safepad.evidence.history import History, Log
+
+_LOW = 0.1
+_EARLIEST = 0.1
+_STALLED_STEPS = 3
+_ROLLOUT_STEPS = 8
+
+
+@check(
+    Reads.HISTORY,
+    level="warning",
+    harm="The loss looks healthy, and the finished model will talk until it is cut off.",
+    bad="""
+        tokenizer.pad_token = tokenizer.eos_token
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
+    good="""
+        tokenizer.pad_token = tokenizer.eos_token
+        collator = SafePadCollator(tokenizer)""",
+)
+def not_stopping(history: History) -> Verdict | None:
+    """After warm-up and a tenth of the run, the loss has fallen by a fifth while the stop
+    probability stays under 0.1, far behind the other tokens, and is not rising fast enough to get
+    there. Under GRPO and RLOO: most completions keep hitting the length cap.
+    """
+    if not history.logs or history.compares_answers:
+        return None
+    step = history.logs[-1].step
+    if step <= history.warmup_steps or step < _EARLIEST * history.max_steps:
+        return None
+    return _capped(history) if history.rolls_out else _unlikely(history)
+
+
+def _unlikely(history: History) -> Verdict | None:
+    logs = [log for log in history.logs if log.stop_prob is not None and log.loss]
+    if len(logs) < (4 if history.stop_is_trained else 2):
+        return None
+    span = min(len(logs) // 2, 3)
+    before, recent = logs[-2 * span : -span], logs[-span:]
+    first_loss, loss = logs[0].loss or 0.0, fmean(log.loss or 0.0 for log in recent)
+    earlier, now = (fmean(log.stop_prob or 0.0 for log in part) for part in (before, recent))
+    # exp(-loss) is what the average token gets; a hard task has a low stop probability too.
+    if loss > 0.8 * first_loss or now >= min(_LOW, math.exp(-loss) / 3):
+        return None
+    if history.stop_is_trained:
+        growth = math.log(max(now, 1e-30) / max(earlier, 1e-30)) / _apart(before, recent)
+        if growth * (history.max_steps - recent[-1].step) >= math.log(_LOW / max(now, 1e-30)):
+            return None
+        cause = "The stop token is supervised, so its output row may be frozen or too rare."
+        fix = 'train the output layer, as with LoraConfig(modules_to_save=["lm_head"])'
+    else:
+        cause = "No batch has had a stop token in its labels."
+        fix = "end each row on the stop token, and use data_collator=SafePadCollator(tokenizer)"
+    return Verdict(
+        "warning",
+        f"By step {recent[-1].step} the loss has fallen from {first_loss:.2f} to {loss:.2f}, but "
+        f"where a row should stop, a stop token has probability {now:.2g}. The model is not "
+        f"learning to stop. {cause}",
+        fix,
+    )
+
+
+def _capped(history: History) -> Verdict | None:
+    logs = [log for log in history.logs if log.stop_rate is not None]
+    if len(logs) < 3 or logs[-1].step < _ROLLOUT_STEPS:
+        return None
+    span = len(logs) // 2
+    before, recent = logs[:-span], logs[-span:]
+    earlier, now = (fmean(log.stop_rate or 0.0 for log in part) for part in (before, recent))
+    gain = (now - earlier) / _apart(before, recent) * (history.max_steps - logs[-1].step)
+    if max(now, now + gain, logs[-1].stop_rate or 0.0) >= 0.5:
+        return None
+    return Verdict(
+        "warning",
+        f"By step {logs[-1].step}, {1 - now:.0%} of the completions still hit the length cap. "
+        "They are rewarded unfinished, so nothing teaches the model to stop.",
+        "raise max_completion_length, check the stop ids, or fine-tune on ended answers first",
+    )
+
+
+def _apart(before: list[Log], recent: list[Log]) -> float:
+    return max(fmean(log.step for log in recent) - fmean(log.step for log in before), 1.0)
+
+
+@check(
+    Reads.HISTORY,
+    level="warning",
+    harm="""The run costs the same and changes nothing, or ruins the weights. Trainer logs a NaN
+        loss as 0.0, and healthy GRPO logs 0.0 too, so the loss does not show it.""",
+    bad='args["learning_rate"] = 0.0',
+    good='args["learning_rate"] = 1e-3',
+)
+def not_learning(history: History) -> Verdict | None:
+    """The loss is NaN or infinite, or the gradient or the learning rate stays 0 after warm-up."""
+    logs = history.logs
+    if not logs:
+        return None
+    last = logs[-1]
+    if last.nonfinite_share >= 0.5 and _streak(logs, "nonfinite_share", 0.5) >= _STALLED_STEPS:
+        return Verdict(
+            "warning",
+            f"The loss is NaN or infinite at step {last.step}, although Trainer may log it as 0.0. "
+            "The model is learning nothing, and its weights may be ruined.",
+            "lower the learning rate, use bf16 or float32 weights, and drop rows with no labels",
+        )
+    logs = [log for log in logs if log.step > history.scaling_steps]
+    # One group of completions with equal rewards has no gradient, which is common early on.
+    patience = max(_ROLLOUT_STEPS, _EARLIEST * history.max_steps) if history.rolls_out else 0
+    flat = _zeros(logs, "grad_norm")
+    if flat and flat[-1].step - flat[0].step + 1 >= max(_STALLED_STEPS, patience):
+        cause = "no row has labels, or nothing that the loss depends on is trainable"
+        fix = "check the labels with safepad.show(trainer), and which weights require a gradient"
+        if history.rolls_out:
+            cause = "every completion of a prompt gets the same reward, or all are cut and masked"
+            fix = "make rewards differ between completions, or raise max_completion_length"
+        if history.rolls_out or len(flat) == len(logs) or not last.loss:
+            message = f"The gradient has been 0 from step {flat[0].step} to step {last.step}"
+            return Verdict("warning", f"{message}, so nothing is learned: {cause}.", fix)
+    idle = [log for log in _zeros(logs, "learning_rate") if log.step > history.warmup_steps + 1]
+    if idle and idle[-1].step - idle[0].step + 1 >= _STALLED_STEPS:
+        return Verdict(
+            "warning",
+            f"The learning rate has been 0 from step {idle[0].step} to step {last.step}, past "
+            "any warm-up, so nothing is learned.",
+            "set learning_rate above 0, and give the scheduler the run's real number of steps",
+        )
+    return None
+
+
+def _zeros(logs: list[Log], name: str) -> list[Log]:
+    """The latest logs in which `name` is 0."""
+    count = next((n for n, log in enumerate(reversed(logs)) if getattr(log, name) != 0), len(logs))
+    return logs[len(logs) - count :]
+
+
+def _streak(logs: list[Log], name: str, level: float) -> int:
+    """For how many steps `name` has been at `level` or above."""
+    below = (log.step for log in reversed(logs) if getattr(log, name) < level)
+    return logs[-1].step - next(below, 0)

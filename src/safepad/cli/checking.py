@@ -1,0 +1,98 @@
+"""From a model's name and a data file to a `Run`, and on to its report."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import datasets
+import transformers
+
+from safepad.auditing import gather, report_on
+from safepad.checks.checkpoint import fix_command
+from safepad.checks.tokenizer import REPAIR
+from safepad.cli import data
+from safepad.cli.errors import BadInput, blamed_on
+from safepad.cli.sft import Preparation, SFTCollator
+from safepad.cli.weightless import SavedRows, open_saved, skeleton
+from safepad.defects import Guard
+from safepad.evidence.run import TRAIN, Run, Settings, Source
+from safepad.models import GENERATING, configured_stops, special_ids, task_of
+from safepad.ranks import Ranks
+from safepad.report import Report
+from safepad.tokens import Tokens, as_ids
+
+
+def hush_libraries() -> None:
+    """Their logs repeat our messages, and may quote the data with its terminal escapes."""
+    transformers.logging.set_verbosity_error()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+
+
+@contextmanager
+def opened(
+    model: str,
+    name: str | None,
+    max_length: int,
+    text_column: str | None,
+    trust_remote_code: bool,
+    first_rows: int | None = None,
+) -> Iterator[Run]:
+    """The run lasts as long as the scratch folder that holds its rows."""
+    hush_libraries()
+    with TemporaryDirectory(prefix="safepad-") as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if name is not None:
+            rows = data.load(name, Path(scratch))
+            columns = data.row_columns(rows, name, text_column)
+            rows = rows.select(range(min(first_rows or len(rows), len(rows))))
+            rows = data.validated(rows, name, columns)
+        saved, tokenizer = open_saved(model, trust_remote_code)
+        run = Run(tokenizer, skeleton(saved))
+        with blamed_on(f"Cannot read the weights of {model}", "Download or save them again."):
+            run.output_rows = SavedRows(saved, run.model)
+        if name is not None:
+            preparation = _as_sft_sets_up(run, name, columns, max_length, rows[0])
+            rows = preparation.apply(rows, Path(scratch))
+            kept = ["input_ids", *["labels"] * (preparation.task in GENERATING)]
+            collator = SFTCollator(as_ids([tokenizer.pad_token_id, 0])[0])
+            run.sources = [Source(TRAIN, rows.select_columns(kept), collator, original=rows)]
+        yield run
+
+
+def checked(run: Run, model: str, ignore: frozenset[str]) -> tuple[Report, Counter[int]]:
+    """The report, and how many rows there are of each length."""
+    guard = Guard()
+    report = report_on(gather(run, Ranks(), guard), run, ignore, guard)
+    for place, finding in enumerate(report.findings):
+        unstopped = finding.code == "stop-not-configured" and not run.sources
+        if unstopped or finding.fix.startswith(REPAIR):
+            command = fix_command(model)
+            fix = command if unstopped else finding.fix.replace(REPAIR, command)
+            report.findings[place] = replace(finding, fix=fix)
+    lengths: Counter[int] = Counter()
+    for source in run.sources:
+        for batch in source.original.select_columns("uncut_length").iter(10_000):
+            lengths.update(batch["uncut_length"])
+    return report, lengths
+
+
+def _as_sft_sets_up(
+    run: Run, name: str, columns: tuple[str, ...], max_length: int, first: dict[str, object]
+) -> Preparation:
+    tokenizer, task = run.tokenizer, task_of(run.model)
+    if task == "seq2seq" and len(columns) == 1 and "labels" not in first:
+        raise BadInput(f"An encoder-decoder needs prompt and completion columns; {name} has none.")
+    run.settings = Settings(
+        max_length, drops_unlabelled=True, will_align_ids=True, original_ids=special_ids(run.model)
+    )
+    if tokenizer.pad_token is None and task == "causal":
+        tokenizer.pad_token = tokenizer.eos_token
+    tokens = Tokens(tokenizer)
+    if task == "causal" and columns != ("input_ids",) and isinstance(first[columns[0]], list):
+        stops = [*configured_stops(run.model), *as_ids(tokens.template.end_of_turn)]
+        run.model.generation_config.eos_token_id = stops
+    return Preparation(tokens, task, name, columns, max_length)

@@ -1,0 +1,27 @@
+"""What a run has logged so far."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Log:
+    step: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+    #: Of the batches since the last log. Trainer leaves these out of the loss that it logs.
+    nonfinite_share: float = 0.0
+    stop_prob: float | None = None
+    stop_rate: float | None = None
+
+
+@dataclass
+class History:
+    max_steps: int
+    warmup_steps: int = 0
+    scaling_steps: int = 0
+    rolls_out: bool = False
+    compares_answers: bool = False
+    #: Some batch had a stop token in its labels.
+    stop_is_trained: bool = False
+    logs: list[Log] = field(default_factory=list)

@@ -1,0 +1,49 @@
+"""The checks' own explanations, for `safepad explain` and for docs/findings.md."""
+
+import textwrap
+from itertools import groupby
+
+from safepad.checks.registry import GROUPS, Check, all_checks
+from safepad.render.terminal import paragraph
+
+_INTRODUCTION = """# Findings
+
+<!-- Written by `make docs` from the checks' own explanations. Edit those. -->
+
+An error stops the run, a warning does not, and an info is a note. `safepad explain CODE` prints
+the same text, and `SafePadCallback(ignore=[CODE])` leaves a finding out.
+
+A **stop token** is any id that ends the model's turn: the tokenizer's EOS, an EOS id of the
+generation config, or the chat template's end-of-turn token. In the examples, `texts` is a list of
+strings, `rows` is the dataset, `collator` is the `data_collator` and `args` holds the training
+arguments. The tests run each pair."""
+
+
+def explanation(check: Check) -> str:
+    parts = {"Level": check.level, "Detects": check.detects, "Harm": check.harm}
+    blocks = [f"{title}\n{paragraph(text)}" for title, text in parts.items()]
+    for title, code in (("Bad", check.bad), ("Good", check.good)):
+        blocks.append(f"{title}\n{textwrap.indent(code, '  ')}")
+    return "\n\n".join([check.code, *blocks])
+
+
+def listing() -> str:
+    return "\n".join(
+        f"{code:22}{textwrap.shorten(check.detects, 78, placeholder=' …')}"
+        for code, check in all_checks().items()
+    )
+
+
+def markdown() -> str:
+    blocks = [_INTRODUCTION]
+    for group, checks in groupby(all_checks().values(), lambda check: check.group):
+        blocks.append(f"## {GROUPS[group]}")
+        for check in checks:
+            blocks += [
+                f"### `{check.code}`",
+                paragraph(f"**Level:** {check.level}.", ""),
+                paragraph(check.detects, ""),
+                paragraph(check.harm, ""),
+                f"```python\n# Bad\n{check.bad}\n\n# Good\n{check.good}\n```",
+            ]
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,209 @@
+"""Making a tokenizer and its model safe under any collator."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safepad.encoding import in_vocabulary, text_tokenizer
+from safepad.evidence.isolation import undisturbed
+from safepad.models import (
+    GENERATING,
+    configured_stops,
+    embedding_layers,
+    is_transformers_model,
+    plain_layer,
+    shape_of,
+    task_of,
+    text_config,
+    unreadable_weights,
+    unwrap,
+)
+from safepad.tokens import Tokens, as_ids
+
+_PADDING = re.compile(r"^[<\[].*(?<![a-z])pad(ding)?(?![a-z]).*[>\]]$", re.IGNORECASE)
+_RESERVED = re.compile(r"^[<\[].*(reserved|unused).*[>\]]$", re.IGNORECASE)
+_IN_USE = re.compile(r"image|img|video|vision|audio|fim", re.IGNORECASE)
+_NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
+
+
+@dataclass(frozen=True)
+class Change:
+    """One setting that `repair` changed, or would change."""
+
+    what: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.before!r} -> {self.after!r}"
+
+
+def repair(tokenizer: Any, model: Any = None, *, dry_run: bool = False) -> list[Change]:
+    """Give the pair a pad token of its own, an EOS and the right stop ids, in place.
+
+        for change in repair(tokenizer, model):
+            print(change)
+
+    Call it before tokenizing, and before wrapping the model with PEFT. Existing embedding rows
+    stay as they are. What cannot be done safely raises ValueError before anything is changed.
+    """
+    if text_tokenizer(tokenizer) is None:
+        raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+    if model is not None and not is_transformers_model(unwrap(model)):
+        raise TypeError(f"model must be a transformers model, not {type(model).__name__}.")
+    plan = _Plan(Tokens(tokenizer, configured_stops(model)), model)
+    plan.make()
+    if not dry_run:
+        plan.apply()
+    return plan.changes
+
+
+@dataclass
+class _Plan:
+    tokens: Tokens
+    model: Any
+    changes: list[Change] = field(default_factory=list)
+    new_tokens: list[str] = field(default_factory=list)
+    rows: int | None = None
+    assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
+
+    def make(self) -> None:
+        tokens, tokenizer = self.tokens, self.tokens.tokenizer
+        generates = task_of(self.model) in GENERATING if self.model else not tokens.is_encoder
+        end_of_turn, eos = tokens.template.end_of_turn, tokens.eos
+        if generates and tokens.template.split_marker:
+            end_of_turn = self._add(tokens.template.split_marker)
+        if generates and eos is None:
+            known = sorted(tokens.configured & tokens.added)
+            named = tokenizer.eos_token
+            eos = known[0] if known and not named else self._add(named or _NEW_EOS)
+            self._set("tokenizer", tokenizer, "eos_token", self._text(eos))
+        pad = self._choose_pad(set(as_ids([tokens.unk, eos, end_of_turn])))
+        self._set("tokenizer", tokenizer, "pad_token", self._text(pad))
+        if self.model is not None:
+            stops = as_ids([eos, end_of_turn]) if generates else []
+            self._plan_rows(max([pad, *stops]) + 1)
+            self._plan_configs(pad, stops)
+        elif self.new_tokens:
+            raise ValueError(
+                f"The tokenizer needs the new token {self.new_tokens[0]!r}, and the model then "
+                "needs an embedding row for it. Call repair(tokenizer, model)."
+            )
+
+    def _choose_pad(self, taken: set[int]) -> int:
+        tokens, named = self.tokens, self.tokens.tokenizer.pad_token
+        is_real = in_vocabulary(tokens.tokenizer, named)
+        if is_real and tokens.pad is not None and tokens.pad not in taken:
+            return tokens.pad
+        taken = taken | tokens.stops | tokens.template.markers | set(as_ids(tokens.bos))
+        template = str(tokens.template_source or "")
+        spare = {
+            text: token
+            for text, token in sorted(tokens.tokenizer.get_vocab().items(), key=lambda one: one[1])
+            if text[:1] in "<[" and token not in taken and not _IN_USE.search(text)
+        }
+        for pattern in (_PADDING, _RESERVED):
+            for text, token in spare.items():
+                if pattern.match(text) and text not in template:
+                    return int(token)
+        return self._add(named if named and not is_real else _NEW_PAD)
+
+    def _add(self, text: str) -> int:
+        if in_vocabulary(self.tokens.tokenizer, text):
+            return int(self.tokens.tokenizer.convert_tokens_to_ids(text))
+        if text not in self.new_tokens:
+            self.new_tokens.append(text)
+            self.changes.append(
+                Change(f"token {self._first_new + len(self.new_tokens) - 1}", None, text)
+            )
+        return self._first_new + self.new_tokens.index(text)
+
+    @property
+    def _first_new(self) -> int:
+        return self.tokens.size
+
+    def _text(self, token: int) -> str | None:
+        new = token - self._first_new
+        return self.new_tokens[new] if new >= 0 else self.tokens.text(token)
+
+    def _set(self, owner_name: str, owner: Any, name: str, value: Any) -> None:
+        before = getattr(owner, name, None)
+        if before != value:
+            self.changes.append(Change(f"{owner_name}.{name}", before, value))
+            self.assignments.append((owner, name, value))
+
+    def _plan_rows(self, needed: int) -> None:
+        tokens, rows = self.tokens, shape_of(self.model).input_rows
+        if rows is None:
+            raise ValueError("The model has no token embedding that safepad can read.")
+        if tokens.size - len(tokens.added) > rows:
+            raise ValueError(
+                f"The tokenizer has {tokens.size:,} tokens and the model {rows:,} embedding rows, "
+                "so they do not belong together. Load both from the same checkpoint."
+            )
+        if self.new_tokens and max(tokens.tokenizer.get_vocab().values()) >= tokens.size:
+            raise ValueError(
+                "The tokenizer's ids have gaps, so a new token could take an id that is in use. "
+                "Set tokenizer.pad_token to a token that the text never has."
+            )
+        if needed <= rows:
+            return
+        model, layers = unwrap(self.model), embedding_layers(unwrap(self.model))
+        weights = [plain_layer(layer).weight for layer in layers if layer is not None]
+        if model is not self.model or any(plain_layer(one) is not one for one in layers):
+            reason = "the model is wrapped, and the wrapper would not save the new row"
+        elif any(weight.dtype.itemsize < 2 or weight.ndim != 2 for weight in weights):
+            reason = "its embeddings are quantised"
+        else:
+            reason = unreadable_weights(model) or ""
+        if reason:
+            raise ValueError(
+                f"The embedding must grow to {needed:,} rows, but {reason}. Call repair on the "
+                "plain model, straight after loading it in full."
+            )
+        self.rows = max(needed, tokens.size + len(self.new_tokens))
+        self.changes.append(Change("embedding rows", rows, self.rows))
+
+    def _plan_configs(self, pad: int, stops: list[int]) -> None:
+        model = unwrap(self.model)
+        config, generation = text_config(model), getattr(model, "generation_config", None)
+        configs = {"config": config}
+        if config is not model.config and getattr(model.config, "pad_token_id", None) is not None:
+            configs = {"config": model.config, "config.text_config": config}
+        for name, one in configs.items():
+            self._set(name, one, "pad_token_id", pad)
+        if stops and stops[0] not in as_ids(getattr(config, "eos_token_id", None)):
+            self._set("config", config, "eos_token_id", stops[0])
+        if stops and generation is not None:
+            self._set("generation_config", generation, "pad_token_id", pad)
+            before = as_ids(generation.eos_token_id)
+            # An id past the tokenizer is a default of the config's class, and may now be pad.
+            kept = [token for token in before if token < self.tokens.size]
+            after = list(dict.fromkeys([*kept, *stops]))
+            if after != before:
+                value = after if len(after) > 1 else after[0]
+                self._set("generation_config", generation, "eos_token_id", value)
+
+    def apply(self) -> None:
+        # First, since it is the one step that can fail, for want of memory.
+        if self.rows is not None:
+            grow_embedding(self.model, self.rows)
+        self.tokens.tokenizer.add_tokens(self.new_tokens, special_tokens=True)
+        for owner, name, value in self.assignments:
+            if owner is self.tokens.tokenizer:
+                owner.add_special_tokens({name: value})
+            else:
+                setattr(owner, name, value)
+
+
+def grow_embedding(model: Any, rows: int) -> None:
+    """New rows start as the mean of the old ones, so that they are never the likeliest token."""
+    before = shape_of(model).input_rows
+    with undisturbed(device=next(model.parameters()).device), torch.no_grad():
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for layer in filter(None, embedding_layers(model)):
+            for values in (layer.weight, getattr(layer, "bias", None)):
+                if values is not None and len(values) == rows:
+                    values[before:] = values[:before].mean(0, dtype=torch.float32)
