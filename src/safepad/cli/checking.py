@@ -28,7 +28,7 @@ from safepad.tokens import Tokens, as_ids
 
 def hush_libraries() -> None:
     """Their logs repeat our messages, and may quote the data with its terminal escapes."""
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(transformers.logging.ERROR)
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +80,7 @@ class Preparation:
         prompts = encode_all(tokenizer, [prompt for prompt, _ in texts], specials=specials)
         if self.task == "seq2seq":
             return list(zip(prompts, wholes, strict=True))
-        shared = [len(commonprefix(pair)) for pair in zip(prompts, wholes, strict=True)]
+        shared = [_shared_length(*pair) for pair in zip(prompts, wholes, strict=True)]
         return [(ids, [IGNORE] * n + ids[n:]) for ids, n in zip(wholes, shared, strict=True)]
 
     def _texts(self, row: dict[str, Any], number: int) -> tuple[str, str]:
@@ -108,6 +107,12 @@ class Preparation:
         with blamed_on(f"{where} is refused by the chat template", "Mend or drop that row."):
             prompt = render(tokens, cells[0], row, prompt=True) if len(cells) > 1 else ""
             return prompt, render(tokens, [turn for cell in cells for turn in cell], row)
+
+
+def _shared_length(prompt: list[int], whole: list[int]) -> int:
+    """A prompt's last token may merge with the answer's first, and then belongs to the answer."""
+    pairs = enumerate(zip(prompt, whole, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), len(prompt))
 
 
 def _is_conversation(cell: Any) -> bool:
