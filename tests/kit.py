@@ -276,6 +276,24 @@ def finding(report, code):
     return found
 
 
+class Stream(torch.utils.data.IterableDataset):
+    """Can be read once."""
+
+    def __init__(self, rows):
+        self.rows = iter(rows)
+
+    def __iter__(self):
+        return self.rows
+
+
+def lm_collator(tokenizer):
+    return transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
 def same_weights(one, other):
     pairs = zip(one.state_dict().values(), other.state_dict().values(), strict=True)
     return all(torch.equal(left, right) for left, right in pairs)

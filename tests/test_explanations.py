@@ -40,7 +40,7 @@ def report_of(code, example):
     rows, args = [dict(row) for row in names["rows"]], names["args"]
     # Given to the trainer, the tokenizer would overwrite the ids in the model's config.
     extra = {"processing_class": None, "eval_dataset": rows if code == "padding-side" else None}
-    callback = safepad.SafePadCallback(tokenizer)
+    callback = safepad.SafePadCallback(tokenizer, fail_on=None if code in LONGER else "error")
     trainer = kit.make_trainer(
         tokenizer,
         names["model"],

@@ -1,5 +1,7 @@
 """Faulty set-ups. Each gives the one finding that names its cause."""
 
+import json
+
 import pytest
 import torch
 import transformers as hf
@@ -8,14 +10,10 @@ from peft import LoraConfig, get_peft_model
 
 import kit
 import safepad
-from kit import audit, faults, finding
+from kit import audit, faults, finding, lm_collator
 from safepad import SafePadCollator
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
-
-
-def lm_collator(tokenizer):
-    return hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
 
 def with_labels(rows, masked=0):
@@ -172,8 +170,9 @@ def test_no_labels_by_share(tokenizer, model, empty, level):
     assert [(one.code, one.severity) for one in report.findings] == [("no-labels", level)]
 
 
-def test_batches_with_no_labels_at_all(tokenizer, model):
-    report = audit(tokenizer, model, kit.ended(tokenizer), hf.DataCollatorWithPadding(tokenizer))
+@pytest.mark.parametrize("collator", [hf.DataCollatorWithPadding, hf.DataCollatorForSeq2Seq])
+def test_batches_with_no_labels_at_all(tokenizer, model, collator):
+    report = audit(tokenizer, model, kit.ended(tokenizer), collator(tokenizer))
     assert faults(report) == {"no-labels": "error"}
 
 
@@ -367,8 +366,6 @@ def test_tahitian_under_t5_names_the_characters():
 
 
 def test_sharegpt_dumped_as_json():
-    import json
-
     tokenizer = kit.real_tokenizer(kit.GPT2)
     chats = [[{"from": "human", "value": q}, {"from": "gpt", "value": a}] for q, a in kit.PAIRS]
     rows = kit.ended(tokenizer, list(map(json.dumps, chats)))

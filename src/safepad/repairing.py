@@ -207,3 +207,7 @@ def grow_embedding(model: Any, rows: int) -> None:
             for values in (layer.weight, getattr(layer, "bias", None)):
                 if values is not None and len(values) == rows:
                     values[before:] = values[:before].mean(0, dtype=torch.float32)
+                    # While an earlier output is alive, autograd remembers the old shape, and the
+                    # first backward pass fails. A change of dtype makes it forget.
+                    grown, values.data = values.data, torch.empty(0, dtype=torch.complex64)
+                    values.data = grown

@@ -39,7 +39,8 @@ def stop_masked(evidence: Evidence, split: Split) -> Verdict | None:
     token, fix = sightings[0].token, split.collator_fix
     by_id = token == evidence.tokens.pad
     if by_id and not split.is_stored(Fact.STOP_MASKED):
-        cause = f"{split.collator_name} masks every token equal to the pad id, and here that is it."
+        role = "EOS" if token == evidence.tokens.eos else "that stop token"
+        cause = f"{split.collator_name} masks every token equal to the pad id, and here pad is {role}."
     elif token == evidence.tokens.template.end_of_turn and split.has_conversations:
         cause = "The assistant mask closes before the end-of-turn token."
         fix = "in the chat template, move that token inside {% generation %}...{% endgeneration %}"

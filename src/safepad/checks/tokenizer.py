@@ -21,11 +21,11 @@ REPAIR = "safepad.repair(tokenizer, model)"
         token". The usual cure, pad = EOS, leads on to stop-masked.""",
     bad="""
         tokenizer.pad_token = None
-        collator = DataCollatorForSeq2Seq(tokenizer)""",
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
     good="""
         tokenizer.pad_token = None
         safepad.repair(tokenizer, model)
-        collator = DataCollatorForSeq2Seq(tokenizer)""",
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
 )
 def pad_missing(evidence: Evidence) -> Verdict | None:
     """The tokenizer has no pad token."""

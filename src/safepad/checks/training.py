@@ -8,7 +8,9 @@ from statistics import fmean
 from safepad.checks.registry import Reads, Verdict, check
 from safepad.evidence.history import History, Log
 
-_LOW = 0.1
+_LOW = 0.05
+_FAR_BEHIND = 10
+_FEWEST_STEPS = 12
 _EARLIEST = 0.1
 _STALLED_STEPS = 3
 _ROLLOUT_STEPS = 8
@@ -26,9 +28,10 @@ _ROLLOUT_STEPS = 8
         collator = SafePadCollator(tokenizer)""",
 )
 def not_stopping(history: History) -> Verdict | None:
-    """After warm-up and a tenth of the run, the loss has fallen by a fifth while the stop
-    probability stays under 0.1, far behind the other tokens, and is not rising fast enough to get
-    there. Under GRPO and RLOO: most completions keep hitting the length cap.
+    """The loss has fallen by a fifth, while the stop probability stays under 0.05 and under a
+    tenth of the average token's. That is judged after warm-up, from a tenth of the run; where the
+    stop is supervised, from a quarter, and only if it is rising too slowly to get there. Under GRPO
+    and RLOO: most completions keep hitting the length cap.
     """
     if not history.logs or history.compares_answers:
         return None
@@ -42,16 +45,20 @@ def _unlikely(history: History) -> Verdict | None:
     logs = [log for log in history.logs if log.stop_prob is not None and log.loss]
     if len(logs) < (4 if history.stop_is_trained else 2):
         return None
-    span = min(len(logs) // 2, 3)
+    span = max(len(logs) // 3, 1)
     before, recent = logs[-2 * span : -span], logs[-span:]
     first_loss, loss = logs[0].loss or 0.0, fmean(log.loss or 0.0 for log in recent)
     earlier, now = (fmean(log.stop_prob or 0.0 for log in part) for part in (before, recent))
     # exp(-loss) is what the average token gets; a hard task has a low stop probability too.
-    if loss > 0.8 * first_loss or now >= min(_LOW, math.exp(-loss) / 3):
+    if loss > 0.8 * first_loss or now >= min(_LOW, math.exp(-loss) / _FAR_BEHIND):
         return None
     if history.stop_is_trained:
+        # A supervised stop may lag for a while, and then rise by orders of magnitude.
+        step = recent[-1].step
+        if step - history.warmup_steps < max(_FEWEST_STEPS, history.max_steps / 4):
+            return None
         growth = math.log(max(now, 1e-30) / max(earlier, 1e-30)) / _apart(before, recent)
-        if growth * (history.max_steps - recent[-1].step) >= math.log(_LOW / max(now, 1e-30)):
+        if growth * (history.max_steps - step) / 2 >= math.log(_LOW / max(now, 1e-30)):
             return None
         cause = "The stop token is supervised, so its output row may be frozen or too rare."
         fix = 'train the output layer, as with LoraConfig(modules_to_save=["lm_head"])'

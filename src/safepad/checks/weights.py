@@ -53,12 +53,12 @@ def padding_leaks(evidence: Evidence) -> Verdict | None:
         low. Greedy decoding may hide this, and sampling then runs on.""",
     bad="""
         tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
-        model.resize_token_embeddings(len(tokenizer))
+        safepad.repair(tokenizer, model)
         rows = [tokenizer(text + "<|im_end|>") for text in texts]
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))""",
     good="""
         tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
-        model.resize_token_embeddings(len(tokenizer))
+        safepad.repair(tokenizer, model)
         rows = [tokenizer(text + "<|im_end|>") for text in texts]
         lora = LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
         model = get_peft_model(model, lora)""",

@@ -96,10 +96,13 @@ def collator_copy(collator: Any) -> Any:
 
 def dataset_copy(dataset: Any) -> Any:
     """A dataset may count its reads, or open on the first a file that workers must not share."""
-    plain = isinstance(dataset, list | Dataset) or hasattr(dataset, "__del__")
-    if plain or not hasattr(dataset, "__dict__") or isinstance(dataset, dict):
+    plain = isinstance(dataset, list | tuple | dict | Dataset) or hasattr(dataset, "__del__")
+    if plain or not hasattr(dataset, "__dict__"):
         return dataset
-    twin = object.__new__(type(dataset))
+    try:  # Not copy.copy, which a __getattr__ that forwards to an attribute sends into recursion.
+        twin = object.__new__(type(dataset))
+    except TypeError:  # Its rows live in compiled code.
+        return dataset
     vars(twin).update(vars(dataset))
     return twin
 

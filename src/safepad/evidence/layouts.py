@@ -35,11 +35,14 @@ TOKEN_COLUMNS = frozenset(
 )
 
 
+def column_names(batch: Any) -> list[str]:
+    """DataCollatorForSeq2Seq gives rows that have no labels a column of None."""
+    return [name for name in batch if batch[name] is not None] if isinstance(batch, Mapping) else []
+
+
 def token_columns(batch: Any) -> Columns:
     """The columns of `batch` that hold tokens. Empty if its attention mask cannot be read."""
-    if not isinstance(batch, Mapping):
-        return {}
-    given = [name for name in batch if name in TOKEN_COLUMNS and batch[name] is not None]
+    given = [name for name in column_names(batch) if name in TOKEN_COLUMNS]
     columns = {name: found for name in given if (found := Ragged.of(batch[name])) is not None}
     if "attention_mask" in given and "input_ids" in columns:
         mask = columns.get("attention_mask")

@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from safepad.collate.columns import LOSS_MASKS
 from safepad.evidence.isolation import collator_copy, dataset_copy, undisturbed
-from safepad.evidence.layouts import TOKEN_COLUMNS, Columns, token_columns
+from safepad.evidence.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
 from safepad.evidence.rows import Ragged, Rows, outer_bounds
 from safepad.evidence.run import Settings, Source
 from safepad.tokens import IGNORE, Tokens
@@ -75,8 +75,7 @@ def take_sample(source: Source, settings: Settings, order: list[int], at_least: 
         for index, rows in _groups(source, order, sample):
             stored = _stored_columns(source, settings, index, rows)
             if collator is None:
-                names = list(rows[0]) if isinstance(rows[0], Mapping) else []
-                sample.batches.append(Batch(index, stored, names, stored))
+                sample.batches.append(Batch(index, stored, column_names(rows[0]), stored))
             else:
                 _collate(collator, source, index, rows, stored, sample)
             if sample.batches:
@@ -150,8 +149,7 @@ def _collate(
         if alone or not source.own_batching:
             sample.failures += alone or [Failure(index, "Collating", error)]
         return
-    names = list(batch) if isinstance(batch, Mapping) else []
-    sample.batches.append(Batch(index, stored, names, token_columns(batch)))
+    sample.batches.append(Batch(index, stored, column_names(batch), token_columns(batch)))
 
 
 def _detached_all(rows: list[Any]) -> list[Any]:

@@ -1,14 +1,13 @@
 """The audit of one call of `train()`, from its start, through live batches, to its checkpoints."""
 
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safepad.auditing import gather, report_on
 from safepad.checks.checkpoint import pad_is_lost, stop_is_lost
 from safepad.defects import Guard
-from safepad.evidence.layouts import token_columns
+from safepad.evidence.layouts import column_names, token_columns
 from safepad.evidence.run import TRAIN, Run
 from safepad.evidence.sample import Batch
 from safepad.evidence.split import Split
@@ -62,8 +61,7 @@ class Watch:
             columns, sample = token_columns(inputs), split.sample
             size = min((len(column.lengths) for column in columns.values()), default=0)
             index = list(range(sample.tried, sample.tried + size))
-            names = list(inputs) if isinstance(inputs, Mapping) else []
-            sample.batches.append(Batch(index, {}, names, columns))
+            sample.batches.append(Batch(index, {}, column_names(inputs), columns))
             sample.tried += size
 
     def judge(self) -> None:
