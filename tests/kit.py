@@ -166,12 +166,16 @@ _CONFIGS = {
 
 def make_model(tokenizer, kind="llama", head="CausalLM", **settings):
     """A randomly initialised model whose configs agree with `tokenizer`."""
-    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos")}
+    ids = {
+        f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos")
+    }
     if kind == "t5":
         head, ids["decoder_start_token_id"] = "Seq2SeqLM", tokenizer.pad_token_id
     config = {"vocab_size": len(tokenizer), **_CONFIGS[kind], **ids, **settings}
     set_seed(0)
-    model = getattr(transformers, f"AutoModelFor{head}").from_config(AutoConfig.for_model(kind, **config))
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(
+        AutoConfig.for_model(kind, **config)
+    )
     if model.can_generate() and vars(tokenizer).get("family_stops"):
         model.generation_config.eos_token_id = list(tokenizer.family_stops)
     return model

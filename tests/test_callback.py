@@ -138,7 +138,9 @@ def test_a_stream_is_reported_as_far_as_it_was_read(tokenizer, model, capsys):
     kit.make_trainer(tokenizer, model, rows, callbacks=[callback]).train()
     (line,) = our_lines(capsys)
     assert line.startswith("safepad: the first 4 rows checked, all end on a supervised '</s>'")
-    assert callback.report.coverage == [{"split": "train", "rows": None, "scanned": 0, "sampled": 12}]
+    assert callback.report.coverage == [
+        {"split": "train", "rows": None, "scanned": 0, "sampled": 12}
+    ]
 
 
 def test_a_stream_is_stopped_before_the_forward_pass_that_would_crash(tokenizer, model):
@@ -172,7 +174,10 @@ def test_an_unknown_layout_is_listed(tokenizer, model):
 def test_offloaded_weights_are_not_probed(tokenizer, model):
     collator = safepad.SafePadCollator(tokenizer, padding_side="left")
     report = kit.audit(tokenizer, model.to("meta"), kit.ended(tokenizer), collator)
-    assert [entry.partition(":")[0] for entry in report.skipped] == ["padding-leaks", "token-untrained"]
+    assert [entry.partition(":")[0] for entry in report.skipped] == [
+        "padding-leaks",
+        "token-untrained",
+    ]
 
 
 def test_a_narrow_encoding_does_not_hide_the_finding(monkeypatch):
@@ -182,7 +187,9 @@ def test_a_narrow_encoding_does_not_hide_the_finding(monkeypatch):
     assert b"stop-masked" in sys.stdout.buffer.getvalue()
 
 
-@pytest.mark.parametrize("given", ["tokenizer", "tokenizer model", "tokenizer dataset", "dataset collator"])
+@pytest.mark.parametrize(
+    "given", ["tokenizer", "tokenizer model", "tokenizer dataset", "dataset collator"]
+)
 def test_audit_takes_any_parts(tokenizer, model, given):
     parts = {"tokenizer": tokenizer, "model": model, "collator": kit.lm_collator(tokenizer)}
     parts["dataset"] = [dict(tokenizer(text)) for text in kit.TEXTS]

@@ -25,14 +25,21 @@ def chat_run(folder, base_knows_the_stop, lora=True):
     callback = SafePadCallback(prompts=[kit.CHATS[0][:1]])
     settings = {"max_steps": 100, "learning_rate": 1e-2, "save_strategy": "steps", "save_steps": 50}
     trainer = kit.make_trainer(
-        tokenizer, model, kit.chat_rows(tokenizer), callbacks=[callback], logging_steps=20, **settings
+        tokenizer,
+        model,
+        kit.chat_rows(tokenizer),
+        callbacks=[callback],
+        logging_steps=20,
+        **settings,
     )
     return trainer, callback
 
 
 def stops(loader, folder):
     tokenizer, model = AutoTokenizer.from_pretrained(folder), loader.from_pretrained(folder)
-    text = tokenizer.apply_chat_template(kit.CHATS[0][:1], add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(
+        kit.CHATS[0][:1], add_generation_prompt=True, tokenize=False
+    )
     ids = torch.tensor([tokenizer(text, add_special_tokens=False)["input_ids"]])
     return model.generate(input_ids=ids, max_new_tokens=40).shape[1] < ids.shape[1] + 40
 
@@ -70,5 +77,7 @@ def test_a_pad_that_is_past_the_embedding_once_reloaded():
     tokenizer, callback = kit.make_tokenizer("llama2", pad_token="[PAD]"), SafePadCallback()
     model, rows = kit.make_model(tokenizer), kit.ended(tokenizer)
     with pytest.warns(SafePadWarning, match="id-out-of-range: Loaded from"):
-        kit.make_trainer(tokenizer, model, rows, callbacks=[callback], save_strategy="steps").train()
+        kit.make_trainer(
+            tokenizer, model, rows, callbacks=[callback], save_strategy="steps"
+        ).train()
     assert kit.finding(callback.report, "id-out-of-range").split == "checkpoint"

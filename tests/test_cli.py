@@ -48,7 +48,9 @@ def write(path, content):
 
 
 def report(model, data, *options):
-    status, out, errors = run("check", model, "--data", data, "--max-length", 24, "--json", *options)
+    status, out, errors = run(
+        "check", model, "--data", data, "--max-length", 24, "--json", *options
+    )
     assert status == 0, errors
     return json.loads(out)
 
@@ -60,7 +62,9 @@ def test_a_hub_id_is_checked_without_its_weights(monkeypatch):
 
 
 def test_an_untrained_row_is_read_from_safetensors(tmp_path):
-    hf.AutoModelForCausalLM.from_pretrained(kit.SMOL).save_pretrained(tmp_path, max_shard_size="99MB")
+    hf.AutoModelForCausalLM.from_pretrained(kit.SMOL).save_pretrained(
+        tmp_path, max_shard_size="99MB"
+    )
     kit.real_tokenizer(kit.SMOL_INSTRUCT).save_pretrained(tmp_path)
     findings = json.loads(run("check", tmp_path, "--json")[1])["findings"]
     assert {one["code"]: one["severity"] for one in findings} == {
@@ -80,7 +84,12 @@ FILES = {
     "données [v2] (1).JSONL": lines(TEXTS),
     **{
         f"{habit}{suffix}": change(content)
-        for suffix, content in {".jsonl": lines(TEXTS), ".csv": CSV, ".txt": PLAIN, ".json": json.dumps(TEXTS, indent=2)}.items()
+        for suffix, content in {
+            ".jsonl": lines(TEXTS),
+            ".csv": CSV,
+            ".txt": PLAIN,
+            ".json": json.dumps(TEXTS, indent=2),
+        }.items()
         for habit, change in {
             "bom": lambda text: "\ufeff" + text,
             "crlf": lambda text: text.replace("\n", "\r\n"),
@@ -133,7 +142,9 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
     actual = safepad.audit(kit.trl_trainer("SFT", tokenizer, model, rows, max_length=24)).to_dict()
 
     def gist(found):
-        return [(one["code"], one["severity"], one["message"], one["rows"]) for one in found["findings"]]
+        return [
+            (one["code"], one["severity"], one["message"], one["rows"]) for one in found["findings"]
+        ]
 
     assert gist(predicted) == gist(actual)
     assert predicted["summary"] == actual["summary"]
@@ -206,7 +217,14 @@ def test_remote_code_runs_only_when_asked(tmp_path):
 
 
 def test_exit_status_follows_fail_on_and_ignore(saved, tmp_path):
-    command = ["check", saved, "--data", write(tmp_path / "a.jsonl", lines(TEXTS)), "--max-length", 12]
+    command = [
+        "check",
+        saved,
+        "--data",
+        write(tmp_path / "a.jsonl", lines(TEXTS)),
+        "--max-length",
+        12,
+    ]
     assert run(*command)[0] == 0
     assert run(*command, "--fail-on", "warning")[0] == 1
     assert run(*command, "--fail-on", "warning", "--ignore", "stop-truncated")[0] == 0

@@ -38,7 +38,11 @@ def test_on_the_left_a_padded_rows_first_token_is_not_a_target(tokenizer):
 
 
 def test_loss_masks_combine_and_leave_the_batch(tokenizer):
-    row = {"input_ids": [7, 8, 9, EOS], "completion_mask": [0, 1, 1, 1], "assistant_masks": [1, 0, 1, 1]}
+    row = {
+        "input_ids": [7, 8, 9, EOS],
+        "completion_mask": [0, 1, 1, 1],
+        "assistant_masks": [1, 0, 1, 1],
+    }
     batch = collate(tokenizer, [row], label_pad_token_id=-7)
     assert batch["labels"] == [[-7, -7, 9, EOS]]
     assert set(batch) == {"input_ids", "attention_mask", "labels"}
@@ -53,7 +57,9 @@ def test_a_rows_own_labels_outrank_its_mask(tokenizer):
 @pytest.mark.parametrize("with_mask", [True, False])
 def test_rows_that_arrive_padded_are_padded_anew(tokenizer, side, with_mask):
     tokenizer.padding_side = side
-    rows = kit.ended(tokenizer, padding="max_length", max_length=40, return_attention_mask=with_mask)
+    rows = kit.ended(
+        tokenizer, padding="max_length", max_length=40, return_attention_mask=with_mask
+    )
     rows = [{**row, "labels": row["input_ids"]} for row in rows]
     assert collate(tokenizer, rows) == collate(tokenizer, kit.ended(tokenizer))
 
@@ -127,7 +133,10 @@ def test_append_eos_extends_every_per_token_column(tokenizer):
 
 
 def test_seq2seq_labels_lose_their_own_trailing_pads(tokenizer):
-    rows = [{"input_ids": [7], "labels": [8, EOS, PAD, PAD]}, {"input_ids": [7], "labels": [8, 9, EOS]}]
+    rows = [
+        {"input_ids": [7], "labels": [8, EOS, PAD, PAD]},
+        {"input_ids": [7], "labels": [8, 9, EOS]},
+    ]
     assert collate(tokenizer, rows, task="seq2seq")["labels"] == [[8, EOS, X], [8, 9, EOS]]
 
 

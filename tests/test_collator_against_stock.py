@@ -26,7 +26,9 @@ def test_causal(tokenizer, options):
     assert_same(SafePadCollator(tokenizer, **options)(rows), stock(rows))
 
 
-@pytest.mark.parametrize("options", [{"mlm_probability": 0.4}, {"seed": 5, "mask_replace_prob": 0.5}])
+@pytest.mark.parametrize(
+    "options", [{"mlm_probability": 0.4}, {"seed": 5, "mask_replace_prob": 0.5}]
+)
 @pytest.mark.parametrize("special_mask", [False, True])
 def test_masked(options, special_mask):
     tokenizer = kit.real_tokenizer(kit.BERT)

@@ -82,7 +82,9 @@ def test_loss_on_the_prompt_beside_an_unused_mask(tokenizer, model):
 def test_masked_image_placeholders_past_the_embedding(tokenizer):
     model = kit.make_model(tokenizer, image_token_index=9000)
     rows = [row["input_ids"] for row in kit.ended(tokenizer)]
-    rows = [{"input_ids": [1, 9000, 9000, *ids[1:]], "labels": [-100] * 3 + ids[1:]} for ids in rows]
+    rows = [
+        {"input_ids": [1, 9000, 9000, *ids[1:]], "labels": [-100] * 3 + ids[1:]} for ids in rows
+    ]
     assert_clean(audit(tokenizer, model, rows))
 
 
@@ -137,7 +139,9 @@ def test_a_collator_that_tokenizes(tokenizer, model):
 
 def test_a_transform_is_what_is_judged_and_not_its_table(tokenizer, model):
     table = Dataset.from_list([{"input_ids": tokenizer(text)["input_ids"]} for text in kit.TEXTS])
-    rows = table.with_transform(lambda rows: {"input_ids": [[*ids, 2] for ids in rows["input_ids"]]})
+    rows = table.with_transform(
+        lambda rows: {"input_ids": [[*ids, 2] for ids in rows["input_ids"]]}
+    )
     assert_clean(audit(tokenizer, model, rows))
 
 

@@ -18,7 +18,10 @@ MODELS = {
     "padding-leaks": {"kind": "gpt2"},
     "pooling-pad-mismatch": {"head": "SequenceClassification"},
 }
-LONGER = {"not-stopping": {"max_steps": 60, "learning_rate": 1e-2}, "not-learning": {"max_steps": 6}}
+LONGER = {
+    "not-stopping": {"max_steps": 60, "learning_rate": 1e-2},
+    "not-learning": {"max_steps": 6},
+}
 
 
 def report_of(code, example):

@@ -131,7 +131,9 @@ def test_labels_copied_after_padding(pad, side, with_mask):
     tokenizer = kit.make_tokenizer(pad_token=pad, padding_side=side)
     options = {"padding": "max_length", "max_length": 32, "return_attention_mask": with_mask}
     rows, model = with_labels(kit.ended(tokenizer, **options)), kit.make_model(tokenizer)
-    assert faults(audit(tokenizer, model, rows, hf.default_data_collator)) == {"pad-in-loss": "error"}
+    assert faults(audit(tokenizer, model, rows, hf.default_data_collator)) == {
+        "pad-in-loss": "error"
+    }
     assert faults(audit(tokenizer, model, rows)) == {}
 
 
@@ -229,7 +231,9 @@ def test_template_and_tokenizer_both_add_bos():
     tokenizer = kit.make_tokenizer("llama3")
     texts = tokenizer.apply_chat_template(kit.CHATS, tokenize=False)
     rows = [dict(tokenizer(text)) for text in texts]
-    assert faults(audit(tokenizer, kit.make_model(tokenizer), rows)) == {"special-doubled": "warning"}
+    assert faults(audit(tokenizer, kit.make_model(tokenizer), rows)) == {
+        "special-doubled": "warning"
+    }
 
 
 def test_eos_and_the_decoder_start_doubled():
@@ -275,19 +279,25 @@ def test_another_models_tokenizer_is_seen_although_trainer_hides_it():
     tokenizer = kit.real_tokenizer(kit.SMOL, pad_token="<|endoftext|>")
     model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=16, n_layer=1, n_head=2))
     callback = safepad.SafePadCallback()
-    kit.make_trainer(tokenizer, model, kit.ended(tokenizer), callbacks=[callback], max_steps=1).train()
+    kit.make_trainer(
+        tokenizer, model, kit.ended(tokenizer), callbacks=[callback], max_steps=1
+    ).train()
     assert faults(callback.report) == {"tokenizer-mismatch": "warning"}
 
 
 def test_a_classifier_pools_by_another_id_than_pads(tokenizer):
     model = kit.make_model(tokenizer, head="SequenceClassification", pad_token_id=2)
-    assert faults(audit(tokenizer, model, classified(tokenizer))) == {"pooling-pad-mismatch": "error"}
+    assert faults(audit(tokenizer, model, classified(tokenizer))) == {
+        "pooling-pad-mismatch": "error"
+    }
     # Given the tokenizer, Trainer corrects the config before it trains.
     assert faults(safepad.audit(kit.make_trainer(tokenizer, model, classified(tokenizer)))) == {}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("name", "leaks"), [(kit.GPT2, True), (kit.PYTHIA, False), (kit.SMOL, False)])
+@pytest.mark.parametrize(
+    ("name", "leaks"), [(kit.GPT2, True), (kit.PYTHIA, False), (kit.SMOL, False)]
+)
 def test_left_padding_leaks_only_with_learned_positions(name, leaks, dtype):
     tokenizer = kit.real_tokenizer(name, pad_token="<|endoftext|>", padding_side="left")
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
@@ -369,12 +379,17 @@ def test_sharegpt_dumped_as_json():
     tokenizer = kit.real_tokenizer(kit.GPT2)
     chats = [[{"from": "human", "value": q}, {"from": "gpt", "value": a}] for q, a in kit.PAIRS]
     rows = kit.ended(tokenizer, list(map(json.dumps, chats)))
-    assert faults(audit(tokenizer, kit.make_model(tokenizer), rows)) == {"raw-conversation": "warning"}
+    assert faults(audit(tokenizer, kit.make_model(tokenizer), rows)) == {
+        "raw-conversation": "warning"
+    }
 
 
 def test_a_fault_in_the_evaluation_set_is_a_warning(tokenizer, model):
     rows = kit.ended(tokenizer)
-    sets = {"good": Dataset.from_list(rows), "bad": Dataset.from_list([{"input_ids": [1, 9999, 2]}])}
+    sets = {
+        "good": Dataset.from_list(rows),
+        "bad": Dataset.from_list([{"input_ids": [1, 9999, 2]}]),
+    }
     report = safepad.audit(kit.make_trainer(tokenizer, model, rows, extra={"eval_dataset": sets}))
     assert faults(report) == {"id-out-of-range": "warning"}
     assert finding(report, "id-out-of-range").split == "eval_bad"
@@ -384,5 +399,7 @@ def test_a_fault_that_both_sets_share_is_one_finding():
     tokenizer = kit.make_tokenizer(pad_token="</s>")
     rows, model = kit.ended(tokenizer), kit.make_model(tokenizer)
     extra = {"eval_dataset": Dataset.from_list(rows)}
-    report = safepad.audit(kit.make_trainer(tokenizer, model, rows, lm_collator(tokenizer), extra=extra))
+    report = safepad.audit(
+        kit.make_trainer(tokenizer, model, rows, lm_collator(tokenizer), extra=extra)
+    )
     assert "The eval set shows it too" in finding(report, "stop-masked").message

@@ -112,7 +112,9 @@ def test_a_dataset_that_throws_on_one_row():
 def test_one_callback_for_two_trainers():
     callback = SafePadCallback(fail_on=None)
     healthy = build([callback])
-    faulty = build([callback], lambda rows: [{"input_ids": r["input_ids"][:-1]} for r in rows], kit.lm_collator)
+    faulty = build(
+        [callback], lambda rows: [{"input_ids": r["input_ids"][:-1]} for r in rows], kit.lm_collator
+    )
     with pytest.warns(SafePadWarning, match="stop-absent"):
         faulty.train()
     first = callback.report
@@ -142,7 +144,9 @@ def test_an_interrupt_leaves_nothing_behind(event):
 
     other = hf.TrainerCallback()
     trainer = build([SafePadCallback(), other], gradient_accumulation_steps=2)
-    handle = trainer.model.lm_head.register_forward_pre_hook(interrupt if event == "forward" else lambda *_: None)
+    handle = trainer.model.lm_head.register_forward_pre_hook(
+        interrupt if event == "forward" else lambda *_: None
+    )
     setattr(other, event, interrupt)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()

@@ -26,12 +26,15 @@ def expected_stop_prob(model, rows, stops):
 
 
 @pytest.mark.parametrize(
-    "how", ["plain", "left", "smoothing", "own loss", "accumulation", "prompt tuning", "SFT", "packed"]
+    "how",
+    ["plain", "left", "smoothing", "own loss", "accumulation", "prompt tuning", "SFT", "packed"],
 )
 def test_stop_prob_is_the_models_own(tokenizer, how):
     model, rows = kit.make_model(tokenizer, initializer_range=0.3), kit.ended(tokenizer)[:4]
     if how == "prompt tuning":
-        model = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        model = get_peft_model(
+            model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        )
     expected = expected_stop_prob(model, rows, [2])
     options = {"callbacks": [SafePadCallback()], "max_steps": 1}
     options |= {
@@ -136,7 +139,9 @@ def test_healthy_runs_raise_nothing(tokenizer, model, settings, repeats):
 
 def test_a_nan_loss_is_seen_although_trainer_logs_zero(tokenizer, model):
     model.model.norm.weight.data[0] = math.nan
-    trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), callbacks=[SafePadCallback()])
+    trainer = kit.make_trainer(
+        tokenizer, model, kit.ended(tokenizer), callbacks=[SafePadCallback()]
+    )
     with pytest.warns(SafePadWarning, match="not-learning: The loss is NaN"):
         trainer.train()
     assert logged(trainer, "loss")[-1] == 0
@@ -153,7 +158,9 @@ def test_a_gradient_that_stays_zero(tokenizer, model):
 def test_grpo_completions_that_hit_the_cap(tokenizer, model, stops):
     options = {"generation_kwargs": {"sequence_bias": [[[2], 5.0 if stops else -20.0]]}}
     callback = SafePadCallback()
-    trainer = kit.trl_trainer("GRPO", tokenizer, model, callbacks=[callback], max_steps=10, **options)
+    trainer = kit.trl_trainer(
+        "GRPO", tokenizer, model, callbacks=[callback], max_steps=10, **options
+    )
     if stops:
         trainer.train()
         assert sum(logged(trainer, RATE)) > 5
@@ -190,7 +197,9 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        self.waits += any(name in str(operation) for name in ("local_scalar", "nonzero", "masked_sel"))
+        self.waits += any(
+            name in str(operation) for name in ("local_scalar", "nonzero", "masked_sel")
+        )
         if isinstance(result, torch.Tensor) and not operation.is_view:
             self.elements += result.numel()
         return result
@@ -204,7 +213,9 @@ def cost_of_steps(monitor, logging_steps):
 
     class Snapshots(hf.TrainerCallback):
         def on_step_begin(self, *_, **__):
-            counts.append(torch.tensor([operations.elements, operations.waits, flops.get_total_flops()]))
+            counts.append(
+                torch.tensor([operations.elements, operations.waits, flops.get_total_flops()])
+            )
 
     model = get_peft_model(kit.make_model(tokenizer), LoraConfig(task_type="CAUSAL_LM"))
     callbacks = [Snapshots(), SafePadCallback(monitor=monitor)]
@@ -216,7 +227,9 @@ def cost_of_steps(monitor, logging_steps):
 
 
 def test_the_monitor_costs_under_one_percent_and_waits_only_at_logs():
-    (elements, _, flops), (more_elements, _, more_flops) = (cost_of_steps(m, 1) for m in (False, True))
+    (elements, _, flops), (more_elements, _, more_flops) = (
+        cost_of_steps(m, 1) for m in (False, True)
+    )
     assert elements < more_elements < 1.01 * elements
     assert more_flops == flops
     assert cost_of_steps(True, 100)[1] == cost_of_steps(False, 100)[1]

@@ -73,7 +73,10 @@ def test_a_repaired_pair_trains_saves_reloads_and_audits_clean(make, tmp_path):
     assert kit.faults(callback.report) == {}
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    tokenizer, model = hf.AutoTokenizer.from_pretrained(tmp_path), type(model).from_pretrained(tmp_path)
+    tokenizer, model = (
+        hf.AutoTokenizer.from_pretrained(tmp_path),
+        type(model).from_pretrained(tmp_path),
+    )
     assert repair(tokenizer, model) == []
     assert kit.faults(safepad.audit(stock_run(tokenizer, model, callback))) == {}
 
@@ -91,7 +94,11 @@ def test_growing_keeps_the_tie_and_the_dtype(tied):
 def test_pythia_takes_its_spare_token_and_resizes_nothing():
     tokenizer, model = pythia()
     repair(tokenizer, model)
-    assert (tokenizer.pad_token, len(tokenizer), model.config.vocab_size) == ("<|padding|>", 50277, 50304)
+    assert (tokenizer.pad_token, len(tokenizer), model.config.vocab_size) == (
+        "<|padding|>",
+        50277,
+        50304,
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,11 +117,15 @@ def test_which_pad_is_chosen(family, pad, expected):
     rows = model.lm_head.weight.clone()
     repair(tokenizer, model)
     assert tokenizer.pad_token == expected
-    assert model.config.pad_token_id == model.generation_config.pad_token_id == tokenizer.pad_token_id
+    assert (
+        model.config.pad_token_id == model.generation_config.pad_token_id == tokenizer.pad_token_id
+    )
     assert torch.equal(model.lm_head.weight, rows)
 
 
-@pytest.mark.parametrize(("name", "kind", "head"), [(kit.T5, "t5", ""), (kit.BERT, "bert", "MaskedLM")])
+@pytest.mark.parametrize(
+    ("name", "kind", "head"), [(kit.T5, "t5", ""), (kit.BERT, "bert", "MaskedLM")]
+)
 def test_a_sound_pair_is_left_alone(name, kind, head):
     tokenizer = kit.real_tokenizer(name)
     assert repair(tokenizer, kit.make_model(tokenizer, kind, head)) == []
@@ -122,8 +133,15 @@ def test_a_sound_pair_is_left_alone(name, kind, head):
 
 def test_a_composite_models_text_config_gets_the_ids():
     tokenizer = kit.make_tokenizer("llama3")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = hf.LlavaConfig(vision_config=hf.CLIPVisionConfig(**vision), text_config=kit.make_model(tokenizer).config)
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(**vision), text_config=kit.make_model(tokenizer).config
+    )
     model = hf.LlavaForConditionalGeneration(config)
     repair(tokenizer, model)
     assert model.config.text_config.pad_token_id == tokenizer.pad_token_id == 3

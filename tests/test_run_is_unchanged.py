@@ -34,7 +34,10 @@ def causal(rows=list, collator=None, peft=None, family="plain", side="right", **
 
 def seeded_mlm(callbacks):
     tokenizer = kit.real_tokenizer(kit.BERT)
-    model, rows = kit.make_model(tokenizer, "bert", "MaskedLM"), [dict(tokenizer(t)) for t in kit.TEXTS]
+    model, rows = (
+        kit.make_model(tokenizer, "bert", "MaskedLM"),
+        [dict(tokenizer(t)) for t in kit.TEXTS],
+    )
     collator = hf.DataCollatorForLanguageModeling(tokenizer, seed=3, mlm_probability=0.4)
     return kit.make_trainer(tokenizer, model, rows, collator, callbacks=callbacks)
 
@@ -91,7 +94,9 @@ RUNS = {
     "bf16": causal(bf16=True, side="left"),
     "workers": causal(dataloader_num_workers=1),
     "LoRA": causal(peft=lambda: LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1)),
-    "prompt tuning": causal(peft=lambda: PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)),
+    "prompt tuning": causal(
+        peft=lambda: PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ),
     "a random dataset": causal(Augmented),
     "a collator that edits rows": causal(tuple, Greedy),
     "a one-shot stream": causal(lambda rows: kit.Stream(rows * 2)),

@@ -15,7 +15,9 @@ def shown(capsys, *args, **parts):
 
 
 def test_the_four_looks_differ_without_colour(tokenizer, model, capsys):
-    rows = [{**row, "labels": [-100] * 6 + row["input_ids"][6:]} for row in kit.ended(tokenizer)[:2]]
+    rows = [
+        {**row, "labels": [-100] * 6 + row["input_ids"][6:]} for row in kit.ended(tokenizer)[:2]
+    ]
     assert shown(capsys, kit.make_trainer(tokenizer, model, rows), rows=1) == [
         "trained   ‹ignored›   ⟦stop⟧   ░ padding   ▓ padding in the loss",
         "",
@@ -45,7 +47,9 @@ def test_characters_stay_whole_where_a_long_row_folds(capsys):
 
 def test_an_encoder_decoder_shows_both_sides(capsys):
     tokenizer = kit.real_tokenizer(kit.T5)
-    trainer = kit.make_trainer(tokenizer, kit.make_model(tokenizer, "t5"), kit.seq2seq_rows(tokenizer))
+    trainer = kit.make_trainer(
+        tokenizer, kit.make_model(tokenizer, "t5"), kit.seq2seq_rows(tokenizer)
+    )
     lines = shown(capsys, trainer, rows=1)
     assert [line.partition(":")[0] for line in lines[2::3]] == ["row 0 input", "row 0 target"]
     assert lines[6].startswith("The apple is red . ⟦</s>⟧ ░")

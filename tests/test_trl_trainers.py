@@ -24,7 +24,12 @@ HEALTHY = {
     "assistant only": ("SFT", "qwen", MESSAGES, {"assistant_only_loss": True}),
     "bfd": ("SFT", "llama2", None, {"packing": True, "max_length": 48}),
     "bfd completions": ("SFT", "phi3", CHAT_COMPLETIONS, {"packing": True, "max_length": 80}),
-    "wrapped": ("SFT", "llama2", None, {"packing": True, "packing_strategy": "wrapped", "max_length": 24}),
+    "wrapped": (
+        "SFT",
+        "llama2",
+        None,
+        {"packing": True, "packing_strategy": "wrapped", "max_length": 24},
+    ),
     "padding free": ("SFT", "plain", None, {"padding_free": True, "max_length": None}),
     "GRPO": ("GRPO", "llama2", None, {}),
     "GRPO chat": ("GRPO", "qwen", [{"prompt": chat[:1]} for chat in kit.CHATS], {}),
@@ -42,7 +47,9 @@ def build(kind, family, rows, settings, lora=False, callbacks=()):
     model = kit.make_model(tokenizer, attention_dropout=0.1, **head)
     task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
     extra = {"peft_config": LoraConfig(task_type=task)} if lora else {}
-    return kit.trl_trainer(kind, tokenizer, model, rows, callbacks=callbacks, extra=extra, **settings)
+    return kit.trl_trainer(
+        kind, tokenizer, model, rows, callbacks=callbacks, extra=extra, **settings
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -83,7 +90,10 @@ def test_preference_answers_that_are_cut(kind):
     long = " The sky is blue." * 8
     rows = [{**row, "chosen": long} for row in kit.PREFERENCES]
     if kind == "KTO":
-        rows = [{**r, "completion": long * (n % 2) + "red", "label": n > 9} for n, r in enumerate(kit.PROMPTS)]
+        rows = [
+            {**r, "completion": long * (n % 2) + "red", "label": n > 9}
+            for n, r in enumerate(kit.PROMPTS)
+        ]
     limits = {"max_prompt_length": 16} if kit.OLD else {}
     report = safepad.audit(build(kind, "plain", rows, {"max_length": 24, **limits}))
     # The old KTOTrainer adds EOS after it has cut a row.
@@ -94,7 +104,9 @@ def test_an_assistant_mask_that_closes_early():
     tokenizer = kit.make_tokenizer("qwen")
     tokenizer.chat_template = kit.chat_template("<|im_start|>%s\n", "<|im_end|>\n", masked_end=True)
     model = kit.make_model(tokenizer)
-    report = safepad.audit(kit.trl_trainer("SFT", tokenizer, model, MESSAGES, assistant_only_loss=True))
+    report = safepad.audit(
+        kit.trl_trainer("SFT", tokenizer, model, MESSAGES, assistant_only_loss=True)
+    )
     assert faults(report) == {"stop-masked": "error"}
     assert "{% generation %}" in finding(report, "stop-masked").fix
 
@@ -120,7 +132,9 @@ def test_grpo_that_runs_past_the_end_of_turn():
 
     def report():
         options = {"generation_kwargs": {"eos_token_id": tokenizer.eos_token_id}}
-        return safepad.audit(kit.trl_trainer("GRPO", tokenizer, kit.make_model(tokenizer), rows, **options))
+        return safepad.audit(
+            kit.trl_trainer("GRPO", tokenizer, kit.make_model(tokenizer), rows, **options)
+        )
 
     found = finding(report(), "stop-not-configured")
     exec(found.fix.partition(",")[0], {"tokenizer": tokenizer})

@@ -46,7 +46,11 @@ def scenarios(rank):
         return build
 
     def spoilt(rows, place):
-        return [*rows[:place], {"input_ids": [1, 9999, 2], "attention_mask": [1] * 3}, *rows[place + 1 :]]
+        return [
+            *rows[:place],
+            {"input_ids": [1, 9999, 2], "attention_mask": [1] * 3},
+            *rows[place + 1 :],
+        ]
 
     class BreaksOnOneRank(Dataset):
         def with_format(self, type=None, **options):
@@ -76,7 +80,9 @@ def scenarios(rank):
 
 
 def observe(name, build):
-    callback = safepad.SafePadCallback(prompts=["What"], ignore=["stop-masked"] * (name == "probed"))
+    callback = safepad.SafePadCallback(
+        prompts=["What"], ignore=["stop-masked"] * (name == "probed")
+    )
     trainer, printed, seen = build([callback]), io.StringIO(), {"raised": False}
     SCANNED.clear()
     with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True):

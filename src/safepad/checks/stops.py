@@ -40,7 +40,9 @@ def stop_masked(evidence: Evidence, split: Split) -> Verdict | None:
     by_id = token == evidence.tokens.pad
     if by_id and not split.is_stored(Fact.STOP_MASKED):
         role = "EOS" if token == evidence.tokens.eos else "that stop token"
-        cause = f"{split.collator_name} masks every token equal to the pad id, and here pad is {role}."
+        cause = (
+            f"{split.collator_name} masks every token equal to the pad id, and here pad is {role}."
+        )
     elif token == evidence.tokens.template.end_of_turn and split.has_conversations:
         cause = "The assistant mask closes before the end-of-turn token."
         fix = "in the chat template, move that token inside {% generation %}...{% endgeneration %}"

@@ -70,7 +70,7 @@ def check(
     else:
         say(report_text(report, notes=True))
     level = None if fail_on is Level.none else fail_on.value
-    raise typer.Exit(any(finding.reaches(level) for finding in report.findings))
+    raise typer.Exit(int(any(finding.reaches(level) for finding in report.findings)))
 
 
 @app.command()

@@ -57,6 +57,9 @@ def _load_file(path: Path, scratch: Path) -> Any:
         if reader == "csv":  # Every cell is text: "007" is no number, and "None" is no null.
             options["sep"] = "\t" if suffix == ".tsv" else ","
             names = pd.read_csv(link, nrows=0, **options).columns
+            _refuse_other_separators(path, list(names))
+            # Under a header, pandas would take a field too many for an index, and say nothing.
+            pd.read_csv(link, nrows=2, header=None, **options)
             features = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
             options.update(features=features, keep_default_na=False, na_values=[""])
         try:
@@ -68,6 +71,14 @@ def _load_file(path: Path, scratch: Path) -> Any:
                 raise BadInput(f"{path} is empty. Give a file with at least one row.") from None
             raise
     return rows.filter(str.strip, input_columns="text") if reader == "text" else rows
+
+
+def _refuse_other_separators(path: Path, names: list[str]) -> None:
+    if len(names) == 1 and (separator := next((c for c in ";\t|" if c in names[0]), None)):
+        raise BadInput(
+            f"{path} has the one column {names[0]!r}, so it seems to be separated by "
+            f"{'semicolons' if separator == ';' else repr(separator)}. Save it with commas."
+        )
 
 
 def row_columns(dataset: Any, name: str, text_column: str | None) -> tuple[str, ...]:
@@ -82,11 +93,6 @@ def row_columns(dataset: Any, name: str, text_column: str | None) -> tuple[str, 
     for form in _FORMS:
         if set(form) <= set(names):
             return form
-    if len(names) == 1 and (separator := next((c for c in ";\t|" if c in names[0]), None)):
-        raise BadInput(
-            f"{name} has the one column {names[0]!r}, so it seems to be separated by "
-            f"{'semicolons' if separator == ';' else repr(separator)}. Save it with commas."
-        )
     raise BadInput(
         f"{name} has the columns {names}, and none is known. Name them text, prompt and "
         "completion, messages, conversations or input_ids, or pass --text-column."
