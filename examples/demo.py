@@ -79,7 +79,7 @@ def generate(model, tokenizer, questions):
 
 def plot(histories, path):
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    titles = {"loss": "The loss looks the same", "safepad/stop_prob": "Only one learns to stop"}
+    titles = {"loss": "Training loss", "safepad/stop_prob": "Probability of stopping"}
     for axes, (metric, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         for (name, logs), colour in zip(histories.items(), ("#d55e00", "#0072b2"), strict=True):
             points = [(log["step"], log[metric]) for log in logs if metric in log]

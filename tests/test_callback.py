@@ -4,12 +4,12 @@ import json
 import pickle
 import sys
 
+import kit
 import pytest
 import transformers as hf
-
-import kit
-import safepad
 from kit import faults
+
+import safepad
 from safepad import SafePadCallback, SafePadError, SafePadWarning
 
 

@@ -3,13 +3,13 @@ import subprocess
 import sys
 
 import datasets
+import kit
 import pandas as pd
 import pytest
 import torch
 import transformers as hf
 from typer.testing import CliRunner
 
-import kit
 import safepad
 from safepad.checks.registry import all_checks
 from safepad.cli.app import app
@@ -93,7 +93,7 @@ FILES = {
         for habit, change in {
             "bom": lambda text: "\ufeff" + text,
             "crlf": lambda text: text.replace("\n", "\r\n"),
-            "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
+            "blank lines": lambda text: text.replace("\n", "\n\n") + "\n",
         }.items()
     },
 }
@@ -143,7 +143,10 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
 
     def gist(found):
         return [
-            (one["code"], one["severity"], one["message"], one["rows"]) for one in found["findings"]
+            (one["code"], one["severity"], one["message"], one["rows"])
+            for one in found["findings"]
+            # The old SFTTrainer pads with EOS too, but does not tell the tokenizer.
+            if not (kit.OLD and one["code"] == "pad-missing")
         ]
 
     assert gist(predicted) == gist(actual)

@@ -1,14 +1,14 @@
 """Correct set-ups. None may raise a warning or an error."""
 
+import kit
 import pytest
 import torch
 import transformers as hf
 from datasets import Dataset
+from kit import audit, faults
 from peft import LoraConfig, get_peft_model
 
-import kit
 import safepad
-from kit import audit, faults
 
 
 def assert_clean(report):

@@ -7,9 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import kit
+import pytest
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 

@@ -2,9 +2,8 @@ import runpy
 import sys
 from pathlib import Path
 
-import pytest
-
 import kit
+import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

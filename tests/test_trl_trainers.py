@@ -1,12 +1,12 @@
 """Every TRL trainer: silent and bit-identical when healthy, and found out when not."""
 
+import kit
 import pytest
 import transformers as hf
+from kit import faults, finding
 from peft import LoraConfig
 
-import kit
 import safepad
-from kit import faults, finding
 
 pytestmark = kit.needs_trl
 
@@ -34,7 +34,7 @@ HEALTHY = {
     "GRPO": ("GRPO", "llama2", None, {}),
     "GRPO chat": ("GRPO", "qwen", [{"prompt": chat[:1]} for chat in kit.CHATS], {}),
     "RLOO": ("RLOO", "plain", None, {}),
-    "DPO": ("DPO", "plain", None, {}),
+    "DPO": ("DPO", "qwen", None, {}),
     "DPO chat": ("DPO", "qwen", CHAT_PREFERENCES, {}),
     "KTO": ("KTO", "plain", None, {}),
     "Reward": ("Reward", "llama2", None, {}),
@@ -95,9 +95,15 @@ def test_preference_answers_that_are_cut(kind):
             for n, r in enumerate(kit.PROMPTS)
         ]
     limits = {"max_prompt_length": 16} if kit.OLD else {}
-    report = safepad.audit(build(kind, "plain", rows, {"max_length": 24, **limits}))
+    limits |= {"truncation_mode": "keep_start"} if kind == "DPO" else {}
+    report = safepad.audit(build(kind, "qwen", rows, {"max_length": 24, **limits}))
     # The old KTOTrainer adds EOS after it has cut a row.
     assert faults(report) == ({} if kit.OLD and kind == "KTO" else {"stop-truncated": "warning"})
+
+
+def test_the_old_dpo_trainer_leaves_out_bos():
+    report = safepad.audit(build("DPO", "plain", None, {}))
+    assert faults(report) == ({"bos-missing": "warning"} if kit.OLD else {})
 
 
 def test_an_assistant_mask_that_closes_early():

@@ -7,10 +7,10 @@ import sys
 import warnings
 from pathlib import Path
 
+import kit
 import torch
 from datasets import Dataset
 
-import kit
 import safepad
 from safepad.evidence import scan
 

@@ -72,6 +72,10 @@ class Tokens:
         """Byte-level tokenizers name an UNK and never produce it."""
         return self.unk not in self.stops and self.unk in encode(self.tokenizer, "a \U00013080")
 
+    def settle(self) -> None:
+        """Work out now what needs encoding, which a fast tokenizer cannot do from two threads."""
+        _ = self.adds_bos, self.emits_unk
+
     def is_blank(self, token: int) -> bool:
         if token not in self._blank:
             known = 0 <= token < self.size

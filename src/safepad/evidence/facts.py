@@ -73,13 +73,16 @@ class Marks:
         if fact in self.found:
             row = np.concatenate([self.found[fact][0], row])
             position = np.concatenate([self.found[fact][1], position])
-        if len(row):
+        if len(row) > 1 and (row[1:] <= row[:-1]).any():
             row, first = np.unique(row, return_index=True)
-            self.found[fact] = (row, position[first])
+            position = position[first]
+        if len(row):
+            self.found[fact] = (row, position)
 
     def add_rows(self, fact: Fact, flags: Ints, position: Ints | None = None) -> None:
-        row = np.flatnonzero(flags)
-        self.add(fact, row, (self.end - 1 if position is None else position)[row])
+        row = flags.nonzero()[0]
+        if len(row):
+            self.add(fact, row, self.end[row] - 1 if position is None else position[row])
 
     def add_positions(self, fact: Fact, position: Ints) -> None:
         self.add(fact, row_at(position, self.rows.offsets), position)
@@ -137,10 +140,13 @@ class Tally:
         tally = Tally(sums=Counter(marks.sums), longest=int(lengths.max(initial=-1)))
         if len(lengths):
             tally.shortest = (int(lengths.min()), int(index[lengths.argmin()]))
+        in_order = bool((index[1:] > index[:-1]).all())
         for fact in {*marks.found, *(marks.source.found if marks.source else ())}:
             rows = marks.rows_with(fact)
             tally.counts[fact] = len(rows)
-            tally.examples[fact] = _first(np.unique(index[rows])[: EXAMPLES + 1].tolist())
+            tally.examples[fact] = _first(
+                index[rows[: EXAMPLES + 1]].tolist() if in_order else index[rows].tolist()
+            )
         return tally
 
     def absorb(self, other: Tally) -> None:

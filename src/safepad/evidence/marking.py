@@ -27,7 +27,8 @@ def mark(rows: Rows, lens: Lens) -> Marks:
     supervised = None if rows.labels is None else rows.labels != IGNORE
     targets, differing = rows.ids, None
     if lens.task == "causal" and rows.labels is not None:
-        differing = (rows.labels != rows.ids) & supervised
+        differing = rows.labels != rows.ids
+        differing &= supervised
         if differing.any():
             targets = np.where(differing, rows.labels, rows.ids)
     stops = Stops(targets, lens.tokens)
@@ -39,7 +40,7 @@ def mark(rows: Rows, lens: Lens) -> Marks:
     marks.add_rows(Fact.ROW, lengths >= 0)
     marks.add_rows(Fact.LONGEST, lengths == lengths.max(initial=0))
     _mark_attention(marks, supervised, lens)
-    _mark_limits(marks, lens)
+    _mark_limits(marks, lens, lens.task == "causal" and targets is rows.ids)
     _mark_start(marks, given[0], lens)
     if supervised is not None:
         _mark_labelled_padding(marks, supervised, given, stops, lens)
@@ -93,6 +94,10 @@ def _shed_attended_padding(marks: Marks, stops: Stops, lens: Lens) -> None:
     tokens, rows, start, end = lens.tokens, marks.rows, marks.start, marks.end
     if tokens.pad is None:
         return
+    filled = end > start
+    inner_end = np.maximum(end - 1 - tokens.pad_is_stop, start)
+    if not (rows.ids[np.concatenate([start[filled], inner_end[filled]])] == tokens.pad).any():
+        return  # As in most data, which this spares a pass.
     row, begins, ends = runs(rows.ids == tokens.pad, rows.offsets)
     trailing = (begins < end[row]) & (ends >= end[row]) & (end[row] > start[row])
     leading = (begins <= start[row]) & (ends > start[row]) & ~trailing
@@ -134,9 +139,13 @@ def _mark_attention(marks: Marks, supervised: Flags | None, lens: Lens) -> None:
         marks.add(Fact.REAL_TOKENS_HIDDEN, row[inner], begins[inner])
 
 
-def _mark_limits(marks: Marks, lens: Lens) -> None:
+def _mark_limits(marks: Marks, lens: Lens, labels_are_ids: bool) -> None:
     rows, shape = marks.rows, lens.shape
-    limits = [(rows.labels, shape.output_rows or shape.input_rows)] * (lens.task in GENERATING)
+    limits = []
+    outputs = shape.output_rows or shape.input_rows
+    covered = labels_are_ids and outputs == shape.input_rows and not shape.multimodal
+    if lens.task in GENERATING and not covered:
+        limits.append((rows.labels, outputs))
     if lens.task != "seq2seq":
         limits.append((rows.ids, shape.input_rows))
     for values, limit in limits:
@@ -210,10 +219,10 @@ def _mark_labelled_padding(
     marks.add_rows(Fact.PAD_LABELLED_LIKELY, likely, where)
     if tokens.pad is None or lens.task not in GENERATING:
         return
+    if tokens.pad_has_other_uses and rows.attended is None:
+        return
     inner = rows.ids == tokens.pad  # A prompt that was padded before its answer was joined on.
-    if tokens.pad_has_other_uses:
-        if rows.attended is None:
-            return
+    if tokens.pad_has_other_uses and rows.attended is not None:
         inner &= ~rows.attended
     if inner.any():
         row, begins, ends = runs(inner & supervised, rows.offsets)

@@ -16,7 +16,7 @@ from safepad.evidence.run import Settings, Source
 from safepad.tokens import IGNORE, Tokens
 
 MAX_ROWS = 512
-MAX_TOKENS = 100_000
+MAX_TOKENS = 50_000
 _MIN_ROWS = 32
 _MAX_FAILURES = 16
 

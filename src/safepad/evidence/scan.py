@@ -1,6 +1,8 @@
 """Reading every row of a `datasets.Dataset`, in Arrow slices and constant memory."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +19,7 @@ from safepad.evidence.run import Settings
 from safepad.render.progress import progress
 
 _ROWS_A_READ = 8192
+_MAX_THREADS = 4
 #: Small enough for the processor's cache, large enough to hide NumPy's overhead.
 _TOKENS_A_SLICE = 1_000_000
 
@@ -34,22 +37,34 @@ def scan(
     dataset: Any, names: list[str], lens: Lens, settings: Settings, part: int = 0, parts: int = 1
 ) -> Tally:
     """Tally the columns `names` over the share `part` of `parts` of the rows."""
-    tally = Tally()
     table = dataset.with_format("arrow", columns=names)
     begin, end = (len(dataset) * edge // parts for edge in (part, part + 1))
-    with progress("safepad: reading rows", end - begin, shown=part == 0) as bar:
-        for first in range(begin, end, _ROWS_A_READ):
-            read = table[first : min(first + _ROWS_A_READ, end)]
-            for offset, piece in _slices(read):
-                index = np.arange(len(piece)) + first + offset
-                columns, malformed = _columns(piece)
-                rows = read_rows(columns, index, lens.task, settings)
-                if rows is not None:
-                    marks = mark(rows, lens)
+    lens.tokens.settle()
+
+    def tally_of(first: int) -> tuple[Tally, int]:
+        tally, read = Tally(), table[first : min(first + _ROWS_A_READ, end)]
+        for offset, piece in _slices(read):
+            index = np.arange(len(piece)) + first + offset
+            columns, malformed = _columns(piece)
+            rows = read_rows(columns, index, lens.task, settings)
+            if rows is not None:
+                marks = mark(rows, lens)
+                if malformed.any():
                     marks.add_rows(Fact.MALFORMED, np.isin(rows.index, index[malformed]))
-                    tally.absorb(Tally.of(marks))
-            bar.update(len(read))
-    return tally
+                tally.absorb(Tally.of(marks))
+        return tally, len(read)
+
+    total = Tally()
+    # NumPy and Arrow let go of the interpreter, so threads share the work.
+    pool = ThreadPoolExecutor(max(min((os.cpu_count() or 1) // parts, _MAX_THREADS), 1))
+    try:
+        with progress("safepad: reading rows", end - begin, shown=part == 0) as bar:
+            for tally, count in pool.map(tally_of, range(begin, end, _ROWS_A_READ)):
+                total.absorb(tally)
+                bar.update(count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return total
 
 
 def _is_integer_list(column: Any) -> bool:
@@ -58,17 +73,25 @@ def _is_integer_list(column: Any) -> bool:
 
 
 def _lengths(column: Any) -> Ints:
-    lengths: Ints = pc.list_value_length(column).fill_null(0).to_numpy()
+    counts = pc.list_value_length(column)
+    lengths: Ints = (counts.fill_null(0) if counts.null_count else counts).to_numpy()
     return lengths
 
 
 def _slices(table: Any) -> Iterator[tuple[int, Any]]:
     lengths = [_lengths(column) for column in table.columns if _is_integer_list(column)]
-    if lengths:
-        slice_of_row = np.cumsum(np.max(lengths, axis=0), dtype=np.int64) // _TOKENS_A_SLICE
-        cuts = [0, *(np.flatnonzero(np.diff(slice_of_row)) + 1).tolist(), len(table)]
-        for begin, end in pairwise(cuts):
-            yield begin, table.slice(begin, end - begin)
+    if not lengths:
+        return
+    tokens = offsets_of(np.max(lengths, axis=0))
+    cuts = [0]
+    # A slice within one stored chunk is read in place. Only small chunks are worth copying.
+    for edge in np.cumsum([len(chunk) for chunk in table.columns[0].chunks]).tolist():
+        if tokens[edge] - tokens[cuts[-1]] >= _TOKENS_A_SLICE // 4 or edge == len(table):
+            part = tokens[cuts[-1] : edge] - tokens[cuts[-1]]
+            cuts += [*(np.flatnonzero(np.diff(part // _TOKENS_A_SLICE)) + 1 + cuts[-1]), edge]
+    for begin, end in pairwise(cuts):
+        if begin < end:
+            yield int(begin), table.slice(begin, end - begin)
 
 
 def _columns(table: Any) -> tuple[Columns, Ints]:
@@ -79,11 +102,17 @@ def _columns(table: Any) -> tuple[Columns, Ints]:
             malformed |= column.is_null().to_numpy()
         if not _is_integer_list(column):
             continue
-        lengths, values = _lengths(column), pc.list_flatten(column)
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        lengths, values = _lengths(array), array.flatten()
         if values.null_count:
-            malformed[np.repeat(np.arange(len(table)), lengths)[values.is_null().to_numpy()]] = True
+            malformed[np.repeat(np.arange(len(table)), lengths)[np.asarray(values.is_null())]] = (
+                True
+            )
             values = values.cast(pa.int64()).fill_null(0)
-        columns[name] = Ragged(values.to_numpy(), offsets_of(lengths))
+        columns[name] = Ragged(np.asarray(values), offsets_of(lengths))
     if "input_ids" in columns and "attention_mask" in columns:
         malformed |= columns["input_ids"].lengths != columns["attention_mask"].lengths
+        mask = columns["attention_mask"].values
+        if "position_ids" not in columns and np.count_nonzero(mask) == len(mask):
+            del columns["attention_mask"]  # It says nothing, and would be read several times.
     return columns, malformed

@@ -1,5 +1,7 @@
 """How the spans of rows end."""
 
+from functools import reduce
+
 import numpy as np
 
 from safepad.evidence.facts import Fact, Marks
@@ -14,11 +16,9 @@ class Stops:
 
     def __init__(self, ids: Ints, tokens: Tokens) -> None:
         self.ids, self.tokens = ids, tokens
-        flags = np.zeros(len(ids), bool)
-        for stop in tokens.stops:
-            flags |= ids == stop
-        self.flags = flags
-        self.positions = np.flatnonzero(flags)
+        matches = [ids == stop for stop in tokens.stops] or [np.zeros(len(ids), bool)]
+        self.flags: Flags = reduce(np.logical_or, matches)
+        self.positions = np.flatnonzero(self.flags)
         self._bounded = np.concatenate([[-1], self.positions, [_FAR]])
 
     def at(self, positions: Ints) -> Flags:
@@ -43,7 +43,9 @@ class Stops:
     def opens_reply(self, positions: Ints) -> Flags:
         """Whether the template's passage from a user's words to the reply starts there."""
         header = self.tokens.template.reply_header[:4]
-        matching = (positions >= 0) & (positions + len(header) <= len(self.ids)) & bool(header)
+        if not header:
+            return np.zeros(len(positions), bool)
+        matching = (positions >= 0) & (positions + len(header) <= len(self.ids))
         for step, token in enumerate(header):
             matching[matching] = self.ids[positions[matching] + step] == token
         return matching
@@ -75,48 +77,56 @@ def mark_stops(
         supervised = np.ones(len(stops.ids), bool)
 
     closer = stops.closing(marks.start[row], ends)
-    after = stops.following(ends, marks.end[row])
-    # The token that closes a user's turn may be masked: the model never has to write it.
-    masked = (closer < 0) & (after >= 0) & ~supervised[after] & ~stops.opens_reply(after)
-    marks.add(Fact.STOP_MASKED, row[masked], after[masked])
+    if len(unclosed := np.flatnonzero(closer < 0)):
+        after = stops.following(ends[unclosed], marks.end[row[unclosed]])
+        # The token that closes a user's turn may be masked: the model never has to write it.
+        masked = (after >= 0) & ~supervised[after] & ~stops.opens_reply(after)
+        marks.add(Fact.STOP_MASKED, row[unclosed[masked]], after[masked])
 
     last_end, last_closer = marks.end.copy(), np.full(count, -1)
     last_end[row], last_closer[row] = ends, closer
     closed = (last_closer >= 0) & supervised[last_closer]
     marks.add_rows(Fact.CLOSED, closed, last_closer)
+    _mark_doubled(marks, np.flatnonzero(closed), last_closer, supervised, stops, given_end)
+    all_configured = tokens.stops <= tokens.configured
+    if all_configured and closed.all():
+        return
 
     trained = stops.positions[supervised[stops.positions]]
     owner = row_at(trained, marks.rows.offsets)
-    first_target = marks.start[owner] + causal
-    inside = (trained >= first_target) & (trained < marks.end[owner])
+    inside = (trained >= marks.start[owner] + causal) & (trained < marks.end[owner])
     trained, owner = trained[inside], owner[inside]
-    last_trained = np.full(count, -1)
-    last_trained[owner] = trained
-
     is_open = marks.flags(Fact.LABELLED) & ~closed & ~marks.flags(Fact.STOP_MASKED)
-    header = len(tokens.template.reply_header)
+    if is_open.any():
+        last_trained = np.full(count, -1)
+        last_trained[owner] = trained
+        _mark_open(marks, is_open, last_trained, last_end, stops)
+    if not all_configured:
+        configured = np.isin(stops.ids[trained], [*tokens.configured])
+        ends_turn = stops.ids[trained] == tokens.template.end_of_turn
+        unheeded = ~configured & (ends_turn | ~np.isin(owner, owner[configured]))
+        marks.add(Fact.STOP_UNCONFIGURED, owner[unheeded], trained[unheeded])
+
+
+def _mark_open(
+    marks: Marks, is_open: Flags, last_trained: Ints, last_end: Ints, stops: Stops
+) -> None:
+    header = len(stops.tokens.template.reply_header)
     reply_left_open = stops.opens_reply(last_trained) & (last_trained + header < last_end)
     stopless = is_open & ((last_trained < 0) | reply_left_open)
     longest = marks.flags(Fact.LONGEST)
     marks.add_rows(Fact.OPEN_LONGEST, is_open & longest, last_end - 1)
     marks.add_rows(Fact.STOPLESS_LONGEST, stopless & longest, last_end - 1)
     marks.add_rows(Fact.STOPLESS_SHORTER, stopless & ~longest, last_end - 1)
-    _mark_unlisted_markers(marks, np.flatnonzero(stopless), last_end, tokens)
-    _mark_doubled(marks, np.flatnonzero(closed), last_closer, supervised, stops, given_end)
-
-    configured = np.isin(stops.ids[trained], [*tokens.configured])
-    ends_turn = stops.ids[trained] == tokens.template.end_of_turn
-    unheeded = ~configured & (ends_turn | ~np.isin(owner, owner[configured]))
-    marks.add(Fact.STOP_UNCONFIGURED, owner[unheeded], trained[unheeded])
+    _mark_unlisted_markers(marks, np.flatnonzero(stopless), last_end, stops.tokens)
 
 
 def _mark_unlisted_markers(marks: Marks, row: Ints, last_end: Ints, tokens: Tokens) -> None:
     """Rows that end on a special token which nothing names as a stop, or on that and a newline."""
-    markers = [
-        token
-        for token in tokens.added - tokens.stops - {tokens.pad, tokens.unk}
-        if len(row) and not tokens.is_blank(token)
-    ]
+    if not len(row):
+        return
+    unlisted = tokens.added - tokens.stops - {tokens.pad, tokens.unk}
+    markers = [token for token in unlisted if not tokens.is_blank(token)]
     ids, last = marks.rows.ids, last_end[row] - 1
     earlier = np.isin(ids[last - 1], markers) & (last > marks.start[row])
     earlier[earlier] = [tokens.is_blank(token) for token in ids[last[earlier]].tolist()]
@@ -127,6 +137,8 @@ def _mark_unlisted_markers(marks: Marks, row: Ints, last_end: Ints, tokens: Toke
 def _mark_doubled(
     marks: Marks, row: Ints, closer: Ints, supervised: Flags, stops: Stops, given_end: Ints
 ) -> None:
+    if len(stops.positions) == len(row):  # Each stop closes a row, so none is a second one.
+        return
     last = closer[row]
     earlier = stops.closing(marks.start[row] + 1, last)
     same = (earlier >= 0) & (stops.ids[earlier] == stops.ids[last])

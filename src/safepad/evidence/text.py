@@ -14,7 +14,7 @@ from safepad.tokens import Tokens
 
 CHAT_COLUMNS = ("messages", "conversations", "completion")
 _SHAREGPT = {"from": "role", "value": "content"}
-_DECODED_TOKENS = 512
+_DECODED_TOKENS = 256
 _NAMED_CHARACTERS = 8
 
 

@@ -136,7 +136,7 @@ def _is_upstream(owner: Any) -> bool:
 
 
 def _has_own_loss(trainer: Any) -> bool:
-    if getattr(trainer, "compute_loss_func", None) is not None or "compute_loss" in vars(trainer):
+    if callable(getattr(trainer, "compute_loss_func", None)) or "compute_loss" in vars(trainer):
         return True
     owner = next(cls for cls in type(trainer).__mro__ if "compute_loss" in vars(cls))
     return not _is_upstream(owner) or owner.__name__ not in _KNOWN_LOSSES
