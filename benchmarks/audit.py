@@ -85,9 +85,8 @@ def audit_rows(path, peer):
         theirs += [timeit.timeit(one_filter, number=1)] if peer else []
     seconds = min(ours)
     ratio = f"{min(theirs):.1f} s, **{min(theirs) / seconds:.0f}×**" if peer else ""
-    print(
-        f"| audit, {len(rows) * MEAN_LENGTH // 10**6}M tokens | {seconds:.2f} s | {memory:.0f} MB | {ratio} |"
-    )
+    millions = len(rows) * MEAN_LENGTH // 10**6
+    print(f"| audit, {millions}M tokens | {seconds:.2f} s | {memory:.0f} MB | {ratio} |")
 
 
 def check_file(path):

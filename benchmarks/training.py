@@ -1,4 +1,4 @@
-"""What safepad costs and saves in whole training steps, and how far its probes are from their limits."""
+"""What safepad costs and saves in whole training steps, and what its probes measure."""
 
 import contextlib
 import io

@@ -3,9 +3,10 @@ import os
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import datasets
-import kit
 import pytest
 import torch
+
+import kit
 
 torch.set_num_threads(1)
 datasets.disable_progress_bars()

@@ -3,13 +3,14 @@ import io
 import json
 import pickle
 import sys
+from pathlib import Path
 
-import kit
 import pytest
 import transformers as hf
-from kit import faults
 
+import kit
 import safepad
+from kit import faults
 from safepad import SafePadCallback, SafePadError, SafePadWarning
 
 
@@ -51,19 +52,7 @@ def test_an_error_stops_the_run_before_any_weight_changes(container, capsys):
 
 def test_a_finding_reads_like_this():
     report = safepad.audit(masked_run(SafePadCallback()))
-    assert str(report).splitlines() == [
-        "safepad: 1 error; 256 rows checked.",
-        "",
-        "error  stop-masked  (train rows 0, 1, 2, 3, 4)",
-        "  The stop token '</s>' (2) ends a supervised passage in 256 of 256 rows, but its label is -100",
-        "  there. The loss will look normal, and those rows will never teach the model to stop.",
-        "  DataCollatorForLanguageModeling masks every token equal to the pad id, and here pad is EOS.",
-        "",
-        "  row 0   … colour is the apple? The apple is red. ⟦</s>⟧ ░ ░ ░ …",
-        "  row 1   … the old boat? The old boat is red. ⟦</s>⟧ ░ ░ ░ …",
-        "",
-        "  fix: data_collator=SafePadCollator(tokenizer)",
-    ]
+    assert f"{report}\n" == Path(__file__).with_name("stop_masked.txt").read_text("utf-8")
     as_json = json.loads(json.dumps(report.to_dict()))
     assert (as_json["schema"], as_json["findings"][0]["code"]) == (1, "stop-masked")
 

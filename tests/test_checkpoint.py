@@ -1,12 +1,12 @@
 import shlex
 
-import kit
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
+import kit
 from safepad import SafePadCallback, SafePadWarning
 from safepad.cli.app import app
 

@@ -3,13 +3,13 @@ import subprocess
 import sys
 
 import datasets
-import kit
 import pandas as pd
 import pytest
 import torch
 import transformers as hf
 from typer.testing import CliRunner
 
+import kit
 import safepad
 from safepad.checks.registry import all_checks
 from safepad.cli.app import app

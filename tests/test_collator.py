@@ -1,10 +1,10 @@
 import pickle
 
-import kit
 import numpy as np
 import pytest
 import torch
 
+import kit
 from safepad import SafePadCollator, SafePadWarning
 
 BOS, EOS, PAD, X = 1, 2, 3, -100

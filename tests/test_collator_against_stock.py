@@ -1,11 +1,11 @@
 """Where a stock collator is right, SafePadCollator's tensors equal its own, key for key."""
 
-import kit
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
+import kit
 from safepad import SafePadCollator
 
 WIDTHS = [{}, {"pad_to_multiple_of": 8}, {"padding": "max_length", "max_length": 48}]

@@ -3,11 +3,11 @@
 import copy
 import random
 
-import kit
 import numpy as np
 import pytest
 import torch
 
+import kit
 from safepad import SafePadCollator
 
 EOS = 2

@@ -1,14 +1,14 @@
 """Correct set-ups. None may raise a warning or an error."""
 
-import kit
 import pytest
 import torch
 import transformers as hf
 from datasets import Dataset
-from kit import audit, faults
 from peft import LoraConfig, get_peft_model
 
+import kit
 import safepad
+from kit import audit, faults
 
 
 def assert_clean(report):
@@ -72,10 +72,9 @@ def test_right_padding_needs_no_mask_under_a_causal_model(tokenizer, model):
 
 def test_loss_on_the_prompt_beside_an_unused_mask(tokenizer, model):
     rows = [
-        {**row, "labels": row["input_ids"], "completion_mask": [0] + row["attention_mask"][1:]}
+        {**row, "labels": row["input_ids"], "completion_mask": [0] * 4 + row["attention_mask"][4:]}
         for row in kit.ended(tokenizer)
     ]
-    rows = [{**row, "completion_mask": [0] * 4 + row["completion_mask"][4:]} for row in rows]
     assert_clean(safepad.audit(kit.make_trainer(tokenizer, model, rows)))
 
 

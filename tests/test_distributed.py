@@ -7,8 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import kit
 import pytest
+
+import kit
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 
@@ -35,7 +36,7 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["map", "workers", "stream", "probed", "defect on one rank"]
+    ["map", "workers", "stream", "probed", "sharded", "defect on one rank"]
     + [pytest.param(kind, marks=kit.needs_trl) for kind in ("SFT", "GRPO")],
 )
 def test_the_run_is_unchanged_and_reports_once(ranks, name):
@@ -46,6 +47,13 @@ def test_the_run_is_unchanged_and_reports_once(ranks, name):
     assert other["lines"] == []
     assert main["stop_prob"] == other["stop_prob"] != []
     assert any("injected" in entry for entry in main["skipped"]) == (name == "defect on one rank")
+
+
+def test_sharded_weights_are_never_probed(ranks):
+    assert ranks["sharded"][0]["skipped"] == [
+        f"{what}: the weights are sharded over processes"
+        for what in ("padding-leaks", "token-untrained", "safepad/stop_rate")
+    ]
 
 
 def test_ranks_share_the_scan(ranks):

@@ -2,8 +2,9 @@ import runpy
 import sys
 from pathlib import Path
 
-import kit
 import pytest
+
+import kit
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-import kit
 import peft
 import pytest
 import transformers
 
+import kit
 import safepad
 from safepad.checks.registry import all_checks
 from safepad.render.reference import markdown

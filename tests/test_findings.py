@@ -2,15 +2,15 @@
 
 import json
 
-import kit
 import pytest
 import torch
 import transformers as hf
 from datasets import Dataset
-from kit import audit, faults, finding, lm_collator
 from peft import LoraConfig, get_peft_model
 
+import kit
 import safepad
+from kit import audit, faults, finding, lm_collator
 from safepad import SafePadCollator
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")

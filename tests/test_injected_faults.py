@@ -5,11 +5,11 @@ import dataclasses
 import pickle
 import threading
 
-import kit
 import pytest
 import torch
 import transformers as hf
 
+import kit
 import safepad
 from safepad import SafePadCallback, SafePadError, SafePadWarning
 from safepad.checks import registry

@@ -1,15 +1,15 @@
 import math
 
-import kit
 import pytest
 import torch
 import transformers as hf
-from kit import faults, logged
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import kit
+from kit import faults, logged
 from safepad import SafePadCallback, SafePadCollator, SafePadWarning
 
 PROB, PADS, RATE = "safepad/stop_prob", "safepad/pad_fraction", "safepad/stop_rate"

@@ -1,11 +1,11 @@
 import copy
 
-import kit
 import pytest
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
 
+import kit
 import safepad
 from safepad import repair
 

@@ -3,13 +3,13 @@
 import random
 
 import datasets
-import kit
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
+import kit
 import safepad
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")

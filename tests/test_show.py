@@ -1,10 +1,10 @@
 import sys
 import types
 
-import kit
 import pytest
 import transformers as hf
 
+import kit
 import safepad
 from safepad import show
 

@@ -4,9 +4,9 @@ import importlib.util
 import re
 from pathlib import Path
 
-import kit
 import pytest
 
+import kit
 import safepad
 from safepad.tokens import Tokens
 

@@ -1,12 +1,12 @@
 """Every TRL trainer: silent and bit-identical when healthy, and found out when not."""
 
-import kit
 import pytest
 import transformers as hf
-from kit import faults, finding
 from peft import LoraConfig
 
+import kit
 import safepad
+from kit import faults, finding
 
 pytestmark = kit.needs_trl
 
@@ -143,7 +143,7 @@ def test_grpo_that_runs_past_the_end_of_turn():
         )
 
     found = finding(report(), "stop-not-configured")
-    exec(found.fix.partition(",")[0], {"tokenizer": tokenizer})
+    exec(found.fix, {"tokenizer": tokenizer})
     assert faults(report()) == {}
 
 

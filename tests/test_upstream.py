@@ -2,12 +2,12 @@
 internal has moved: mend src/safepad/training/internals.py or src/safepad/saved.py.
 """
 
-import kit
 import pytest
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
 
+import kit
 from safepad.training import internals, reading
 
 

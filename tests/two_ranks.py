@@ -7,10 +7,12 @@ import sys
 import warnings
 from pathlib import Path
 
-import kit
 import torch
 from datasets import Dataset
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
+import kit
 import safepad
 from safepad.evidence import scan
 
@@ -63,6 +65,14 @@ def scenarios(rank):
         dataset.__class__ = BreaksOnOneRank
         return dataset
 
+    def sharded(callbacks):
+        """On the CPU accelerate turns FSDP into DDP, so torch shards the model here."""
+        left = lambda t: safepad.SafePadCollator(t, padding_side="left")  # noqa: E731
+        trainer = plain(collator=left, max_grad_norm=0, optim="sgd")(callbacks)
+        fully_shard(trainer.model, mesh=init_device_mesh("cpu", (2,)))
+        trainer.accelerator.prepare_model = lambda model, **_: model
+        return trainer
+
     undispatched = {"accelerator_config": {"dispatch_batches": False}}
     padded = {"collator": lambda t: safepad.SafePadCollator(t, padding="max_length", max_length=24)}
     found = {
@@ -71,6 +81,7 @@ def scenarios(rank):
         "workers": plain(dataloader_num_workers=1),
         "stream": plain(kit.Stream, **padded),
         "probed": plain(collator=kit.lm_collator, pad="</s>"),
+        "sharded": sharded,
         "defect on one rank": plain(breaks),
         "bad last row": plain(lambda rows: spoilt(rows, 31)),
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),

@@ -89,7 +89,7 @@ def stop_absent(evidence: Evidence, split: Split) -> Verdict | None:
     fix = _APPEND_EOS
     if tokens.template.split_marker and split.contains(tokens.template.split_marker):
         cause = f"The template ends a turn on {tokens.template.split_marker!r}, which is no token."
-        fix = f"{REPAIR}, before tokenizing"
+        fix = f"{REPAIR}  # before tokenizing"
     elif split.count(Fact.CLOSED):
         cause = "Other rows have one, so these were cut or put together differently."
         fix = "truncate first and add the stop token afterwards, or drop these rows"
@@ -192,7 +192,7 @@ def stop_not_configured(evidence: Evidence) -> Verdict | None:
         return None
     fix = _add_stop(expected, tokens)
     if evidence.run.settings.rollout_stops is not None:
-        fix = f"tokenizer.eos_token = {tokens.text(expected)!r}, before the trainer is made"
+        fix = f"tokenizer.eos_token = {tokens.text(expected)!r}  # before the trainer is made"
     return Verdict("warning", _runs_past("A reply ends on", expected, tokens), fix)
 
 

@@ -97,7 +97,7 @@ def eos_missing(evidence: Evidence) -> Verdict | None:
     return Verdict(
         "warning",
         f"The tokenizer {seen}. Nothing marks a text's end, so the model cannot learn to stop.",
-        f"{REPAIR}, then end each text on tokenizer.eos_token",
+        f"{REPAIR}  # then end each text on tokenizer.eos_token",
         explains=("stop-absent", "stop-truncated", "stop-not-configured"),
     )
 
@@ -133,10 +133,10 @@ def _unk_as_pad(tokens: Tokens) -> Verdict | None:
     if tokens.pad == tokens.eos or tokens.pad == tokens.bos:
         role = "EOS" if tokens.pad == tokens.eos else "BOS"
         message = f"{seen} and {role}. That is safe while padding is masked by position."
-        return Verdict("info", message, f"{REPAIR}, for a pad token of its own")
+        return Verdict("info", message, f"{REPAIR}  # for a pad token of its own")
     return Verdict(
         "warning",
         f"{seen}. Whatever masks by id will also drop the text's unknown characters from "
         "attention and from the loss.",
-        f"{REPAIR}; or, if you chose it, SafePadCallback(ignore=['pad-is-unk'])",
+        f"{REPAIR}  # or, if you chose it, ignore the code 'pad-is-unk'",
     )

@@ -1,5 +1,6 @@
 """From a model's name and a data file to a `Run`, and on to its report."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -28,8 +29,8 @@ from safepad.tokens import Tokens, as_ids
 
 def hush_libraries() -> None:
     """Their logs repeat our messages, and may quote the data with its terminal escapes."""
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.ERROR)
+    datasets.logging.set_verbosity(logging.CRITICAL)
 
 
 @contextmanager
