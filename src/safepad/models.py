@@ -1,5 +1,6 @@
 """What a model is for and what it can hold, read from its structure and not from its weights."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -60,6 +61,14 @@ def task_of(model: Any) -> Task | None:
     return "seq2seq" if model.config.is_encoder_decoder else "causal"
 
 
+def computes_own_loss(model: Any) -> bool:
+    """Whether `forward` is the user's, which may read labels in any way."""
+    if model is None:
+        return False
+    owner = next(cls for cls in type(unwrap(model)).__mro__ if "forward" in vars(cls))
+    return not owner.__module__.startswith("transformers")
+
+
 def configured_stops(model: Any) -> list[int]:
     """The ids at which `model.generate` stops."""
     generation_config = getattr(unwrap(model), "generation_config", None)
@@ -67,12 +76,11 @@ def configured_stops(model: Any) -> list[int]:
 
 
 def special_ids(model: Any) -> list[int]:
-    """The BOS and EOS ids that the model's configs name."""
+    """The EOS ids that the model's configs name."""
     model = unwrap(model)
     if not is_transformers_model(model):
         return []
-    named = (getattr(text_config(model), name, None) for name in ("eos_token_id", "bos_token_id"))
-    return [token for value in (*named, configured_stops(model)) for token in as_ids(value)]
+    return [*as_ids(getattr(text_config(model), "eos_token_id", None)), *configured_stops(model)]
 
 
 def embedding_layers(model: Any) -> tuple[Any, Any]:
@@ -111,9 +119,12 @@ class Shape:
     bidirectional: bool = False
     pools_by_pad: bool = False
     decoder_start: int | None = None
+    #: BART's and XLNet's causal heads, among others, want labels that are shifted already.
+    takes_shifted_labels: bool = False
 
 
 def shape_of(model: Any) -> Shape:
+    from torch import Tensor
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     model = unwrap(model)
@@ -124,6 +135,13 @@ def shape_of(model: Any) -> Shape:
     tables = _position_tables(model)
     two_sided = task == "seq2seq"
     main = [table for name, table in tables if not two_sided or "decoder" in name]
+    # GPT-J and CTRL keep a fixed table that is no module.
+    fixed = [
+        len(table)
+        for module in model.modules()
+        for name in ("embed_positions", "pos_encoding")
+        if task == "causal" and isinstance(table := getattr(module, name, None), Tensor)
+    ]
     source = [table for name, table in tables if two_sided and "decoder" not in name]
     placeholders = frozenset(
         value
@@ -138,7 +156,7 @@ def shape_of(model: Any) -> Shape:
     return Shape(
         input_rows=getattr(inputs, "num_embeddings", None),
         output_rows=getattr(outputs, "out_features", None),
-        positions=min(map(_usable_positions, main), default=None),
+        positions=min([*map(_usable_positions, main), *fixed], default=None),
         source_positions=min(map(_usable_positions, source), default=None),
         padding_takes_positions=all(table.padding_idx is None for _, table in tables),
         placeholders=placeholders,
@@ -146,7 +164,18 @@ def shape_of(model: Any) -> Shape:
         bidirectional=bidirectional,
         pools_by_pad=task == "classification" and not bidirectional and hasattr(model, "score"),
         decoder_start=getattr(config, "decoder_start_token_id", None) if two_sided else None,
+        takes_shifted_labels=task == "causal" and _takes_shifted_labels(model),
     )
+
+
+def _takes_shifted_labels(model: Any) -> bool:
+    """No config says so, and nothing else can without running the model."""
+    try:
+        source = inspect.getsource(type(model).forward).partition("if labels is not None")[2]
+    except (OSError, TypeError):
+        return False
+    shifts = any(sign in source for sign in ("shift", "1:]", "loss_function"))
+    return "CrossEntropyLoss" in source and not shifts and not computes_own_loss(model)
 
 
 def _position_tables(model: Any) -> list[tuple[str, Any]]:

@@ -85,7 +85,7 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
                 f"{count} {seen.format(evidence.tokens.name(sightings[0].token))}. The model "
                 "will not meet that when it is used."
             )
-            severity = "info" if harmless else by_share(count, "warning")
+            severity = "info" if harmless or split.holds_blocks else by_share(count, "warning")
             verdicts.append(Verdict(severity, message, fix, count, sightings))
     return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
 

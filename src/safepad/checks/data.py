@@ -37,8 +37,8 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
         failures = split.failures
         if not failures:
             continue
-        if split.source.uses_workers and not split.sample.batches:
-            raise Unavailable("no row could be read outside the dataloader's workers")
+        if split.source.read_differently and not split.sample.batches:
+            raise Unavailable("no row could be read outside the run's own way of reading them")
         first = min(failures, key=lambda failure: failure.index)
         rows = sorted({row for failure in failures for row in failure.index})
         count = Count(len(rows), split.sample.tried, rows, split.sample.tried != split.size)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from safepad.evidence.split import Split
 
 _EXCERPTS = 2
+_OWN_SAMPLER = " This run has a sampler of its own, which may leave those rows out."
 _OWN_LOSS = " This run has a loss function of its own, which may intend that."
 
 
@@ -81,6 +82,10 @@ def _finding(check: Check, verdict: Verdict, evidence: Evidence) -> Finding:
     severity, message = verdict.severity, verdict.message
     if severity == "error" and check.reads is Reads.LABELS and evidence.run.settings.own_loss:
         severity, message = "warning", message + _OWN_LOSS
+    uncertain = {split.source.name for split in evidence.splits if split.source.may_skip_rows}
+    few = verdict.count is not None and verdict.count.share < 0.5
+    if severity == "error" and few and verdict.split in uncertain:
+        severity, message = "warning", message + _OWN_SAMPLER
     if severity == "error" and verdict.split not in (None, TRAIN):
         severity = "warning"
     return Finding(

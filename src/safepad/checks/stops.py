@@ -98,6 +98,8 @@ def stop_absent(evidence: Evidence, split: Split) -> Verdict | None:
         fix = "tokenize with add_special_tokens=True, and keep the last token"
     else:
         cause = "This tokenizer adds no EOS by itself."
+    if tokens.pad_is_stop and split.collator_may_mask_by_id:
+        fix += f"; and since pad is a stop token, {split.collator_fix}"
     return Verdict(
         by_share(count, "warning"),
         f"{count} end on no supervised stop token ({_names(tokens)}). They teach the model to go "

@@ -30,7 +30,8 @@ _ROLLOUT_STEPS = 8
 def not_stopping(history: History) -> Verdict | None:
     """The loss has fallen by a fifth, while the stop probability stays under 0.05 and under a
     tenth of the average token's. That is judged after warm-up, from a tenth of the run; where the
-    stop is supervised, from a quarter, and only if it is rising too slowly to get there. Under GRPO
+    stop is supervised, from a quarter, and only if it is rising too slowly to get there, and either
+    its output row is frozen or the probability is far below the share of tokens that are stops. Under GRPO
     and RLOO: most completions keep hitting the length cap.
     """
     if not history.logs or history.compares_answers:
@@ -60,8 +61,14 @@ def _unlikely(history: History) -> Verdict | None:
         growth = math.log(max(now, 1e-30) / max(earlier, 1e-30)) / _apart(before, recent)
         if growth * (history.max_steps - step) / 2 >= math.log(_LOW / max(now, 1e-30)):
             return None
-        cause = "The stop token is supervised, so its output row may be frozen or too rare."
-        fix = 'train the output layer, as with LoraConfig(modules_to_save=["lm_head"])'
+        if history.stop_row_is_frozen:
+            cause = "The stop token is supervised, but its output row is frozen."
+            fix = 'train the output layer, as with LoraConfig(modules_to_save=["lm_head"])'
+        elif now < history.stop_share / 4:
+            cause = "The stop token is supervised, but it is learned far more slowly than the rest."
+            fix = "raise the learning rate, or train for longer"
+        else:
+            return None
     else:
         cause = "No batch has had a stop token in its labels."
         fix = "end each row on the stop token, and use data_collator=SafePadCollator(tokenizer)"

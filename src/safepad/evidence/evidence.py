@@ -85,8 +85,17 @@ class Evidence:
         if self.run.settings.rollout_stops is not None:
             return self.tokens.eos if self.expected_stop is None else self.expected_stop
         ends = [row for split in self.labelled_splits[:1] for row in split.sightings(Fact.CLOSED)]
-        counts = Counter(row.token for row in ends)
+        counts = Counter(row.token for row in ends if row.token in self.tokens.stops)
         return counts.most_common(1)[0][0] if counts else None
+
+    @property
+    def stop_row_is_frozen(self) -> bool:
+        stop = self.trained_stop
+        if stop is None or not is_transformers_model(self.model):
+            return False
+        return embedding_layers(self.model)[1] is not None and OutputRows(self.model).is_frozen(
+            stop
+        )
 
     @property
     def stops_now(self) -> list[int]:

@@ -205,5 +205,7 @@ class Count:
         """For a sample, by the lower end of Wilson's interval: a stream shows only a few rows."""
         if not self.partial or not self or self.count == self.total > 1:
             return self.share >= share
+        if self.count < 3:
+            return False
         n, p = self.total, self.share
         return bool((p + 2 / n - 2 * (p * (1 - p) / n + 1 / n**2) ** 0.5) / (1 + 4 / n) >= share)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from safepad.defects import Guard
+from safepad.encoding import text_tokenizer
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.facts import Fact, Tally
 from safepad.evidence.isolation import is_stream
@@ -13,14 +14,24 @@ from safepad.evidence.sample import Uncopyable, choose_rows, stored_names, take_
 from safepad.evidence.scan import is_arrow, scan
 from safepad.evidence.split import Split
 from safepad.evidence.text import PromptEncoder
-from safepad.models import Task, configured_stops, shape_of, task_of
+from safepad.models import (
+    Task,
+    computes_own_loss,
+    configured_stops,
+    is_transformers_model,
+    shape_of,
+    task_of,
+    text_config,
+    unwrap,
+)
 from safepad.ranks import Ranks
 from safepad.tokens import Tokens, as_ids
 
 
 def prepare(run: Run) -> Evidence:
     """The evidence with its splits still unread."""
-    tokens = Tokens(run.tokenizer, run.settings.rollout_stops or configured_stops(run.model))
+    run.settings.own_loss |= computes_own_loss(run.model)
+    tokens = Tokens(run.tokenizer, run.settings.rollout_stops or _stops_of(run))
     if run.settings.will_align_ids and run.settings.rollout_stops is None:
         tokens.configured |= frozenset(as_ids(tokens.eos))
     shape = shape_of(run.model)
@@ -45,7 +56,7 @@ def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
                 keys[split.source.name] = (split.size, split.source.dataset._fingerprint)
     # Ranks that were given different rows must each read all of their own.
     shared = all(theirs == keys for theirs in ranks.gather(keys))
-    part = (ranks.rank, ranks.size) if shared else (0, 1)
+    part = (ranks.rank, ranks.size) if shared and ranks.size > 1 else (0, 1)
     scans = {}
     for split in splits:
         if split.source.name in keys:
@@ -59,6 +70,13 @@ def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
         with guard("collating a sample"):
             parts = [one.get(split.source.name) for one in (everyones if shared else [scans])]
             _finish(split, parts)
+
+
+def _stops_of(run: Run) -> list[int]:
+    stops, model = configured_stops(run.model), unwrap(run.model)
+    if is_transformers_model(model) and text_tokenizer(run.tokenizer).eos_token is None:
+        stops += as_ids(getattr(text_config(model), "sep_token_id", None))  # As BLIP does.
+    return stops
 
 
 def _stated_task(run: Run) -> Task | None:
@@ -76,7 +94,7 @@ def _stated_task(run: Run) -> Task | None:
 def _open(split: Split) -> bool:
     """Find out how the split can be read. True if it can be scanned."""
     source, run = split.source, split.run
-    if is_stream(source.dataset):
+    if source.fetches_batches or is_stream(source.dataset):
         split.live, split.unread = True, "a stream is never read ahead of the run"
         return False
     if not len(source.dataset):

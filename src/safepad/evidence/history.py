@@ -24,4 +24,7 @@ class History:
     compares_answers: bool = False
     #: Some batch had a stop token in its labels.
     stop_is_trained: bool = False
+    stop_row_is_frozen: bool = False
+    #: Stops over real tokens: what a model that cannot foresee an end would rightly predict.
+    stop_share: float = 0.0
     logs: list[Log] = field(default_factory=list)

@@ -5,6 +5,7 @@ import functools
 import random
 import types
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ from transformers import ProcessorMixin, Trainer
 from safepad.encoding import text_tokenizer
 
 _DEPTH = 4
-_SMALL = 64
+_SMALL, _LARGE = 64, 2_000_000
 
 
 def _is_tokenizer(value: Any) -> bool:
@@ -84,8 +85,20 @@ def is_stream(dataset: Any) -> bool:
     """Whether reading `dataset` may use rows up."""
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
         return True
-    held = getattr(dataset, "__dict__", {}).values()
-    return not hasattr(dataset, "__getitem__") or any(isinstance(one, Iterator) for one in held)
+    held = [part for value in getattr(dataset, "__dict__", {}).values() for part in _few(value)]
+    return not hasattr(dataset, "__getitem__") or any(
+        isinstance(one, Iterator)
+        or (_is_inner_dataset(one) and one is not dataset and is_stream(one))
+        for one in held
+    )
+
+
+def _few(value: Any) -> list[Any]:
+    return value if type(value) is list and len(value) <= _SMALL else [value]
+
+
+def _is_inner_dataset(value: Any) -> bool:
+    return isinstance(value, torch.utils.data.Dataset) and not isinstance(value, Dataset)
 
 
 def collator_copy(collator: Any) -> Any:
@@ -103,8 +116,26 @@ def dataset_copy(dataset: Any) -> Any:
         twin = object.__new__(type(dataset))
     except TypeError:  # Its rows live in compiled code.
         return dataset
-    vars(twin).update(vars(dataset))
+    vars(twin).update({name: _shielded(value) for name, value in vars(dataset).items()})
     return twin
+
+
+class _CopiesOnRead(list[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        return _shielded(super().__getitem__(index))
+
+
+def _shielded(value: Any) -> Any:
+    """`value`, such that filling a cache or editing a row does not reach the run's own."""
+    if _is_inner_dataset(value):
+        return dataset_copy(value)
+    if type(value) not in (list, dict, set, deque) or len(value) > _LARGE:
+        return value
+    if type(value) is list and value and type(value[0]) not in (int, float, str):
+        return _CopiesOnRead(value)
+    if type(value) is dict and len(value) <= _SMALL:
+        return {key: _shielded(item) for key, item in value.items()}
+    return value.copy()
 
 
 def _restorer(value: Any) -> Callable[[], Any] | None:
@@ -117,7 +148,16 @@ def _restorer(value: Any) -> Callable[[], Any] | None:
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, types.CellType) and _parts(value):
         return functools.partial(setattr, value, "cell_contents", value.cell_contents)
+    if isinstance(value, types.FunctionType):
+        return _counter_restorer(value.__globals__, value.__code__.co_names)
+    if type(value) is dict and len(value) <= _SMALL:
+        return _counter_restorer(value, value)
     return None
+
+
+def _counter_restorer(holder: dict[Any, Any], names: Any) -> Callable[[], Any] | None:
+    counters = {name: holder[name] for name in names if type(holder.get(name)) in (int, float)}
+    return functools.partial(holder.update, counters) if counters else None
 
 
 @contextmanager
@@ -142,6 +182,9 @@ def observing(model: Any) -> Iterator[torch.device]:
     """Run `model` without gradients or dropout, then give each module its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     device = next(model.parameters()).device
+    # Dynamic RoPE keeps the frequencies of the longest row that it has seen.
+    rotary = [module for module, _ in modes if hasattr(module, "max_seq_len_cached")]
+    kept = [(state, dict(state)) for module in rotary for state in (vars(module), module._buffers)]
     try:
         # Not model.eval(): some layers do more in it than set the flag.
         for module, _ in modes:
@@ -149,5 +192,7 @@ def observing(model: Any) -> Iterator[torch.device]:
         with undisturbed(device=device), torch.no_grad():
             yield device
     finally:
+        for state, before in kept:
+            state.update(before)
         for module, mode in modes:
             module.training = mode

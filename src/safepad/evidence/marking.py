@@ -37,6 +37,8 @@ def mark(rows: Rows, lens: Lens) -> Marks:
     _shed_attended_padding(marks, stops, lens)
 
     lengths = marks.end - marks.start
+    if lens.tokens.pad_is_stop:  # A block may well start or end on one text's EOS and the next BOS.
+        lengths = np.where(given[1] - given[0] - lengths <= 1, given[1] - given[0], lengths)
     marks.add_rows(Fact.ROW, lengths >= 0)
     marks.add_rows(Fact.LONGEST, lengths == lengths.max(initial=0))
     _mark_attention(marks, supervised, lens)

@@ -24,7 +24,12 @@ class Source:
     #: The dataset before the trainer dropped columns from it.
     original: Any = None
     drops_columns: bool = False
-    uses_workers: bool = False
+    #: The run reads it in worker processes, or by code of the user's own.
+    read_differently: bool = False
+    #: A sampler of the user's own may leave rows out.
+    may_skip_rows: bool = False
+    #: Its index is a whole batch's, so it is read like a stream.
+    fetches_batches: bool = False
     #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
     own_batching: bool = False
     #: The model generates from these batches.

@@ -115,8 +115,8 @@ def _read(dataset: Any, index: int) -> Any:
 def _detached(row: Any) -> Any:
     if type(row) is dict:
         return {name: _detached(value) for name, value in row.items()}
-    if type(row) is list and row and type(row[0]) is int:
-        return row.copy()
+    if isinstance(row, list) and row and type(row[0]) is int:
+        return list(row)
     return copy.deepcopy(row)
 
 
@@ -184,6 +184,8 @@ def locate(rows: Rows, stored: Rows, tokens: Tokens, targets: bool) -> Rows:
     for row in range(len(rows)):
         mine = stored.ids[begins[row] : ends[row]]
         whole = ids[rows.offsets[row] : rows.offsets[row + 1]]
+        if targets and len(mine) > 1 and len(whole) and mine[0] != whole[0] == mine[1]:
+            mine = mine[1:]  # Whisper's collators take the decoder's start off.
         spare = len(whole) - len(mine)
         if spare < 0:
             continue

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from safepad.collate.columns import LOSS_MASKS
 from safepad.evidence.facts import Count, Fact, Marks, Sighting, Tally
 from safepad.evidence.layouts import infer_task, read_rows
 from safepad.evidence.marking import Lens, mark
@@ -60,6 +61,12 @@ class Split:
     def collator_name(self) -> str:
         collator = getattr(self.source.collator, "data_collator", self.source.collator)
         return getattr(collator, "__name__", type(collator).__name__)
+
+    @property
+    def collator_may_mask_by_id(self) -> bool:
+        collator = getattr(self.source.collator, "data_collator", self.source.collator)
+        library = str(getattr(collator, "__module__", "")).partition(".")[0]
+        return collator is not None and library not in ("safepad", "trl")
 
     @property
     def collator_fix(self) -> str:
@@ -117,7 +124,9 @@ class Split:
     def holds_blocks(self) -> bool:
         """Whether the rows are equal pieces of a long text, rather than answers that were cut."""
         longest, cut = self.count(Fact.LONGEST), self.count(Fact.OPEN_LONGEST)
-        if longest.share < 0.9 or cut.share < 0.5:
+        if longest.share < 0.9 or cut.share < 0.1 or self.lens.task == "seq2seq":
+            return False
+        if self.count(Fact.PROMPT_MASKED).share >= 0.95:  # A block would start anywhere.
             return False
         has_inner_stops = self.count(Fact.STOPLESS_LONGEST).share < cut.share
         settings = self.run.settings
@@ -125,7 +134,7 @@ class Split:
             return has_inner_stops and self.length_that_keeps(0.99) is None
         closed = self.count(Fact.CLOSED)
         closed_shorter = closed.count - round(closed.total * (longest.share - cut.share))
-        return has_inner_stops or closed_shorter <= 1
+        return has_inner_stops or (cut.share >= 0.5 and closed_shorter <= 1)
 
     def length_that_keeps(self, share: float) -> int | None:
         """The max_length at which this share of rows is whole, if their text is at hand."""
@@ -169,6 +178,8 @@ class Split:
             names, columns = set(batches[0].names), batches[0].collated
             task = infer_task(names, columns, self.lens.tokens, run, uncollated)
             self.lens = replace(self.lens, task=task)
+        if self.lens.task == "causal" and not self._labels_line_up_with_ids():
+            self.lens = replace(self.lens, task=None)
         pairs = [self._read(batch) for batch in batches]
         collated = [rows for rows, _ in pairs if rows is not None]
         if len(collated) < len(pairs):
@@ -185,6 +196,14 @@ class Split:
                 lost &= self.marks.end - self.marks.start >= self.stored.end - self.stored.start
                 self.marks.add_rows(Fact.MASK_LOST, lost, self.marks.start)
         self._sampled = Tally.of(self.marks)
+
+    def _labels_line_up_with_ids(self) -> bool:
+        names, settings = set(self.batch_names), self.run.settings
+        if self.lens.shape.takes_shifted_labels or "shift_labels" in names:
+            return False
+        # With no labels, a loss of the user's own need not be about the next token at all.
+        unlabelled = names.isdisjoint(("labels", *LOSS_MASKS)) and not settings.compares_answers
+        return not (settings.own_loss and unlabelled)
 
     def _read(self, batch: Batch) -> tuple[Rows | None, Rows | None]:
         run, task, index = self.run, self.lens.task, np.array(batch.index)

@@ -25,7 +25,7 @@ def closing_line(monitor: Monitor) -> str:
         return "safepad: does this model stop? Not measured: no row showed where it should."
     answer = _answer(rate, chance)
     trained = evidence.trained_stop
-    if trained is not None and trained not in monitor.reloaded_stops:
+    if trained is not None and evidence.knows_generation and trained not in monitor.reloaded_stops:
         answer = "Not once reloaded" if trained in evidence.stops_now else "No"
         facts.append(f"the saved model will not stop at {evidence.tokens.name(trained)}")
     return f"safepad: does this model stop? {answer}: {'; '.join(facts)}."

@@ -138,5 +138,14 @@ def _is_upstream(owner: Any) -> bool:
 def _has_own_loss(trainer: Any) -> bool:
     if callable(getattr(trainer, "compute_loss_func", None)) or "compute_loss" in vars(trainer):
         return True
-    owner = next(cls for cls in type(trainer).__mro__ if "compute_loss" in vars(cls))
-    return not _is_upstream(owner) or owner.__name__ not in _KNOWN_LOSSES
+    if any(overrides(trainer, name) for name in ("compute_loss", "training_step")):
+        return True
+    return _owner(trainer, "compute_loss").__name__ not in _KNOWN_LOSSES
+
+
+def overrides(trainer: Any, method: str) -> bool:
+    return not _is_upstream(_owner(trainer, method))
+
+
+def _owner(trainer: Any, method: str) -> type:
+    return next(cls for cls in type(trainer).__mro__ if method in vars(cls))

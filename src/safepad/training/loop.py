@@ -30,6 +30,7 @@ class Training:
             if callback.monitor and trainer is not None and watch.evidence is not None:
                 prompts, guard = callback.prompts, watch.guard
                 self.monitor = Monitor(watch.evidence, args, state, prompts, guard, watch.skip)
+        self._any_rank_monitors = any(watch.ranks.gather(self.monitor is not None))
         watch.judge()
         watch.enforce()
         if not watch.reads_live:
@@ -53,7 +54,7 @@ class Training:
         """Collective."""
         watch, sums = self.watch, {}
         self._disarm()
-        if training_log and self.callback.monitor:
+        if training_log and self._any_rank_monitors:
             with watch.guard("the monitor"):
                 sums = self.monitor.take_sums() if self.monitor else {}
             everyones = watch.ranks.gather(sums)
@@ -67,7 +68,9 @@ class Training:
     def add_metrics(self, logs: dict[str, Any]) -> None:
         with self.watch.guard("the monitor"):
             if self.monitor is not None:
-                metrics = self.monitor.metrics_for(logs, self.state.global_step)
+                groups = getattr(self.trainer.optimizer, "param_groups", ())
+                top_rate = max((float(group.get("lr") or 0) for group in groups), default=0.0)
+                metrics = self.monitor.metrics_for(logs, self.state.global_step, top_rate)
                 logs.update(metrics)
                 if self.state.log_history:
                     self.state.log_history[-1].update(metrics)  # That is a copy of `logs`.

@@ -14,6 +14,7 @@ from safepad.evidence.evidence import Evidence
 from safepad.evidence.history import History, Log
 from safepad.evidence.run import Unavailable
 from safepad.saved import read_saved
+from safepad.tokens import IGNORE
 from safepad.training import internals, trials
 from safepad.training.stop_prob import stop_sums
 
@@ -45,6 +46,7 @@ class Monitor:
             state.max_steps,
             args.get_warmup_steps(state.max_steps),
             scaling_steps=_SCALING_STEPS * args.fp16,
+            stop_row_is_frozen=evidence.stop_row_is_frozen,
             rolls_out=settings.rollout_stops is not None,
             compares_answers=settings.compares_answers,
             logs=[_log(entry["step"], entry) for entry in state.log_history if "loss" in entry],
@@ -52,6 +54,7 @@ class Monitor:
         self.latest: dict[str, float] = {}
         self._due: dict[str, float] = {}
         self._nonfinite_share = 0.0
+        self._seen: Counter[str] = Counter()
         self._sums: dict[str, Any] = {}
         self._tokens_trained = self._tokens_probed = 0
         self._rollout: Any = None
@@ -102,6 +105,8 @@ class Monitor:
         for sums in ranks:
             total.update(sums)
         self.history.stop_is_trained |= bool(total["stops"])
+        self._seen.update(stops=total["stops"], attended=total["attended"])
+        self.history.stop_share = self._seen["stops"] / max(self._seen["attended"], 1)
         self._nonfinite_share = total["nonfinite"] / max(total["batches"], 1)
         if total["positions"]:
             self._due[PAD_FRACTION] = 1 - total["attended"] / total["positions"]
@@ -109,8 +114,10 @@ class Monitor:
             if total[count]:
                 self._due[STOP_PROB] = total[chance] / total[count]
 
-    def metrics_for(self, logs: Mapping[str, Any], step: int) -> dict[str, float]:
-        """What to add to this log of the trainer's."""
+    def metrics_for(self, logs: Mapping[str, Any], step: int, top_rate: float) -> dict[str, float]:
+        """What to add to this log of the trainer's, which has only the first of the optimizer's
+        learning rates. `top_rate` is the highest.
+        """
         metrics, final = {}, "train_runtime" in logs
         if final or ("loss" in logs and "learning_rate" in logs):
             metrics, self._due = self._due, {}
@@ -118,6 +125,7 @@ class Monitor:
                 metrics[STOP_RATE] = rate
             if metrics or not final:
                 log = _log(step, {**logs, **metrics})
+                log = replace(log, learning_rate=log.learning_rate or top_rate)
                 self.history.logs.append(replace(log, nonfinite_share=self._nonfinite_share))
         evaluation = not final and any(name.endswith("_runtime") for name in logs)
         if (final or evaluation) and self.prompts and not self.history.rolls_out:
@@ -158,6 +166,8 @@ class Monitor:
     def _read(self, inputs: Mapping[str, Any], output: Any) -> None:
         with self.guard("the monitor"), torch.no_grad():
             ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+            if ids is None and self.evidence.task == "seq2seq" and "labels" in inputs:
+                ids, mask = inputs["labels"], inputs["labels"] != IGNORE  # From sound or pictures.
             if not isinstance(ids, torch.Tensor) or ids.ndim < 2:
                 return self.skip(PAD_FRACTION, "the model is given no input_ids")
             self._tokens_trained += ids.numel()
@@ -172,6 +182,8 @@ class Monitor:
             causal = self.evidence.task == "causal"
             if self.evidence.generates and ids.ndim == 2 and (causal or "labels" in inputs):
                 stops, inputs = self._stop_ids(ids.device), {"input_ids": ids, **inputs}
+                if self.evidence.shape.takes_shifted_labels:
+                    inputs["shift_labels"] = inputs.get("labels")
                 self._add(**stop_sums({**inputs, "attention_mask": mask}, output, stops, causal))
                 if self.history.rolls_out and mask is not None:
                     self._rollout = ids[0], mask[0]

@@ -88,6 +88,7 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
             run.skipped.append(f"the {name} set: the trainer makes no dataloader of it ({error})")
             continue
         source.generates = name != TRAIN and internals.generates_to_evaluate(trainer)
+        source.read_differently |= name != TRAIN and internals.overrides(trainer, "evaluate")
         run.sources.append(source)
     if any(_has_column(source, "overflow_to_sample_mapping") for source in run.sources):
         run.settings.splits_documents = True
@@ -114,9 +115,18 @@ def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
         drop_last=getattr(sampler, "drop_last", False),
         original=original if same_rows else None,
         drops_columns=same_rows or hasattr(collator, "signature_columns"),
-        uses_workers=loader.num_workers > 0,
+        read_differently=loader.num_workers > 0,
+        may_skip_rows=not _draws_every_row(getattr(sampler, "sampler", sampler)),
+        fetches_batches=sampler is None,
         own_batching=type(sampler) is not torch.utils.data.BatchSampler,
     )
+
+
+def _draws_every_row(sampler: Any) -> bool:
+    library = type(sampler).__module__.partition(".")[0]
+    partial = (torch.utils.data.SubsetRandomSampler, torch.utils.data.WeightedRandomSampler)
+    known = library in ("torch", "transformers", "accelerate", "trl")
+    return sampler is None or (known and not isinstance(sampler, partial))
 
 
 def _datasets(trainer: Any) -> Iterator[tuple[str, str | None, Any]]:
