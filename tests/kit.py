@@ -11,8 +11,10 @@ import transformers
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast, set_seed
+from typer.testing import CliRunner
 
 import safepad
+from safepad.cli.app import app
 
 HAS_TRL = importlib.util.find_spec("trl") is not None
 OLD = int(transformers.__version__.partition(".")[0]) < 5
@@ -301,3 +303,15 @@ def logged(trainer, name):
 def same_weights(one, other):
     pairs = zip(one.state_dict().values(), other.state_dict().values(), strict=True)
     return all(torch.equal(left, right) for left, right in pairs)
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return result.exit_code, result.stdout, result.stderr
+
+
+def save(folder, family, **settings):
+    tokenizer = make_tokenizer(family, **settings)
+    make_model(tokenizer).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -4,11 +4,9 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from typer.testing import CliRunner
 
 import kit
 from safepad import SafePadCallback, SafePadWarning
-from safepad.cli.app import app
 
 
 def chat_run(folder, base_knows_the_stop, lora=True):
@@ -57,9 +55,9 @@ def test_an_adapter_loses_its_stop_and_the_remedy_brings_it_back(tmp_path, monke
 
     monkeypatch.chdir(tmp_path)
     strictly = ["--fail-on", "warning"]
-    assert CliRunner().invoke(app, ["check", command[2], *strictly]).exit_code == 1
-    assert CliRunner().invoke(app, command[1:]).exit_code == 0
-    assert CliRunner().invoke(app, ["check", "fixed", *strictly]).exit_code == 0
+    assert kit.run("check", command[2], *strictly)[0] == 1
+    assert kit.run(*command[1:])[0] == 0
+    assert kit.run("check", "fixed", *strictly)[0] == 0
     assert stops(AutoModelForCausalLM, "fixed")
     assert stops(AutoPeftModelForCausalLM, "fixed")
 

@@ -5,32 +5,18 @@ import sys
 import datasets
 import pandas as pd
 import pytest
-import torch
 import transformers as hf
-from typer.testing import CliRunner
 
 import kit
 import safepad
+from kit import run, save
 from safepad.checks.registry import all_checks
-from safepad.cli.app import app
 
 TEXTS = [{"text": text + " café" * (number % 9)} for number, text in enumerate(kit.TEXTS)]
 SHAREGPT = [
     {"conversations": [{"from": turn["role"], "value": turn["content"]} for turn in chat]}
     for chat in kit.CHATS
 ]
-
-
-def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    return result.exit_code, result.stdout, result.stderr
-
-
-def save(folder, family, **settings):
-    tokenizer = kit.make_tokenizer(family, **settings)
-    kit.make_model(tokenizer).to(torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +79,7 @@ FILES = {
         for habit, change in {
             "bom": lambda text: "\ufeff" + text,
             "crlf": lambda text: text.replace("\n", "\r\n"),
-            "blank lines": lambda text: text.replace("\n", "\n\n") + "\n",
+            "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
         }.items()
     },
 }
@@ -135,7 +121,7 @@ def test_a_saved_dataset_and_another_column(saved, clean_report, tmp_path):
     ids=["text", "completions", "messages", "chat completions", "ShareGPT", "ids", "raw"],
 )
 def test_check_predicts_the_callback(tmp_path, family, rows):
-    folder = save(tmp_path / "model", family)
+    folder = save(tmp_path / "model", family, family_stops=None)
     predicted = report(folder, write(tmp_path / "rows.jsonl", lines(rows)))
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)
     model = hf.AutoModelForCausalLM.from_pretrained(folder)
@@ -165,7 +151,14 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
         ("a.txt", "\n \n", "is empty"),
         ("a.jsonl", '{"text": "a"}\n{"text": null}', "row 1 has a null"),
         ("a.csv", "prompt,completion\na,b\nc,\n", "row 1 has a null or empty 'completion'"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2 is not valid JSON"),
+        ("a.jsonl", '{"prompt": "2+2", "completion": 4}', "has 4 for 'completion'"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
+        ("a.jsonl", '{"input_ids": [7, 8], "assistant_masks": [1]}', "but 1 'assistant_masks'"),
+        ("a.csv", "text,text\na,b\n", "names a column twice"),
+        pytest.param(
+            "a.jsonl", "a" * 17_000_000, "line 1 is past the limit", id="too large a line"
+        ),
         ("a.csv", "text\na\nb,c\n", "line 3"),
         ("a.csv", "text\na,b\nc,d\n", "fields"),
         ("a.csv", "text\né\n".encode("cp1252"), "UTF-8"),
@@ -251,31 +244,11 @@ def test_show(saved, tmp_path):
     assert "‹<|begin_of_text|> What colour is the apple ?› The apple is red . ⟦<|eot_id|>⟧ ░" in out
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def test_fix_writes_a_model_that_loads_and_passes(tmp_path):
-    broken, out = save(tmp_path / "model", "llama2", pad_token="[PAD]"), tmp_path / "new" / "fixed"
-    before = contents(broken)
-    assert run("check", broken)[0] == 1
-    assert "embedding rows: 207 -> 208" in run("fix", broken, "--out", out, "--dry-run")[1]
-    assert not out.parent.exists()
-    assert run("fix", broken, "--out", out)[0] == 0
-    assert contents(broken) == before
-    assert json.loads(run("check", out, "--json")[1])["findings"] == []
-    assert hf.AutoModelForCausalLM.from_pretrained(out, dtype="auto").dtype == torch.bfloat16
-    assert "not an empty folder" in run("fix", broken, "--out", out)[2]
-    assert "never edited" in run("fix", broken, "--out", broken / "inside")[2]
-
-
-def test_an_interrupted_fix_leaves_nothing(saved, tmp_path, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", interrupt)
-    assert run("fix", saved, "--out", tmp_path / "fixed")[0] != 0
-    assert list(tmp_path.iterdir()) == []
+def test_json_text_is_read_as_it_is_written(saved, tmp_path):
+    rows = [{"text": "2024-01-02"}, {"text": "a " * 600_000, "late key": 1}]
+    out = run("show", saved, "--data", write(tmp_path / "a.json", lines(rows)))[1]
+    assert "2 0 2 4 - 0 1 - 0 2 ⟦" in out
+    assert "row 1: 1,024 tokens" in out
 
 
 def test_explain():

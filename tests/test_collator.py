@@ -241,3 +241,33 @@ def test_an_encoders_rows_need_mlm_stated():
     with pytest.raises(ValueError, match="mlm=True"):
         collate(tokenizer, [tokenizer("a b")])
     assert "labels" in collate(tokenizer, [tokenizer("a b")], mlm=False)
+
+
+@pytest.mark.parametrize("stated", [{"mlm": False}, {"task": "causal"}])
+def test_a_leftover_class_column_does_not_change_a_stated_task(tokenizer, stated):
+    assert collate(tokenizer, [{"input_ids": [7, EOS], "label": 0}], **stated)["labels"] == [
+        [7, EOS]
+    ]
+
+
+def test_seq2seq_labels_that_were_padded_on_the_left(tokenizer):
+    tokenizer.padding_side = "left"
+    rows = [{"input_ids": [7], "labels": [PAD, PAD, 8, EOS]}]
+    assert collate(tokenizer, rows, task="seq2seq")["labels"] == [[8, EOS]]
+
+
+def test_a_picture_is_no_per_token_column(tokenizer):
+    rows = [
+        {"input_ids": torch.tensor([7, 8, EOS], dtype=torch.int16), "pixels": np.ones((3, 4, 4))}
+    ]
+    assert SafePadCollator(tokenizer, pad_to_multiple_of=8)(rows)["pixels"].shape == (1, 3, 4, 4)
+
+
+def test_an_appended_eos_is_no_class(tokenizer):
+    options = {"task": "token-classification", "append_eos": True, "max_length": 9}
+    assert collate(tokenizer, [{"input_ids": [7], "labels": [7]}], **options)["labels"] == [[7, X]]
+
+
+def test_trls_completion_only_loss_keeps_its_meaning(tokenizer):
+    rows = [{"input_ids": [7, 8, EOS], "completion_mask": [0, 0, 1]}]
+    assert collate(tokenizer, rows, completion_only_loss=False)["labels"] == [[7, 8, EOS]]

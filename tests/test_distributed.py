@@ -56,6 +56,10 @@ def test_sharded_weights_are_never_probed(ranks):
     ]
 
 
+def test_a_callback_on_rank_zero_alone_does_not_hang(ranks):
+    assert ranks["rank 0 alone"] == (3, 0)
+
+
 def test_ranks_share_the_scan(ranks):
     assert [rank["scanned"] for rank in ranks["map"]] == [16, 16]
 

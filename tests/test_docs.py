@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 from transformers import Trainer
-from typer.testing import CliRunner
 
 import kit
 from safepad.checks import registry
-from safepad.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,7 +38,7 @@ def test_commands(commands, tokenizer, model, tmp_path, monkeypatch):
     tokenizer.save_pretrained("MODEL")
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, kit.COMPLETIONS)))
     for command in commands.splitlines():
-        assert CliRunner().invoke(app, shlex.split(command)[1:]).exit_code == 0, command
+        assert kit.run(*shlex.split(command)[1:])[0] == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

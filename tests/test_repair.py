@@ -164,3 +164,38 @@ def test_what_is_unsafe_is_refused_before_any_change(wrap, message):
     with pytest.raises(ValueError, match=message):
         repair(tokenizer, model)
     assert (len(tokenizer), tokenizer.pad_token, plain.config.to_dict()) == (size, None, config)
+
+
+def test_roberta_goes_back_to_the_pad_that_its_positions_count_from(tmp_path):
+    tokenizer = kit.real_tokenizer(kit.ROBERTA)
+    model = kit.make_model(tokenizer, "roberta", "MaskedLM")
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    repair(tokenizer, model)
+    model.save_pretrained(tmp_path)
+    assert type(model).from_pretrained(tmp_path).config.pad_token_id == tokenizer.pad_token_id == 1
+
+
+def test_pad_and_eos_that_name_one_unknown_token_part():
+    tokenizer = kit.make_tokenizer("llama2", eos_token="[EOS]", pad_token="[EOS]")
+    model = kit.make_model(tokenizer)
+    repair(tokenizer, model)
+    assert (tokenizer.eos_token, tokenizer.pad_token, repair(tokenizer, model)) == (
+        "[EOS]",
+        "<|pad|>",
+        [],
+    )
+
+
+def test_tokens_added_with_no_resize_get_their_rows(tokenizer, model):
+    tokenizer.add_tokens(["<a>"])
+    assert [change.what for change in repair(tokenizer, model)] == ["embedding rows"]
+    assert model.lm_head.out_features == len(tokenizer)
+
+
+def test_the_old_pads_row_can_train_again():
+    tokenizer = kit.make_tokenizer("phi3")
+    model = kit.make_model(tokenizer)
+    repair(tokenizer, model)
+    assert (
+        model.get_input_embeddings().padding_idx == tokenizer.pad_token_id != tokenizer.eos_token_id
+    )

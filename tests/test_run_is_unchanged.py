@@ -92,6 +92,7 @@ RUNS = {
     "label smoothing": causal(label_smoothing_factor=0.1),
     "NEFTune": causal(neftune_noise_alpha=5, side="left"),
     "bf16": causal(bf16=True, side="left"),
+    "torch.compile": causal(torch_compile=True, torch_compile_backend="eager", max_steps=3),
     "workers": causal(dataloader_num_workers=1),
     "LoRA": causal(peft=lambda: LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1)),
     "prompt tuning": causal(

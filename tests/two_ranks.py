@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import kit
 import safepad
+from safepad import ranks
 from safepad.evidence import scan
 
 SCANNED = []
@@ -118,6 +119,10 @@ def observe(name, build):
 if __name__ == "__main__":
     rank = kit.arguments().process_index
     results = {name: observe(name, build) for name, build in scenarios(rank).items()}
+    ranks._PATIENCE_SECONDS, build = 1, scenarios(rank)["map"]
+    trainer = build([safepad.SafePadCallback()] * (rank == 0))
+    trainer.train()
+    results["rank 0 alone"] = len(kit.logged(trainer, "safepad/stop_prob"))
     Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -70,7 +70,7 @@ def _how_much(evidence: Evidence) -> str:
         if split.live:
             parts.append(f"the first {split.sample.tried:,} {name}rows")
         elif split.scan is not None or split.sample.tried == split.size:
-            parts.append(f"{split.size:,} {name}rows")
+            parts.append(f"{split.size:,} {name}row{'s' * (split.size != 1)}")
         else:
             parts.append(f"{split.sample.tried:,} of {split.size:,} {name}rows")
     if not parts:

@@ -174,7 +174,7 @@ def _takes_shifted_labels(model: Any) -> bool:
         source = inspect.getsource(type(model).forward).partition("if labels is not None")[2]
     except (OSError, TypeError):
         return False
-    shifts = any(sign in source for sign in ("shift", "1:]", "loss_function"))
+    shifts = any(sign in source for sign in ("shift", ":-1", "loss_function"))
     return "CrossEntropyLoss" in source and not shifts and not computes_own_loss(model)
 
 

@@ -84,7 +84,9 @@ class _Plan:
         self._set("tokenizer", tokenizer, "pad_token", self._text(pad))
         if self.model is not None:
             stops = as_ids([eos, end_of_turn]) if generates else []
-            self._plan_rows(max([pad, *stops]) + 1)
+            # An image's placeholder never reaches the embedding, and may lie past it.
+            words = [one for one in tokens.added if not _IN_USE.search(tokens.text(one) or "")]
+            self._plan_rows(max([pad, *stops, *words]) + 1)
             self._plan_configs(pad, stops)
         elif self.new_tokens:
             raise ValueError(
@@ -94,6 +96,8 @@ class _Plan:
 
     def _choose_pad(self, taken: set[int]) -> int:
         tokens, named = self.tokens, self.tokens.tokenizer.pad_token
+        if self.model is not None and not shape_of(self.model).padding_takes_positions:
+            return int(text_config(unwrap(self.model)).pad_token_id)  # RoBERTa counts from it.
         is_real = in_vocabulary(tokens.tokenizer, named)
         if is_real and tokens.pad is not None and tokens.pad not in taken:
             return tokens.pad
@@ -108,7 +112,9 @@ class _Plan:
             for text, token in spare.items():
                 if pattern.match(text) and text not in template:
                     return int(token)
-        return self._add(named if named and not is_real else _NEW_PAD)
+        return self._add(
+            named if named and not is_real and named not in self.new_tokens else _NEW_PAD
+        )
 
     def _add(self, text: str) -> int:
         if in_vocabulary(self.tokens.tokenizer, text):
@@ -174,6 +180,9 @@ class _Plan:
             configs = {"config": model.config, "config.text_config": config}
         for name, one in configs.items():
             self._set(name, one, "pad_token_id", pad)
+        embedding = plain_layer(embedding_layers(model)[0])
+        if getattr(embedding, "padding_idx", None) not in (None, pad):  # Its row gets no gradient.
+            self._set("embedding", embedding, "padding_idx", pad)
         if stops and stops[0] not in as_ids(getattr(config, "eos_token_id", None)):
             self._set("config", config, "eos_token_id", stops[0])
         if stops and generation is not None:

@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
@@ -13,7 +15,8 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from safepad.tokens import as_ids
 
 OUTPUT_LAYERS = ("lm_head", "embed_out")
-_INPUT_LAYERS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "shared", "tokens_embed")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+INPUT_LAYERS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "shared", "tokens_embed")
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,27 @@ class Saved:
         own = self.has_tokenizer or not Path(self.name).is_dir()
         return AutoTokenizer.from_pretrained(self.name if own else self.base, **self.options)
 
-    def adapter_rows(self, *, output: bool = False) -> int | None:
-        """The size of the input or `output` embedding, where the adapter carries its own."""
-        names = OUTPUT_LAYERS if output else _INPUT_LAYERS
-        path = self.local_file("adapter_model.safetensors", of_base=False) if self.adapter else None
-        if path is None:
-            return None
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                whole = key.endswith("weight") and "lora_" not in key
-                if whole and not set(key.split(".")).isdisjoint(names):
-                    return int(file.get_slice(key).get_shape()[0])
-        return None
+    @cached_property
+    def adapter_shapes(self) -> dict[str, list[int]]:
+        if self.adapter and (path := self.local_file(ADAPTER_WEIGHTS[0], of_base=False)):
+            with safe_open(path, "pt") as file:
+                return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        if self.adapter and (path := self.local_file(ADAPTER_WEIGHTS[1], of_base=False)):
+            tensors = torch.load(path, "meta", weights_only=True)
+            return {key: list(tensor.shape) for key, tensor in tensors.items()}
+        return {}
+
+    def adapter_keys(self, layers: tuple[str, ...]) -> list[str]:
+        return [key for key in self.adapter_shapes if not set(key.split(".")).isdisjoint(layers)]
+
+    def adapter_table(self, layers: tuple[str, ...]) -> str | None:
+        """The key of a whole weight of one of `layers`, where the adapter carries one."""
+        keys = self.adapter_keys(layers)
+        return next((key for key in keys if key.endswith("weight") and "lora_" not in key), None)
+
+    def adapter_rows(self, layers: tuple[str, ...] = (*INPUT_LAYERS, *OUTPUT_LAYERS)) -> int | None:
+        key = self.adapter_table(layers)
+        return None if key is None else self.adapter_shapes[key][0]
 
     def local_file(self, filename: str, *, of_base: bool) -> str | None:
         """From the folder or the hub's cache. Nothing is downloaded."""

@@ -1,6 +1,7 @@
 """Printing real collated rows."""
 
 import sys
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -78,11 +79,14 @@ def collated_rows(run: Run, count: int) -> list[tuple[str, list[Piece]]]:
         for row in marks.sightings(Fact.ROW)
         if row.marks is marks
     ]
-    return [
-        (f"row {index}{side}: {_counts(row)}", folded_row(row, evidence.tokens))
-        for index, side, row in sorted(found, key=lambda entry: entry[0])
-        if index < count
-    ]
+    titled, seen = [], Counter[str]()
+    for index, side, row in sorted(found, key=lambda entry: entry[0]):
+        name = f"row {index}{side}"
+        seen[name] += 1
+        if index < count:  # A pair of answers, or a packed row's documents, share an index.
+            part = f", part {seen[name]}" if seen[name] > 1 else ""
+            titled.append((f"{name}{part}: {_counts(row)}", folded_row(row, evidence.tokens)))
+    return titled
 
 
 def _counts(row: Sighting) -> str:

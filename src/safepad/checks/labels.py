@@ -157,6 +157,14 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
     """A causal model's labels do not line up with its ids: shifted by hand, or another text."""
     explains = (*_STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
     joined = "put prompt and answer together in input_ids, and copy them to labels"
+    if split.lens.task == "causal" and getattr(split.source.own_collator, "mlm", None) is True:
+        return Verdict(
+            "error",
+            f"{split.collator_name} hides tokens at random, since its mlm is True, but this is a "
+            "causal model. It will learn from a few tokens only, and from a corrupted text.",
+            split.collator_fix,
+            explains=(*explains, "unk-heavy"),
+        )
     for fact, seen, fix in (
         (
             Fact.LABELS_SHIFTED,

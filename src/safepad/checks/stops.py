@@ -137,6 +137,8 @@ def stop_truncated(evidence: Evidence, split: Split) -> Verdict | None:
         fix = f"max_length={needed} keeps 99% of rows whole; or drop the rows that are longer"
         if evidence.shape.positions is not None and needed > evidence.shape.positions:
             fix = f"drop or split the long rows: keeping 99% whole would take {needed} positions"
+    if not at_limit and not split.count(Fact.CLOSED):
+        fix += f"; if they are whole, {_APPEND_EOS}"
     return Verdict(
         by_share(count, "warning"),
         f"{count} are cut at {split.longest:,} tokens{' (max_length)' * at_limit}, before their "

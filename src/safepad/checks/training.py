@@ -29,10 +29,10 @@ _ROLLOUT_STEPS = 8
 )
 def not_stopping(history: History) -> Verdict | None:
     """The loss has fallen by a fifth, while the stop probability stays under 0.05 and under a
-    tenth of the average token's. That is judged after warm-up, from a tenth of the run; where the
-    stop is supervised, from a quarter, and only if it is rising too slowly to get there, and either
-    its output row is frozen or the probability is far below the share of tokens that are stops. Under GRPO
-    and RLOO: most completions keep hitting the length cap.
+    tenth of the average token's. That is judged after warm-up, from a tenth of the run. Where the
+    stop is supervised it is judged from a quarter, and only if it is rising too slowly to get
+    there, with a frozen output row or far below the share of tokens that are stops. Under GRPO and
+    RLOO: most completions keep hitting the length cap.
     """
     if not history.logs or history.compares_answers:
         return None

@@ -55,8 +55,10 @@ def check(
         codes = _codes(ignore or [])
         if page is not None and (page.is_dir() or not page.parent.is_dir()):
             raise BadInput(f"Cannot write {page}. Give --html a file in a folder that exists.")
-        if page is not None and data is not None and page.resolve() == Path(data).resolve():
-            raise BadInput(f"--html would overwrite the data, {data}. Give it another file.")
+        if page is not None and page.is_file() and not page.suffix.lower().startswith(".htm"):
+            raise BadInput(
+                f"--html would overwrite {page}, which is no page. Give it a .html file."
+            )
         from safepad.cli.checking import checked, opened
 
         with opened(model, data, max_length, text_column, trust_remote_code) as run:

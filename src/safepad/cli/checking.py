@@ -17,7 +17,7 @@ from safepad.checks.checkpoint import fix_command
 from safepad.checks.tokenizer import REPAIR
 from safepad.cli import data
 from safepad.cli.errors import BadInput, blamed_on
-from safepad.cli.sft import Preparation, SFTCollator
+from safepad.cli.sft import Preparation, SFTCollator, trl_is_old
 from safepad.cli.weightless import SavedRows, open_saved, skeleton
 from safepad.defects import Guard
 from safepad.evidence.run import TRAIN, Run, Settings, Source
@@ -46,18 +46,14 @@ def opened(
     hush_libraries()
     with TemporaryDirectory(prefix="safepad-") as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if name is not None:
-            rows = data.load(name, Path(scratch))
-            columns = data.row_columns(rows, name, text_column)
-            rows = rows.select(range(min(first_rows or len(rows), len(rows))))
-            rows = data.validated(rows, name, columns)
+        given = None if name is None else data.read(name, text_column, Path(scratch), first_rows)
         saved, tokenizer = open_saved(model, trust_remote_code)
-        run = Run(tokenizer, skeleton(saved))
         with blamed_on(f"Cannot read the weights of {model}", "Download or save them again."):
+            run = Run(tokenizer, skeleton(saved))
             run.output_rows = SavedRows(saved, run.model)
-        if name is not None:
-            preparation = _as_sft_sets_up(run, name, columns, max_length, rows[0])
-            rows = preparation.apply(rows, Path(scratch))
+        if given is not None:
+            preparation = _as_sft_sets_up(run, given, max_length)
+            rows = preparation.write(Path(scratch, "prepared.arrow"))
             kept = ["input_ids", *["labels"] * (preparation.task in GENERATING)]
             collator = SFTCollator(as_ids([tokenizer.pad_token_id, 0])[0])
             run.sources = [Source(TRAIN, rows.select_columns(kept), collator, original=rows)]
@@ -81,19 +77,18 @@ def checked(run: Run, model: str, ignore: frozenset[str]) -> tuple[Report, Count
     return report, lengths
 
 
-def _as_sft_sets_up(
-    run: Run, name: str, columns: tuple[str, ...], max_length: int, first: dict[str, object]
-) -> Preparation:
-    tokenizer, task = run.tokenizer, task_of(run.model)
-    if task == "seq2seq" and len(columns) == 1 and "labels" not in first:
-        raise BadInput(f"An encoder-decoder needs prompt and completion columns; {name} has none.")
-    run.settings = Settings(
-        max_length, drops_unlabelled=True, will_align_ids=True, original_ids=special_ids(run.model)
-    )
+def _as_sft_sets_up(run: Run, given: data.Data, max_length: int) -> Preparation:
+    tokenizer, task, old = run.tokenizer, task_of(run.model), trl_is_old()
+    if task == "seq2seq" and len(given.columns) == 1 and "labels" not in given.first:
+        raise BadInput(
+            f"An encoder-decoder needs prompt and completion columns; {given.name} has none."
+        )
+    run.settings = Settings(max_length, drops_unlabelled=not old, will_align_ids=True)
+    run.settings.original_ids = special_ids(run.model)
     if tokenizer.pad_token is None and task == "causal":
         tokenizer.pad_token = tokenizer.eos_token
-    tokens = Tokens(tokenizer)
-    if task == "causal" and columns != ("input_ids",) and isinstance(first[columns[0]], list):
-        stops = [*configured_stops(run.model), *as_ids(tokens.template.end_of_turn)]
-        run.model.generation_config.eos_token_id = stops
-    return Preparation(tokens, task, name, columns, max_length)
+    preparation = Preparation(Tokens(tokenizer), task, given, max_length, old)
+    if task == "causal" and preparation.holds_conversations and not old:
+        end_of_turn = as_ids(preparation.tokens.template.end_of_turn)
+        run.model.generation_config.eos_token_id = [*configured_stops(run.model), *end_of_turn]
+    return preparation

@@ -1,128 +1,161 @@
 """Preparing and collating rows as SFTTrainer does, without needing TRL."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from datasets import Features, Sequence, Value
+import pyarrow as pa
+from datasets import Dataset
 
+from safepad.cli.data import Data, Row
 from safepad.cli.errors import BadInput, blamed_on
 from safepad.collate.arrays import ones_then_zeros, pad_integers
 from safepad.encoding import encode_all
 from safepad.evidence.text import render, with_eos
 from safepad.models import Task
+from safepad.render.progress import progress
 from safepad.tokens import IGNORE, Tokens
 
 _ROWS_A_BATCH = 128
-_IDS = Sequence(Value("int64"))
+_IDS = pa.list_(pa.int64())
+_PREPARED = pa.schema(
+    {"input_ids": _IDS, "labels": _IDS, "uncut_length": pa.int64(), "text": pa.string()}
+)
+_LARGEST_ID = 2**63 - 1
+_Prepared = tuple[list[int], list[int], str]
+
+
+def trl_is_old() -> bool:
+    """Whether TRL 0.x is installed. With none, rows are prepared as TRL 1 does it."""
+    try:
+        return metadata.version("trl").startswith("0.")
+    except metadata.PackageNotFoundError:
+        return False
 
 
 @dataclass
 class Preparation:
     tokens: Tokens
     task: Task | None
-    name: str
-    columns: tuple[str, ...]
+    data: Data
     max_length: int
+    old_trl: bool
 
-    def apply(self, dataset: Any, scratch: Path) -> Any:
-        """Adds `input_ids`, `labels` and each row's `uncut_length`."""
-        made = {"input_ids": _IDS, "labels": _IDS, "uncut_length": Value("int64")}
-        return dataset.map(
-            self._batch,
-            batched=True,
-            batch_size=_ROWS_A_BATCH,
-            with_indices=True,
-            features=Features({**dataset.features, **made}),
-            cache_file_name=str(scratch / "prepared.arrow"),
-            new_fingerprint="prepared",  # Spares hashing the tokenizer.
-            desc="safepad: tokenizing",
-        )
+    def write(self, path: Path) -> Any:
+        """The rows as a dataset on disk, with each one's text and its length before the cut."""
+        numbered = enumerate(self.data.rows())
+        with (
+            pa.ipc.new_stream(str(path), _PREPARED) as writer,
+            progress("safepad: tokenizing", self.data.size) as bar,
+        ):
+            while batch := dict(islice(numbered, _ROWS_A_BATCH)):
+                ids, labels, texts = zip(*self._prepared(batch), strict=True)
+                lengths = [max(map(len, pair)) for pair in zip(ids, labels, strict=True)]
+                cut = ([row[: self.max_length] for row in column] for column in (ids, labels))
+                writer.write_table(pa.table([*cut, lengths, texts], schema=_PREPARED))
+                bar.update(len(batch))
+        return Dataset.from_file(str(path))
 
-    def _batch(self, batch: Mapping[str, list[Any]], index: list[int]) -> dict[str, Any]:
-        rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-        if self.columns == ("input_ids",):
-            pairs = [self._given(row, number) for row, number in zip(rows, index, strict=True)]
-        else:
-            pairs = self._tokenized(rows, index)
-        return {
-            "input_ids": [ids[: self.max_length] for ids, _ in pairs],
-            "labels": [labels[: self.max_length] for _, labels in pairs],
-            "uncut_length": [max(len(ids), len(labels)) for ids, labels in pairs],
-        }
+    def _prepared(self, batch: dict[int, Row]) -> list[_Prepared]:
+        if self.data.columns == ("input_ids",):
+            return [self._given(row, number) for number, row in batch.items()]
+        prepared = self._tokenized(batch)
+        if self.task == "causal" and isinstance(self.data.first.get("labels"), list):
+            own = [self._integers(row, "labels", number) for number, row in batch.items()]
+            return [
+                (ids, labels, text) for (ids, _, text), labels in zip(prepared, own, strict=True)
+            ]
+        return prepared
 
-    def _given(self, row: dict[str, Any], number: int) -> tuple[list[int], list[int]]:
-        masks = [
-            "assistant_masks",
-            *["completion_mask"] * ("prompt" in row and "completion" in row),
-        ]
-        names = ["input_ids", *(["labels"] if "labels" in row else set(masks) & set(row))]
-        for name in names:
-            if not isinstance(row[name], list) or not all(type(one) is int for one in row[name]):
+    def _given(self, row: Row, number: int) -> _Prepared:
+        ids, first = self._integers(row, "input_ids", number), self.data.first
+        if "labels" in first:
+            return ids, self._integers(row, "labels", number), ""
+        labels, completes = ids, "prompt" in first and "completion" in first
+        for name in ("assistant_masks", *["completion_mask"] * completes):
+            mask = self._integers(row, name, number) if name in first else [1] * len(ids)
+            if len(mask) != len(ids):
                 raise BadInput(
-                    f"{self.name}: row {number} has {row[name]!r:.40} for {name!r}. "
-                    "It must be a list of integers, which JSON Lines and Parquet can hold."
+                    f"{self.data.name}: row {number} has {len(ids)} 'input_ids' but {len(mask)} "
+                    f"{name!r}. Give it one value for each id."
                 )
-        ids = row["input_ids"]
-        if "labels" in row:
-            return ids, row["labels"]
-        columns = zip(*(row[name] for name in names), strict=False)
-        return ids, [token if all(kept) else IGNORE for token, *kept in columns]
+            labels = [label if kept else IGNORE for label, kept in zip(labels, mask, strict=True)]
+        return ids, labels, ""
 
-    def _tokenized(self, rows: list[Any], index: list[int]) -> list[tuple[list[int], list[int]]]:
-        tokenizer = self.tokens.tokenizer
-        texts = [self._texts(row, number) for row, number in zip(rows, index, strict=True)]
-        specials = isinstance(rows[0][self.columns[0]], str)
-        wholes = encode_all(tokenizer, [whole for _, whole in texts], specials=specials)
-        if len(self.columns) == 1:
-            return [(ids, ids) for ids in wholes]
-        prompts = encode_all(tokenizer, [prompt for prompt, _ in texts], specials=specials)
-        if self.task == "seq2seq":
-            return list(zip(prompts, wholes, strict=True))
-        shared = [_shared_length(*pair) for pair in zip(prompts, wholes, strict=True)]
-        return [(ids, [IGNORE] * n + ids[n:]) for ids, n in zip(wholes, shared, strict=True)]
-
-    def _texts(self, row: dict[str, Any], number: int) -> tuple[str, str]:
-        """The prompt, and the whole text; for an encoder-decoder, the source and the target."""
-        tokens, cells = self.tokens, [row[name] for name in self.columns]
-        where = f"{self.name}: row {number}"
-        wants_turns = self.columns[0] in ("messages", "conversations")
-        if all(isinstance(cell, str) for cell in cells) and not wants_turns:
-            if self.task == "seq2seq":
-                return cells[0], cells[-1]
-            whole = "".join(cells)
-            return cells[0], with_eos(tokens, whole) if self.task == "causal" else whole
-        for name, cell in zip(self.columns, cells, strict=True):
-            if not _is_conversation(cell):
-                raise BadInput(
-                    f"{where} has {cell!r:.60} for {name!r}. Give every row "
-                    f"{'' if wants_turns else 'text, or '}a list of turns with a role and content."
-                )
-        if not tokens.template_source:
+    def _integers(self, row: Row, name: str, number: int) -> list[int]:
+        values = row.get(name)
+        if not isinstance(values, list) or not all(
+            isinstance(one, int) and abs(one) < _LARGEST_ID for one in values
+        ):
             raise BadInput(
-                f"{self.name} holds conversations, and the tokenizer has no chat template. Use an "
-                "instruct model, or set tokenizer.chat_template and save the tokenizer."
+                f"{self.data.name}: row {number} has {values!r:.40} for {name!r}. "
+                "It must be a list of integers, which JSON Lines and Parquet can hold."
             )
-        with blamed_on(f"{where} is refused by the chat template", "Mend or drop that row."):
-            prompt = render(tokens, cells[0], row, prompt=True) if len(cells) > 1 else ""
-            return prompt, render(tokens, [turn for cell in cells for turn in cell], row)
+        return list(map(int, values))
+
+    def _tokenized(self, batch: dict[int, Row]) -> list[_Prepared]:
+        tokenizer, specials = self.tokens.tokenizer, not self.holds_conversations
+        starts, texts = zip(*(self._texts(row, n) for n, row in batch.items()), strict=True)
+        wholes = encode_all(tokenizer, list(texts), specials=specials)
+        if len(self.data.columns) == 1:
+            return list(zip(wholes, wholes, texts, strict=True))
+        prompts = encode_all(tokenizer, list(starts), specials=specials)
+        if self.task == "seq2seq":
+            return list(zip(prompts, wholes, texts, strict=True))
+        labels = [self._masked(*pair) for pair in zip(prompts, wholes, strict=True)]
+        return list(zip(wholes, labels, texts, strict=True))
+
+    def _masked(self, prompt: list[int], whole: list[int]) -> list[int]:
+        """A prompt's last token may merge with the answer's first. TRL 1 trains on that token."""
+        pairs = enumerate(zip(prompt, whole, strict=False))
+        parting = (place for place, (one, other) in pairs if one != other and not self.old_trl)
+        length = min(next(parting, len(prompt)), len(whole))
+        return [IGNORE] * length + whole[length:]
+
+    @property
+    def holds_conversations(self) -> bool:
+        name = self.data.columns[0]
+        listed = name != "input_ids" and isinstance(self.data.first[name], list)
+        return listed or name in ("messages", "conversations")
+
+    def _texts(self, row: Row, number: int) -> tuple[str, str]:
+        """The prompt, and the whole text; for an encoder-decoder, the source and the target."""
+        tokens, cells = self.tokens, [row[name] for name in self.data.columns]
+        where = f"{self.data.name}: row {number}"
+        for name, cell in zip(self.data.columns, cells, strict=True):
+            self._require_form(cell, where, name)
+        if not self.holds_conversations:
+            start, text = cells[0], cells[-1] if self.task == "seq2seq" else "".join(cells)
+            text = with_eos(tokens, text) if self.task == "causal" else text
+        elif not tokens.template_source:
+            raise BadInput(
+                f"{self.data.name} holds conversations, and the tokenizer has no chat template. "
+                "Use an instruct model, or set tokenizer.chat_template and save the tokenizer."
+            )
+        else:
+            with blamed_on(f"{where} is refused by the chat template", "Mend or drop that row."):
+                start = render(tokens, cells[0], row, prompt=True) if len(cells) > 1 else ""
+                text = render(tokens, [turn for cell in cells for turn in cell], row)
+        with blamed_on(f"{where} holds half of a character", "Mend or drop that row."):
+            (start + text).encode()
+        return start, text
+
+    def _require_form(self, cell: Any, where: str, name: str) -> None:
+        if not self.holds_conversations:
+            wrong, form = [] if isinstance(cell, str) else [cell], "text"
+        else:
+            turns = cell if isinstance(cell, list) and cell else [cell]
+            wrong = [turn for turn in turns if turn is cell or not _is_turn(turn)]
+            form = "a list of turns, each with a role and content"
+        if wrong:
+            raise BadInput(f"{where} has {wrong[0]!r:.60} for {name!r}. Give every row {form}.")
 
 
-def _shared_length(prompt: list[int], whole: list[int]) -> int:
-    """A prompt's last token may merge with the answer's first, and then belongs to the answer."""
-    pairs = enumerate(zip(prompt, whole, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), len(prompt))
-
-
-def _is_conversation(cell: Any) -> bool:
-    def is_turn(turn: Any) -> bool:
-        given = {name for name in turn if turn[name] is not None} if isinstance(turn, dict) else ()
-        return any(name in given for name in ("role", "from")) and any(
-            name in given for name in ("content", "value", "tool_calls")
-        )
-
-    return isinstance(cell, list) and bool(cell) and all(map(is_turn, cell))
+def _is_turn(turn: Any) -> bool:
+    given = {name for name in turn if turn[name] is not None} if isinstance(turn, dict) else set()
+    return bool(given & {"role", "from"} and given & {"content", "value", "tool_calls"})
 
 
 @dataclass

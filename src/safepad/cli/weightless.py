@@ -9,8 +9,7 @@ import transformers
 from safetensors import safe_open
 
 from safepad.cli.errors import BadInput, blamed_on
-from safepad.models import embedding_layers
-from safepad.saved import OUTPUT_LAYERS, Saved, read_saved
+from safepad.saved import ADAPTER_WEIGHTS, INPUT_LAYERS, OUTPUT_LAYERS, Saved, read_saved
 
 _CHECK_THE_MODEL = (
     "Give a hub id or a folder made by save_pretrained; add --trust-remote-code if it has its "
@@ -34,8 +33,7 @@ def open_saved(name: str, trust_remote_code: bool) -> tuple[Saved, Any]:
 
 
 def model_class(saved: Saved) -> Any:
-    if saved.adapter and saved.adapter.get("task_type") == "SEQ_CLS":
-        return transformers.AutoModelForSequenceClassification
+    """That of the saved weights: for an adapter, its base model's."""
     own_code = saved.options["trust_remote_code"] and getattr(saved.config, "auto_map", None)
     for name in saved.config.architectures or ():
         if not own_code and hasattr(transformers, name):
@@ -45,11 +43,17 @@ def model_class(saved: Saved) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def classifies(saved: Saved) -> bool:
+    return bool(saved.adapter and saved.adapter.get("task_type") == "SEQ_CLS")
+
+
 def skeleton(saved: Saved) -> Any:
     """The model on the meta device, where it takes no memory."""
     if rows := saved.adapter_rows():
         saved.config.get_text_config().vocab_size = rows
-    cls = model_class(saved)
+    cls = (
+        transformers.AutoModelForSequenceClassification if classifies(saved) else model_class(saved)
+    )
     with blamed_on(f"Cannot build the model {saved.name}", _CHECK_THE_MODEL), torch.device("meta"):
         if hasattr(cls, "from_config"):
             trusted = saved.options["trust_remote_code"]
@@ -67,20 +71,17 @@ class SavedRows:
     def __init__(self, saved: Saved, model: Any) -> None:
         # A plain model may yet be trained whole. An adapter has already left the layer frozen.
         self.is_assumed_frozen = saved.adapter is None
-        self._is_trained = bool(
-            saved.adapter_rows(output=True)
-            or saved.adapter_rows()
-            or (saved.adapter or {}).get("trainable_token_indices")
-        )
-        endings = [f"{name}.weight" for name in OUTPUT_LAYERS]
-        if getattr(model.config, "tie_word_embeddings", False):
-            layer = embedding_layers(model)[0]
-            names = [name for name, module in model.named_modules() if module is layer]
-            endings += [f"{name.rpartition('.')[2]}.weight" for name in names]
-        files = _tensor_files(saved)
-        keys = (key for ending in endings for key in files if f".{key}".endswith(f".{ending}"))
-        self._key = next(keys, "")
-        self._file = saved.local_file(files[self._key], of_base=True) if self._key else None
+        self._saved, self._tied = saved, getattr(model.config, "tie_word_embeddings", False)
+        layers = (*OUTPUT_LAYERS, *INPUT_LAYERS * self._tied)
+        if key := saved.adapter_table(OUTPUT_LAYERS) or saved.adapter_table(layers):
+            self._key, self._file = key, saved.local_file(ADAPTER_WEIGHTS[0], of_base=False)
+        else:
+            files = _tensor_files(saved)
+            keys = (
+                key for layer in layers for key in files if f".{key}".endswith(f".{layer}.weight")
+            )
+            self._key = next(keys, "")
+            self._file = saved.local_file(files[self._key], of_base=True) if self._key else None
         self.unreadable = None if self._file else "the output embedding is in no local safetensors"
         if self._file and self._slice_of([0]).dtype.itemsize < 2:
             self.unreadable = "the output embedding is quantised"
@@ -89,7 +90,20 @@ class SavedRows:
         return self._slice_of(ids).float()
 
     def is_frozen(self, token: int) -> bool:
-        return not self._is_trained
+        """PEFT also saves embeddings that it only resized, so the config decides."""
+        adapter = self._saved.adapter or {}
+        follows_input = self._tied and adapter.get("ensure_weight_tying")
+        layers = (*OUTPUT_LAYERS, *INPUT_LAYERS * bool(follows_input))
+        if any(name.endswith(layers) for name in adapter.get("modules_to_save") or ()):
+            return False
+        if any("lora_" in key for key in self._saved.adapter_keys(layers)):
+            return False
+        indices = adapter.get("trainable_token_indices") or {}
+        by_layer = indices if isinstance(indices, dict) else {INPUT_LAYERS[0]: indices}
+        return not any(
+            token in listed and (self._tied or name.endswith(OUTPUT_LAYERS))
+            for name, listed in by_layer.items()
+        )
 
     def _slice_of(self, ids: list[int]) -> torch.Tensor:
         with safe_open(self._file, "pt") as file:

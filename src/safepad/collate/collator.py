@@ -72,6 +72,9 @@ class SafePadCollator:
         self.tokenizer = text_tokenizer(tokenizer)
         if self.tokenizer is None:
             raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+        if model is not None and not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a model, not {model!r:.60}. Give options by name.")
+        self._completion_only_loss = mlm_options.pop("completion_only_loss", True)  # TRL 0.x's.
         if unknown := sorted(set(mlm_options) - set(_MLM_OPTIONS)):
             raise TypeError(f"SafePadCollator got unexpected keyword arguments: {unknown}.")
         if mlm_options and mlm is None:
@@ -98,6 +101,7 @@ class SafePadCollator:
             else None
         )
         self._causal_was_stated = task == "causal" or mlm is False
+        self._takes_classes = self.task == "classification" or (self.task is None and mlm is None)
         self._processing_class = tokenizer
         self._configured = configured_stops(model)
         self._warned: set[str] = set()
@@ -111,9 +115,11 @@ class SafePadCollator:
     def __call__(self, features: Sequence[Any], return_tensors: str | None = None) -> BatchEncoding:
         tokenizer = self.tokenizer
         # `repair` or a trainer may set these after the collator is made.
-        if (tokenizer.pad_token, tokenizer.eos_token) != self._read_for:
+        if (tokenizer.pad_token, tokenizer.eos_token, tokenizer.chat_template) != self._read_for:
             self._read_tokenizer()
-        columns = cols.to_columns(features)
+        columns = cols.to_columns(features, self._takes_classes)
+        if not self._completion_only_loss:
+            columns.pop("completion_mask", None)
         try:
             batch = self._collate(columns)
         except (TypeError, IndexError) as error:
@@ -138,7 +144,7 @@ class SafePadCollator:
         if overridden:
             self._warn_once(_OVERRIDDEN)
         if self.append_eos and task != "seq2seq":
-            self._append_stop(columns, "input_ids", per_token)
+            self._append_stop(columns, "input_ids", per_token, task == "causal")
         if moved or self.append_eos:
             lengths = cols.lengths_of(columns, "input_ids")
 
@@ -178,7 +184,11 @@ class SafePadCollator:
         return task
 
     def _pad(self, columns: cols.Columns, name: str, width: int, left: bool) -> Any:
-        filler = self.label_pad_token_id if name == "labels" else self._fillers.get(name)
+        filler = (
+            self.label_pad_token_id
+            if name in ("labels", "shift_labels")
+            else self._fillers.get(name)
+        )
         try:
             if filler is None:
                 return arrays.pad_numbers(columns[name], width, 0, left)
@@ -218,7 +228,7 @@ class SafePadCollator:
         trim.strip_target_padding(columns, self._tokens, self.label_pad_token_id)
         names = [name for name in cols.TARGET_COLUMNS if name in columns]
         if self.append_eos:
-            self._append_stop(columns, "labels", names[1:])
+            self._append_stop(columns, "labels", names[1:], True)
         lengths = cols.lengths_of(columns, "labels")
         width = self._width([len(row) for name in names for row in columns[name]], "labels")
         for name in names:
@@ -251,10 +261,18 @@ class SafePadCollator:
         batch["input_ids"] = np.asarray(masked["input_ids"])
         batch["labels"] = np.where(labels == IGNORE, self.label_pad_token_id, labels)
 
-    def _append_stop(self, columns: cols.Columns, name: str, alongside: list[str]) -> None:
+    def _append_stop(
+        self, columns: cols.Columns, name: str, alongside: list[str], trained: bool
+    ) -> None:
         assert self.max_length is not None
         stops.append_stop(
-            columns, name, alongside, self._tokens, self.max_length, self.label_pad_token_id
+            columns,
+            name,
+            alongside,
+            self._tokens,
+            self.max_length,
+            self.label_pad_token_id,
+            trained,
         )
 
     def _width(self, lengths: list[int], name: str) -> int:
@@ -286,7 +304,7 @@ class SafePadCollator:
 
     def _read_tokenizer(self) -> None:
         tokenizer = self.tokenizer
-        self._read_for = (tokenizer.pad_token, tokenizer.eos_token)
+        self._read_for = (tokenizer.pad_token, tokenizer.eos_token, tokenizer.chat_template)
         self._tokens = tokens = Tokens(self._processing_class, self._configured)
         self._is_encoder = tokens.is_encoder
         filler = as_ids([tokens.pad, tokens.eos, 0])[0]
@@ -339,4 +357,4 @@ def _move_answer_positions(
     shift = [(width - n if left else 0) - moved.get(row, 0) for row, n in enumerate(lengths)]
     for name in ("start_positions", "end_positions"):
         if name in batch:
-            batch[name] = (batch[name].T + shift).T
+            batch[name] = np.where(batch[name] < 0, batch[name], (batch[name].T + shift).T)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 Columns = dict[str, list[Any]]
 
@@ -17,8 +18,10 @@ _PLAIN = frozenset((list, int, float, np.ndarray))
 _TOKENIZE = "Tokenize the dataset first: dataset.map(lambda row: tokenizer(row['text']))."
 
 
-def to_columns(rows: Sequence[Any]) -> Columns:
+def to_columns(rows: Any, takes_classes: bool) -> Columns:
     """New lists of the rows' own values, which callers must not edit. Labels go by `labels`."""
+    if type(rows) is not list and isinstance(rows, Mapping):
+        rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
     if not len(rows):
         raise ValueError("The batch is empty. Check the dataset, its filters and the sampler.")
     if type(rows[0]) is not dict and not isinstance(rows[0], Mapping):
@@ -43,7 +46,10 @@ def to_columns(rows: Sequence[Any]) -> Columns:
             _convert(columns, name)
     for alias in ("label", "label_ids"):
         if alias in columns:
-            columns["labels"] = columns.pop(alias)
+            values = columns.pop(alias)
+            # Trainer keeps a classification set's `label` when a language model trains on its text.
+            if "labels" not in columns and (takes_classes or np.ndim(values[0])):
+                columns["labels"] = values
     return columns
 
 
@@ -62,7 +68,7 @@ def _convert(columns: Columns, name: str) -> None:
 def _from_tensor(value: Any) -> Any:
     if not hasattr(value, "detach"):
         return value
-    return (value.float() if value.dtype.itemsize == 2 else value).numpy(force=True)
+    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
 
 def _is_text(value: Any) -> bool:
@@ -96,13 +102,16 @@ def per_token_columns(columns: Columns, lengths: list[int], labels: bool) -> lis
         if name in _PER_TOKEN or (name == "labels" and labels):
             require_lengths(columns, name, lengths)
             names.append(name)
-        elif name not in ("input_ids", *TARGET_COLUMNS) and _sizes(values) == lengths:
+        elif name not in ("input_ids", *TARGET_COLUMNS) and _follows(name, values, lengths):
             names.append(name)
     return names
 
 
-def _sizes(values: list[Any]) -> list[int | None]:
-    return [len(value) if np.ndim(value) else None for value in values]
+def _follows(name: str, values: list[Any], lengths: list[int]) -> bool:
+    if [len(v) if isinstance(v, list) or np.ndim(v) else None for v in values] != lengths:
+        return False
+    # Three channels beside rows of three tokens are chance.
+    return name == "offset_mapping" or len(set(lengths)) > 1 or np.ndim(values[0]) == 1
 
 
 def require_lengths(columns: Columns, name: str, lengths: list[int], remedy: str = "") -> None:

@@ -10,7 +10,13 @@ from safepad.tokens import IGNORE, Tokens
 
 
 def append_stop(
-    columns: Columns, name: str, alongside: list[str], tokens: Tokens, cut_at: int, ignore: int
+    columns: Columns,
+    name: str,
+    alongside: list[str],
+    tokens: Tokens,
+    cut_at: int,
+    ignore: int,
+    trains_it: bool,
 ) -> None:
     """Replace each row of column `name` that is whole and has no stop by one that has."""
     if not tokens.stops:
@@ -26,7 +32,7 @@ def append_stop(
             values = columns[other][index]
             last = values[-1]
             if other == "labels":
-                last = stop if last == ids[-1] and last not in (ignore, IGNORE) else ignore
+                last = stop if trains_it and last not in (ignore, IGNORE) else ignore
             elif other == "position_ids":
                 last = last + 1
             elif other == "decoder_input_ids":
@@ -38,7 +44,11 @@ def append_stop(
 
 
 def _extended(values: Any, last: Any) -> Any:
-    return [*values, last] if isinstance(values, list) else np.append(values, [last], axis=0)
+    return (
+        [*values, last]
+        if isinstance(values, list)
+        else np.insert(values, len(values), last, axis=0)
+    )
 
 
 def labels_from_ids(batch: dict[str, Any], real: Any, ignore: int) -> Matrix:

@@ -47,17 +47,24 @@ def strip_padding(
 def strip_target_padding(columns: Columns, tokens: Tokens, ignore: int) -> None:
     """Seq2seq labels have no mask: their padding is their own trailing pads and ignored labels."""
     fillers = (tokens.pad, ignore, IGNORE)
+    on_the_left = tokens.tokenizer.padding_side == "left" and not tokens.pad_has_other_uses
     for index, labels in enumerate(columns["labels"]):
-        end = len(labels)
+        start, end = 0, len(labels)
+        while on_the_left and start < end and labels[start] == tokens.pad:
+            start += 1
         while end and labels[end - 1] in fillers:
             end -= 1
-        if end == len(labels):
+        if end - start == len(labels):
             continue
-        if labels[end] in tokens.stops and not tokens.ends_on_stop(labels, end):
+        if (
+            end < len(labels)
+            and labels[end] in tokens.stops
+            and not tokens.ends_on_stop(labels, end)
+        ):
             end += 1
         for name in TARGET_COLUMNS:
             if name in columns:
-                columns[name][index] = columns[name][index][:end]
+                columns[name][index] = columns[name][index][start:end]
 
 
 def restore_stop_labels(

@@ -82,8 +82,7 @@ def _stops_of(run: Run) -> list[int]:
 def _stated_task(run: Run) -> Task | None:
     task = run.task or task_of(run.model)
     if task is None and run.sources:
-        collator = run.sources[0].collator
-        collator = getattr(collator, "data_collator", collator)
+        collator = run.sources[0].own_collator
         if getattr(collator, "mlm", None) is True:
             return "masked"
         if type(collator).__module__.startswith("safepad"):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import random
 import types
 import warnings
@@ -152,6 +153,8 @@ def _restorer(value: Any) -> Callable[[], Any] | None:
         return _counter_restorer(value.__globals__, value.__code__.co_names)
     if type(value) is dict and len(value) <= _SMALL:
         return _counter_restorer(value, value)
+    if type(value) is list and 0 < len(value) <= _SMALL and type(value[0]) in (int, float):
+        return functools.partial(operator.setitem, value, slice(None), value.copy())
     return None
 
 

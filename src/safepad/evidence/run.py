@@ -35,6 +35,11 @@ class Source:
     #: The model generates from these batches.
     generates: bool = False
 
+    @property
+    def own_collator(self) -> Any:
+        """The user's, inside the wrapper with which Trainer drops columns."""
+        return getattr(self.collator, "data_collator", self.collator)
+
 
 @dataclass
 class Settings:

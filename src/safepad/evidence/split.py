@@ -59,12 +59,12 @@ class Split:
 
     @property
     def collator_name(self) -> str:
-        collator = getattr(self.source.collator, "data_collator", self.source.collator)
+        collator = self.source.own_collator
         return getattr(collator, "__name__", type(collator).__name__)
 
     @property
     def collator_may_mask_by_id(self) -> bool:
-        collator = getattr(self.source.collator, "data_collator", self.source.collator)
+        collator = self.source.own_collator
         library = str(getattr(collator, "__module__", "")).partition(".")[0]
         return collator is not None and library not in ("safepad", "trl")
 
@@ -126,9 +126,11 @@ class Split:
         longest, cut = self.count(Fact.LONGEST), self.count(Fact.OPEN_LONGEST)
         if longest.share < 0.9 or cut.share < 0.1 or self.lens.task == "seq2seq":
             return False
-        if self.count(Fact.PROMPT_MASKED).share >= 0.95:  # A block would start anywhere.
-            return False
         has_inner_stops = self.count(Fact.STOPLESS_LONGEST).share < cut.share
+        prompted = self.sightings(Fact.PROMPT_MASKED)
+        starts_anywhere = has_inner_stops and len({row.token for row in prompted}) > 1
+        if self.count(Fact.PROMPT_MASKED).share >= 0.95 and not starts_anywhere:
+            return False
         settings = self.run.settings
         if self.longest == settings.max_length and not settings.splits_documents:
             return has_inner_stops and self.length_that_keeps(0.99) is None
