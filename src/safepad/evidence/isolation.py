@@ -122,8 +122,16 @@ def dataset_copy(dataset: Any) -> Any:
 
 
 class _CopiesOnRead(list[Any]):
+    def __init__(self, items: list[Any]) -> None:
+        super().__init__(items)
+        self._copied: set[int] = set()
+
     def __getitem__(self, index: Any) -> Any:
-        return _shielded(super().__getitem__(index))
+        item = super().__getitem__(index)
+        if id(item) not in self._copied and not isinstance(index, slice):
+            self[index] = item = _shielded(item)
+            self._copied.add(id(item))
+        return item
 
 
 def _shielded(value: Any) -> Any:
