@@ -12,7 +12,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TRLCollat
 from safepad import SafePadCollator
 
 SHAPES = [(8, 128), (32, 512), (16, 4096), (256, 64)]
-ROUNDS, BATCHES = 7, 8
+ROUNDS, BATCHES = 15, 8
 
 
 def make_rows(rng, count, longest, kind):

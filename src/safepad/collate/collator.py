@@ -200,18 +200,18 @@ class SafePadCollator:
         self, batch: dict[str, Any], lengths: list[int], left: bool, holes: bool
     ) -> None:
         ignore, tokens = self.label_pad_token_id, self._tokens
-        ids, real = batch["input_ids"], batch["attention_mask"].astype(bool)
-        labels = batch.get("labels")
+        ids, mask, labels = batch["input_ids"], batch["attention_mask"], batch.get("labels")
         if labels is None:
-            batch["labels"] = labels = stops.labels_from_ids(batch, real, ignore)
+            batch["labels"] = labels = stops.labels_from_ids(batch, mask.astype(bool), ignore)
         else:
             if ignore != IGNORE:
                 labels[labels == IGNORE] = ignore
             if holes:
-                labels[~real] = ignore
+                labels[mask == 0] = ignore
+            ignored, padding = labels == ignore, ids.size - sum(lengths)
             if self.task is None:
-                require_labels_are_ids(ids, labels, ignore)
-            if tokens.pad_is_stop and trim.restore_stop_labels(ids, labels, real, tokens, ignore):
+                require_labels_are_ids(ids, labels, ignored)
+            if tokens.pad_is_stop and trim.restore_stop_labels(batch, ignored, padding, tokens):
                 self._warn_once(_OVERRIDDEN)
         if len(batch) > 3:
             for name in (*cols.LOSS_MASKS, "special_tokens_mask", "offset_mapping"):

@@ -41,11 +41,11 @@ def guess_task(columns: Columns, lengths: list[int]) -> Task:
     return "causal"
 
 
-def require_labels_are_ids(ids: Matrix, labels: Matrix, ignore: int) -> None:
-    differing = labels != ids
-    differing &= labels != ignore
-    if np.count_nonzero(differing):
-        row, position = np.argwhere(differing)[0]
+def require_labels_are_ids(ids: Matrix, labels: Matrix, ignored: Any) -> None:
+    sound = labels == ids
+    sound |= ignored
+    if np.count_nonzero(sound) < sound.size:
+        row, position = np.argwhere(~sound)[0]
         raise ValueError(
             f"Row {row} has label {labels[row, position]} on id {ids[row, position]}, so its "
             f"'labels' are not those of a causal language model. {_NAME_THE_TASK}"

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from safepad.collate.arrays import Matrix
 from safepad.collate.columns import TARGET_COLUMNS, Columns
 from safepad.tokens import IGNORE, MAX_BLANKS, Tokens
 
@@ -67,21 +66,18 @@ def strip_target_padding(columns: Columns, tokens: Tokens, ignore: int) -> None:
                 columns[name][index] = columns[name][index][start:end]
 
 
-def restore_stop_labels(
-    ids: Matrix, labels: Matrix, real: Any, tokens: Tokens, ignore: int
-) -> bool:
+def restore_stop_labels(batch: dict[str, Any], ignored: Any, padding: int, tokens: Tokens) -> bool:
     """Give back, in place, the label of each real pad-id stop that closes an open span."""
-    ignored = labels == ignore
-    lost = ignored[:, 1:] > ignored[:, :-1]
-    lost &= ids[:, 1:] == tokens.pad
-    lost &= real[:, 1:]
-    restored = False
-    if np.count_nonzero(lost):
-        for row, last in np.argwhere(lost):
-            before = ids[row, max(last - MAX_BLANKS, 0) : last + 1].tolist()
-            if not tokens.ends_on_stop(before):
-                labels[row, last + 1] = ids[row, last + 1]
-                restored = True
+    ids, restored = batch["input_ids"], False
+    lost = ids == tokens.pad
+    lost &= ignored
+    if np.count_nonzero(lost) == padding:  # All of it is the batch's own padding.
+        return False
+    lost &= batch["attention_mask"] != 0
+    for row, last in np.argwhere(lost[:, 1:] > ignored[:, :-1]):
+        if not tokens.ends_on_stop(ids[row, max(last - MAX_BLANKS, 0) : last + 1].tolist()):
+            batch["labels"][row, last + 1] = tokens.pad
+            restored = True
     return restored
 
 
