@@ -66,10 +66,12 @@ def measured(work):
     return seconds, max(readings) - readings[0]
 
 
-def audit_rows(path, peer):
+def audit_rows(path, peer, split):
     tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
     model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2))
     rows, collator = datasets.Dataset.from_file(path), SafePadCollator(tokenizer)
+    if split:
+        rows = rows.train_test_split(0.1, seed=0)["train"]
 
     def whole_audit():
         report = audit(tokenizer=tokenizer, model=model, dataset=rows, collator=collator)
@@ -86,7 +88,8 @@ def audit_rows(path, peer):
     seconds = min(ours)
     ratio = f"{min(theirs):.1f} s, **{min(theirs) / seconds:.0f}×**" if peer else ""
     millions = len(rows) * MEAN_LENGTH // 10**6
-    print(f"| audit, {millions}M tokens | {seconds:.2f} s | {memory:.0f} MB | {ratio} |")
+    work = f"audit, {millions}M tokens{' left by `train_test_split`' * split}"
+    print(f"| {work} | {seconds:.2f} s | {memory:.0f} MB | {ratio} |")
 
 
 def check_file(path):
@@ -112,6 +115,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             write_rows(Path(folder, "rows.arrow"), scale * 50_000_000)
             in_fresh_process("audit", Path(folder, "rows.arrow"), *["peer"] * (scale == 1))
+            in_fresh_process("audit", Path(folder, "rows.arrow"), "split", *["peer"] * (scale == 1))
     for scale in (1, 10):
         with tempfile.TemporaryDirectory() as folder, Path(folder, "rows.jsonl").open("w") as file:
             for number in range(scale * 40_000):
@@ -124,6 +128,6 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     elif sys.argv[1] == "audit":
-        audit_rows(sys.argv[2], peer="peer" in sys.argv)
+        audit_rows(sys.argv[2], peer="peer" in sys.argv, split="split" in sys.argv)
     else:
         check_file(sys.argv[2])

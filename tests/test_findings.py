@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers as hf
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from peft import LoraConfig, get_peft_model
 
 import kit
@@ -250,19 +250,36 @@ def test_bos_missing_from_a_template():
     assert faults(audit(tokenizer, kit.make_model(tokenizer), rows)) == {"bos-missing": "warning"}
 
 
-@pytest.mark.parametrize("view", ["plain", "shuffled", "torch"])
+VIEWS = {
+    "plain": lambda rows: rows,
+    "torch": lambda rows: rows.with_format("torch"),
+    "shuffled": lambda rows: rows.shuffle(seed=1),
+    "filtered": lambda rows: rows.filter(lambda place: place % 3, input_columns="place"),
+    "repeated": lambda rows: rows.select([*range(49_999, 20, -1), 7, 7, 7, 40_000]),
+    "joined": lambda rows: concatenate_datasets(
+        [rows.select(range(31_337)), rows.select([]), rows.select(range(31_337, 50_000))]
+    ).train_test_split(100, seed=1)["train"],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("bad", [10**6, -100])
 def test_one_bad_id_in_fifty_thousand_rows(tokenizer, model, view, bad):
     ids = [[1, 10 + row % 50, 11, 12, 2][: 5 - row % 2] + [2] * (row % 2) for row in range(50_000)]
     ids[31_337][2] = bad
-    dataset = Dataset.from_dict({"input_ids": ids, "place": range(50_000)})
-    dataset = dataset.shuffle(seed=1) if view == "shuffled" else dataset
-    report = audit(tokenizer, model, dataset.with_format("torch" if view == "torch" else None))
+    dataset = VIEWS[view](Dataset.from_dict({"input_ids": ids, "place": range(50_000)}))
+    report = audit(tokenizer, model, dataset)
     assert faults(report) == {"id-out-of-range": "error"}
     (row,) = finding(report, "id-out-of-range").rows
     assert dataset[row]["place"] == 31_337
-    assert "1 of 50,000 rows" in finding(report, "id-out-of-range").message
-    assert report.coverage[0]["scanned"] == 50_000
+    assert f"1 of {len(dataset):,} rows" in finding(report, "id-out-of-range").message
+    assert report.coverage[0]["scanned"] == len(dataset)
+
+
+def test_a_bad_row_that_was_filtered_out_is_not_read(tokenizer, model):
+    ids = [[1, 10**6 if row % 7 == 3 else 10, 11, 2] for row in range(100)]
+    dataset = Dataset.from_dict({"input_ids": ids}).filter(lambda row: 10 in row["input_ids"])
+    assert faults(audit(tokenizer, model, dataset)) == {}
 
 
 @pytest.mark.parametrize(("length", "expected"), [(32, {}), (33, {"too-long": "error"})])

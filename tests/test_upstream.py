@@ -1,10 +1,11 @@
-"""Each internal of transformers, TRL and PEFT that safepad leans on. If one of these fails, that
-internal has moved: mend src/safepad/training/internals.py or src/safepad/saved.py.
+"""Each internal of transformers, TRL, PEFT and datasets that safepad leans on. If one of these
+fails, that internal has moved: mend training/internals.py, saved.py or evidence/scan.py.
 """
 
 import pytest
 import torch
 import transformers as hf
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 import kit
@@ -134,3 +135,9 @@ def test_grpo_logs_the_share_of_clipped_completions(tokenizer, model):
     trainer = kit.trl_trainer("GRPO", tokenizer, model, max_steps=1)
     trainer.train()
     assert 0 <= internals.rollout_stop_rate(trainer.state.log_history[0]) <= 1
+
+
+def test_a_selection_keeps_the_table_and_maps_into_it():
+    selection = Dataset.from_dict({"place": range(5)}).select([4, 0, 2]).select([2, 0])
+    assert selection._indices.column(0).to_pylist() == [2, 4]
+    assert selection.data.table["place"].to_pylist() == list(range(5))

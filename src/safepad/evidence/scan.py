@@ -1,7 +1,7 @@
-"""Reading every row of a `datasets.Dataset`, in Arrow slices and constant memory."""
+"""Reading every row of a `datasets.Dataset`, a slice of its Arrow table at a time."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
@@ -37,14 +37,14 @@ def scan(
     dataset: Any, names: list[str], lens: Lens, settings: Settings, part: int = 0, parts: int = 1
 ) -> Tally:
     """Tally the columns `names` over the share `part` of `parts` of the rows."""
-    table = dataset.with_format("arrow", columns=names)
+    read = _reader(dataset, names)
     begin, end = (len(dataset) * edge // parts for edge in (part, part + 1))
     lens.tokens.settle()
 
     def tally_of(first: int) -> tuple[Tally, int]:
-        tally, read = Tally(), table[first : min(first + _ROWS_A_READ, end)]
-        for offset, piece in _slices(read):
-            index = np.arange(len(piece)) + first + offset
+        tally, (indices, table) = Tally(), read(first, min(first + _ROWS_A_READ, end))
+        for offset, piece in _slices(table):
+            index = indices[offset : offset + len(piece)]
             columns, malformed = _columns(piece)
             rows = read_rows(columns, index, lens.task, settings)
             if rows is not None:
@@ -52,7 +52,7 @@ def scan(
                 if malformed.any():
                     marks.add_rows(Fact.MALFORMED, np.isin(rows.index, index[malformed]))
                 tally.absorb(Tally.of(marks))
-        return tally, len(read)
+        return tally, len(table)
 
     total = Tally()
     # NumPy and Arrow let go of the interpreter, so threads share the work.
@@ -65,6 +65,31 @@ def scan(
     finally:
         pool.shutdown(cancel_futures=True)
     return total
+
+
+def _reader(dataset: Any, names: list[str]) -> Callable[[int, int], tuple[Ints, Any]]:
+    """Gives a range of the rows, in the order that is quickest, and their indices in `dataset`."""
+    mapping = getattr(dataset, "_indices", None)
+    if mapping is None:
+        view = dataset.with_format("arrow", columns=names)
+        return lambda first, last: (np.arange(first, last), view[first:last])
+    # After shuffle, filter or train_test_split, datasets would fetch one row at a time.
+    places = mapping.column(0).to_numpy().astype(np.int64)
+    order, chunks = np.argsort(places), dataset.data.table.select(names).to_batches()
+    edges = offsets_of(np.array([len(chunk) for chunk in chunks], np.int64))
+
+    def read(first: int, last: int) -> tuple[Ints, Any]:
+        wanted = places[order[first:last]]
+        chunk = np.searchsorted(edges, wanted, side="right") - 1
+        # Runs of neighbours are sliced in place. `take` would copy them all at once.
+        apart = np.flatnonzero((np.diff(wanted) != 1) | (np.diff(chunk) != 0)) + 1
+        runs = [
+            chunks[chunk[begin]].slice(wanted[begin] - edges[chunk[begin]], end - begin)
+            for begin, end in pairwise([0, *apart.tolist(), len(wanted)])
+        ]
+        return order[first:last], pa.Table.from_batches(runs)
+
+    return read
 
 
 def _is_integer_list(column: Any) -> bool:
