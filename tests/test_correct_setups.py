@@ -156,3 +156,13 @@ def test_a_large_map_style_dataset_is_sampled_and_says_so(tokenizer, model):
     report = audit(tokenizer, model, tuple(kit.ended(tokenizer) * 100))
     assert_clean(report)
     assert report.summary.startswith("512 of 3,200 rows checked")
+
+
+def test_a_head_that_is_tied_again_after_the_embedding_grew(tokenizer):
+    model = kit.make_model(tokenizer)
+    stale = model.lm_head.out_features
+    tokenizer.add_tokens(["<new>"])
+    model.resize_token_embeddings(len(tokenizer))
+    model.lm_head = torch.nn.Linear(model.config.hidden_size, stale, bias=False)
+    model.lm_head.weight = model.get_input_embeddings().weight
+    assert_clean(audit(tokenizer, model, kit.ended(tokenizer, [f"{t}<new>" for t in kit.TEXTS])))

@@ -154,8 +154,8 @@ def shape_of(model: Any) -> Shape:
         task != "causal" and config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     )
     return Shape(
-        input_rows=getattr(inputs, "num_embeddings", None),
-        output_rows=getattr(outputs, "out_features", None),
+        input_rows=_rows(inputs, "num_embeddings", "embedding_dim"),
+        output_rows=_rows(outputs, "out_features", "in_features"),
         positions=min([*map(_usable_positions, main), *fixed], default=None),
         source_positions=min(map(_usable_positions, source), default=None),
         padding_takes_positions=all(table.padding_idx is None for _, table in tables),
@@ -166,6 +166,13 @@ def shape_of(model: Any) -> Shape:
         decoder_start=getattr(config, "decoder_start_token_id", None) if two_sided else None,
         takes_shifted_labels=task == "causal" and _takes_shifted_labels(model),
     )
+
+
+def _rows(layer: Any, rows: str, width: str) -> int | None:
+    """Tying a weight leaves the layer's own count stale; sharding or packing hides its shape."""
+    shape: Any = getattr(getattr(layer, "weight", None), "shape", ())
+    is_whole = len(shape) == 2 and shape[1] == getattr(layer, width, None)
+    return int(shape[0]) if is_whole else getattr(layer, rows, None)
 
 
 def _takes_shifted_labels(model: Any) -> bool:
