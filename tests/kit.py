@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.metadata
 import importlib.util
 import tempfile
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast, set_seed
 from typer.testing import CliRunner
@@ -17,7 +19,7 @@ import safepad
 from safepad.cli.app import app
 
 HAS_TRL = importlib.util.find_spec("trl") is not None
-OLD = int(transformers.__version__.partition(".")[0]) < 5
+TRL = Version(importlib.metadata.version("trl")).release if HAS_TRL else ()
 needs_trl = pytest.mark.skipif(not HAS_TRL, reason="TRL is not installed")
 SCRATCH = tempfile.TemporaryDirectory(prefix="safepad-tests-")
 
@@ -173,7 +175,12 @@ def make_model(tokenizer, kind="llama", head="CausalLM", **settings):
     }
     if kind == "t5":
         head, ids["decoder_start_token_id"] = "Seq2SeqLM", tokenizer.pad_token_id
-    config = {"vocab_size": len(tokenizer), **_CONFIGS[kind], **ids, **settings}
+    config = {
+        "vocab_size": len(tokenizer),
+        **_CONFIGS.get(kind, _CONFIGS["llama"]),
+        **ids,
+        **settings,
+    }
     set_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(
         AutoConfig.for_model(kind, **config)

@@ -132,7 +132,7 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
             (one["code"], one["severity"], one["message"], one["rows"])
             for one in found["findings"]
             # The old SFTTrainer pads with EOS too, but does not tell the tokenizer.
-            if not (kit.OLD and one["code"] == "pad-missing")
+            if not (kit.TRL < (1, 1) and one["code"] == "pad-missing")
         ]
 
     assert gist(predicted) == gist(actual)

@@ -55,6 +55,36 @@ def test_stop_prob_is_the_models_own(tokenizer, how):
     assert logged(trainer, PADS) == [pytest.approx(padding)]
 
 
+def without_logits(model):
+    """As TRL's chunked loss and Liger's leave a model."""
+    model.register_forward_hook(lambda _, __, out: out if out.loss is None else {"loss": out.loss})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {}),
+        ("gemma2", {"final_logit_softcapping": 1.0, "num_key_value_heads": 2}),
+        ("cohere", {"logit_scale": 0.25}),
+        ("granite", {"logits_scaling": 4.0}),
+    ],
+)
+@pytest.mark.parametrize("bf16", [False, True])
+def test_stop_prob_where_the_loss_makes_no_logits(tokenizer, kind, settings, bf16):
+    rows, runs = kit.ended(tokenizer)[:4], []
+    for callbacks in ([], [SafePadCallback()]):
+        model = kit.make_model(tokenizer, kind, initializer_range=0.3, **settings)
+        expected = expected_stop_prob(model, rows, [2])
+        options = {"callbacks": callbacks, "max_steps": 3, "bf16": bf16}
+        runs.append(kit.make_trainer(tokenizer, without_logits(model), rows, **options))
+        runs[-1].train()
+    assert len(logged(runs[1], PROB)) == 3
+    assert logged(runs[1], PROB)[0] == pytest.approx(expected, rel=0.1 if bf16 else 1e-3)
+    assert kit.same_weights(runs[0].model, runs[1].model)
+    assert not model.base_model._forward_hooks
+
+
 def test_stop_prob_of_an_encoder_decoder():
     tokenizer = kit.real_tokenizer(kit.T5)
     model, rows = kit.make_model(tokenizer, "t5", dropout_rate=0), kit.seq2seq_rows(tokenizer)[:1]

@@ -94,16 +94,17 @@ def test_preference_answers_that_are_cut(kind):
             {**r, "completion": long * (n % 2) + "red", "label": n > 9}
             for n, r in enumerate(kit.PROMPTS)
         ]
-    limits = {"max_prompt_length": 16} if kit.OLD else {}
+    limits = {"max_prompt_length": 16} if kit.TRL < (0, 29) else {}
     limits |= {"truncation_mode": "keep_start"} if kind == "DPO" else {}
     report = safepad.audit(build(kind, "qwen", rows, {"max_length": 24, **limits}))
     # The old KTOTrainer adds EOS after it has cut a row.
-    assert faults(report) == ({} if kit.OLD and kind == "KTO" else {"stop-truncated": "warning"})
+    adds_eos = kind == "KTO" and kit.TRL < (1, 3)
+    assert faults(report) == ({} if adds_eos else {"stop-truncated": "warning"})
 
 
 def test_the_old_dpo_trainer_leaves_out_bos():
     report = safepad.audit(build("DPO", "plain", None, {}))
-    assert faults(report) == ({"bos-missing": "warning"} if kit.OLD else {})
+    assert faults(report) == ({"bos-missing": "warning"} if kit.TRL < (0, 29) else {})
 
 
 def test_an_assistant_mask_that_closes_early():

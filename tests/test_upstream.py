@@ -119,14 +119,15 @@ def test_trls_settings(tokenizer, model, kind, options, expected):
     assert not settings.own_loss
 
 
-def test_sft_returns_logits_or_the_labels_log_probs(tokenizer, model):
+def test_sft_gives_logits_log_probs_or_hidden_states(tokenizer, model):
     trainer, passes = kit.trl_trainer("SFT", tokenizer, model, max_steps=1), []
     model.register_forward_hook(
         lambda _, __, given, out: passes.append((given, out)), with_kwargs=True
     )
+    model.base_model.register_forward_hook(lambda _, __, out: passes.append(out[0]))
     trainer.train()
-    given, output = passes[0]
-    scores = output["logits"][:, 1:, 0] if "logits" in output else output["log_probs"]
+    hidden, (given, output) = passes[:2]
+    scores = output.get("log_probs", output.get("logits", hidden)[:, 1:, 0])
     assert isinstance(scores, torch.Tensor)
     assert scores.shape == given["labels"][:, 1:].shape
 

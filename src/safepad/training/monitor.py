@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,8 @@ from safepad.evidence.run import Unavailable
 from safepad.saved import read_saved
 from safepad.tokens import IGNORE
 from safepad.training import internals, trials
-from safepad.training.stop_prob import stop_sums
+from safepad.training.head import Head
+from safepad.training.stop_prob import has_scores, stop_sums
 
 STOP_PROB, PAD_FRACTION, STOP_RATE = (
     f"safepad/{name}" for name in ("stop_prob", "pad_fraction", "stop_rate")
@@ -61,6 +62,11 @@ class Monitor:
         self._rated_at: int | None = None
         self._stops: dict[torch.device, torch.Tensor] = {}
         self._given_up: set[str] = set()
+        self._head: Head | None = None
+        if evidence.task == "causal" and not args.torch_compile:  # A hook there would recompile.
+            with suppress(Unavailable):
+                evidence.require_weights()
+                self._head = Head(evidence.run.model)
 
     @contextmanager
     def watching(self, model: Any, inputs: Any) -> Iterator[None]:
@@ -73,6 +79,8 @@ class Monitor:
             nonlocal seen
             if torch.is_grad_enabled() and not seen:
                 seen = True
+                if self._head is not None and (has_scores(output) or self._head.hidden is None):
+                    self._head = None
                 given = {name: value for name, value in kwargs.items() if value is not None}
                 self._read(
                     {**batch, **dict(zip(["input_ids"], args, strict=False)), **given}, output
@@ -80,10 +88,12 @@ class Monitor:
 
         handle = model.register_forward_hook(read, with_kwargs=True)
         try:
-            yield
+            with self._head.listening() if self._head else nullcontext():
+                yield
         finally:
             handle.remove()
         if not seen:
+            self._head = None
             self._read(batch, None)
 
     def note_loss(self, loss: Any) -> None:
@@ -184,7 +194,8 @@ class Monitor:
                 stops, inputs = self._stop_ids(ids.device), {"input_ids": ids, **inputs}
                 if self.evidence.shape.takes_shifted_labels:
                     inputs["shift_labels"] = inputs.get("labels")
-                self._add(**stop_sums({**inputs, "attention_mask": mask}, output, stops, causal))
+                inputs["attention_mask"] = mask
+                self._add(**stop_sums(inputs, output, stops, causal, self._head))
                 if self.history.rolls_out and mask is not None:
                     self._rollout = ids[0], mask[0]
 

@@ -9,15 +9,19 @@ from typing import Any
 import torch
 
 from safepad.tokens import IGNORE
+from safepad.training.head import Head
 
 #: How many documents of a packed row are read.
 _PACKED_STOPS = 8
 
 
 def stop_sums(
-    inputs: Mapping[str, Any], output: Any, stops: torch.Tensor, causal: bool
+    inputs: Mapping[str, Any], output: Any, stops: torch.Tensor, causal: bool, head: Head | None
 ) -> dict[str, torch.Tensor]:
-    """How many rows have a supervised stop and, if the output tells, the sum of its probability."""
+    """How many rows have a supervised stop and, if the output tells, the sum of its probability.
+
+    With a `head`, its hidden states stand in for logits until the positions are chosen.
+    """
     shifted = inputs.get("shift_labels")
     targets = next(t for t in (shifted, inputs.get("labels"), inputs["input_ids"]) if t is not None)
     targets = targets.to(stops.device)
@@ -29,6 +33,7 @@ def stop_sums(
     is_stop = is_stop & ~torch.nn.functional.pad(is_stop[:, :-1], (1, 0))
 
     log_probs, logits = _field(output, "log_probs"), _field(output, "logits")
+    logits = logits if head is None else head.hidden
     if causal and shifted is None:
         is_stop, logits = is_stop[:, 1:], None if logits is None else logits[:, :-1]
     scores = log_probs if logits is None else logits
@@ -43,7 +48,8 @@ def stop_sums(
     if scores is None or len(scores) != len(found):
         return {"stops": found.sum()}
     rows = torch.arange(len(positions), device=scores.device).unsqueeze(1)
-    chosen = scores[rows, positions.to(scores.device)].float().to(stops.device)
+    chosen = scores[rows, positions.to(scores.device)]
+    chosen = (chosen if head is None else head.logits(chosen)).float().to(stops.device)
     chances = chosen.exp() if logits is None else stop_chance(chosen, stops)
     read = found & chances.isfinite()
     return {"stops": found.sum(), "read": read.sum(), "chance": chances.where(read, 0).sum()}
@@ -51,6 +57,10 @@ def stop_sums(
 
 def stop_chance(logits: torch.Tensor, stops: torch.Tensor) -> torch.Tensor:
     return (logits[..., stops] - logits.logsumexp(-1, keepdim=True)).exp().sum(-1)
+
+
+def has_scores(output: Any) -> bool:
+    return any(_field(output, name) is not None for name in ("logits", "log_probs"))
 
 
 def _field(output: Any, name: str) -> torch.Tensor | None:
