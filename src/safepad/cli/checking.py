@@ -17,7 +17,7 @@ from safepad.checks.checkpoint import fix_command
 from safepad.checks.tokenizer import REPAIR
 from safepad.cli import data
 from safepad.cli.errors import BadInput, blamed_on
-from safepad.cli.sft import Preparation, SFTCollator, trl_is_old
+from safepad.cli.sft import ADDS_END_OF_TURN, DROPS_UNLABELLED, Preparation, SFTCollator, trl_does
 from safepad.cli.weightless import SavedRows, open_saved, skeleton
 from safepad.defects import Guard
 from safepad.evidence.run import TRAIN, Run, Settings, Source
@@ -78,17 +78,19 @@ def checked(run: Run, model: str, ignore: frozenset[str]) -> tuple[Report, Count
 
 
 def _as_sft_sets_up(run: Run, given: data.Data, max_length: int) -> Preparation:
-    tokenizer, task, old = run.tokenizer, task_of(run.model), trl_is_old()
+    tokenizer, task = run.tokenizer, task_of(run.model)
     if task == "seq2seq" and len(given.columns) == 1 and "labels" not in given.first:
         raise BadInput(
             f"An encoder-decoder needs prompt and completion columns; {given.name} has none."
         )
-    run.settings = Settings(max_length, drops_unlabelled=not old, will_align_ids=True)
+    run.settings = Settings(
+        max_length, drops_unlabelled=trl_does(DROPS_UNLABELLED), will_align_ids=True
+    )
     run.settings.original_ids = special_ids(run.model)
     if tokenizer.pad_token is None and task == "causal":
         tokenizer.pad_token = tokenizer.eos_token
-    preparation = Preparation(Tokens(tokenizer), task, given, max_length, old)
-    if task == "causal" and preparation.holds_conversations and not old:
+    preparation = Preparation(Tokens(tokenizer), task, given, max_length)
+    if task == "causal" and preparation.holds_conversations and trl_does(ADDS_END_OF_TURN):
         end_of_turn = as_ids(preparation.tokens.template.end_of_turn)
         run.model.generation_config.eos_token_id = [*configured_stops(run.model), *end_of_turn]
     return preparation

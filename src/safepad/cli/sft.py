@@ -1,6 +1,6 @@
 """Preparing and collating rows as SFTTrainer does, without needing TRL."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
+from packaging.version import Version
 
 from safepad.cli.data import Data, Row
 from safepad.cli.errors import BadInput, blamed_on
@@ -27,12 +28,16 @@ _LARGEST_ID = 2**63 - 1
 _Prepared = tuple[list[int], list[int], str]
 
 
-def trl_is_old() -> bool:
-    """Whether TRL 0.x is installed. With none, rows are prepared as TRL 1 does it."""
+#: The first release of TRL whose SFTTrainer is known to do each of these.
+DROPS_UNLABELLED, TRAINS_MERGED_TOKEN, ADDS_END_OF_TURN = (1, 9), (1, 14, 2), (1, 20)
+
+
+def trl_does(since: tuple[int, ...]) -> bool:
+    """With no TRL installed, rows are prepared as the newest one does it."""
     try:
-        return metadata.version("trl").startswith("0.")
+        return Version(metadata.version("trl")).release >= since
     except metadata.PackageNotFoundError:
-        return False
+        return True
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Preparation:
     task: Task | None
     data: Data
     max_length: int
-    old_trl: bool
+    trains_merged_token: bool = field(default_factory=lambda: trl_does(TRAINS_MERGED_TOKEN))
 
     def write(self, path: Path) -> Any:
         """The rows as a dataset on disk, with each one's text and its length before the cut."""
@@ -108,9 +113,11 @@ class Preparation:
         return list(zip(wholes, labels, texts, strict=True))
 
     def _masked(self, prompt: list[int], whole: list[int]) -> list[int]:
-        """A prompt's last token may merge with the answer's first. TRL 1 trains on that token."""
+        """A prompt's last token may merge with the answer's first."""
         pairs = enumerate(zip(prompt, whole, strict=False))
-        parting = (place for place, (one, other) in pairs if one != other and not self.old_trl)
+        parting = (
+            place for place, (one, other) in pairs if one != other and self.trains_merged_token
+        )
         length = min(next(parting, len(prompt)), len(whole))
         return [IGNORE] * length + whole[length:]
 
