@@ -12,6 +12,12 @@ torch.set_num_threads(1)
 datasets.disable_progress_bars()
 
 
+@pytest.fixture(autouse=True)
+def _full_precision():
+    """transformers 4.57 keeps `bf16=True` in the environment, for every later trainer."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
 @pytest.fixture
 def tokenizer():
     """UNK 0, BOS 1, EOS 2 and pad 3. It adds BOS and no EOS."""

@@ -94,7 +94,10 @@ def test_preference_answers_that_are_cut(kind):
             {**r, "completion": long * (n % 2) + "red", "label": n > 9}
             for n, r in enumerate(kit.PROMPTS)
         ]
-    limits = {"max_prompt_length": 16} if kit.TRL < (0, 29) else {}
+    cuts_prompts = hasattr(
+        getattr(pytest.importorskip("trl"), f"{kind}Config"), "max_prompt_length"
+    )
+    limits = {"max_prompt_length": 16} if cuts_prompts else {}
     limits |= {"truncation_mode": "keep_start"} if kind == "DPO" else {}
     report = safepad.audit(build(kind, "qwen", rows, {"max_length": 24, **limits}))
     # The old KTOTrainer adds EOS after it has cut a row.
