@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from safepad.models import embedding_layers, text_config, unwrap
+from safepad.evidence.evidence import Evidence
+from safepad.evidence.run import Unavailable
+from safepad.models import embedding_layers, text_config
 
 
 class Head:
     """A causal model's output layer, and the hidden states that the current pass made for it."""
 
-    def __init__(self, model: Any) -> None:
-        model = unwrap(model)
-        self.backbone, self.layer = model.base_model, embedding_layers(model)[1]
+    def __init__(self, model: Any, layer: torch.nn.Linear) -> None:
+        self.backbone, self.layer = model.base_model, layer
         config = text_config(model)
         self.scale = getattr(config, "logit_scale", None) or 1
         self.scale *= getattr(config, "output_multiplier", None) or 1
@@ -25,8 +26,7 @@ class Head:
     @contextmanager
     def listening(self) -> Iterator[None]:
         def keep(_: Any, __: Any, output: Any) -> None:
-            # Calling an adapter's layer could draw dropout, so only a plain one is used.
-            if not torch.compiler.is_compiling() and type(self.layer) is torch.nn.Linear:
+            if not torch.compiler.is_compiling():
                 self.hidden = getattr(output, "last_hidden_state", None)
 
         handle = self.backbone.register_forward_hook(keep)
@@ -43,3 +43,15 @@ class Head:
             logits = torch.nn.functional.linear(hidden.to(weight), weight, bias).float()
         logits = logits * self.scale
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+
+def head_of(evidence: Evidence) -> Head | None:
+    """None where the output layer's weight alone does not give the logits, or cannot be read."""
+    if evidence.task != "causal":
+        return None
+    try:
+        evidence.require_weights()
+    except Unavailable:
+        return None
+    layer = embedding_layers(evidence.model)[1]
+    return Head(evidence.model, layer) if type(layer) is torch.nn.Linear else None

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from safepad.evidence.run import Unavailable
 from safepad.saved import read_saved
 from safepad.tokens import IGNORE
 from safepad.training import internals, trials
-from safepad.training.head import Head
+from safepad.training.head import head_of
 from safepad.training.stop_prob import has_scores, stop_sums
 
 STOP_PROB, PAD_FRACTION, STOP_RATE = (
@@ -62,11 +62,8 @@ class Monitor:
         self._rated_at: int | None = None
         self._stops: dict[torch.device, torch.Tensor] = {}
         self._given_up: set[str] = set()
-        self._head: Head | None = None
-        if evidence.task == "causal" and not args.torch_compile:  # A hook there would recompile.
-            with suppress(Unavailable):
-                evidence.require_weights()
-                self._head = Head(evidence.run.model)
+        # A hook inside a compiled model would recompile it.
+        self._head = None if args.torch_compile else head_of(evidence)
 
     @contextmanager
     def watching(self, model: Any, inputs: Any) -> Iterator[None]:
