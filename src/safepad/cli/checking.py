@@ -17,7 +17,14 @@ from safepad.checks.checkpoint import fix_command
 from safepad.checks.tokenizer import REPAIR
 from safepad.cli import data
 from safepad.cli.errors import BadInput, blamed_on
-from safepad.cli.sft import ADDS_END_OF_TURN, DROPS_UNLABELLED, Preparation, SFTCollator, trl_does
+from safepad.cli.sft import (
+    ADDS_END_OF_TURN,
+    DROPS_UNLABELLED,
+    TRAINS_MERGED_TOKEN,
+    Preparation,
+    SFTCollator,
+    trl_does,
+)
 from safepad.cli.weightless import SavedRows, open_saved, skeleton
 from safepad.defects import Guard
 from safepad.evidence.run import TRAIN, Run, Settings, Source
@@ -89,7 +96,9 @@ def _as_sft_sets_up(run: Run, given: data.Data, max_length: int) -> Preparation:
     run.settings.original_ids = special_ids(run.model)
     if tokenizer.pad_token is None and task == "causal":
         tokenizer.pad_token = tokenizer.eos_token
-    preparation = Preparation(Tokens(tokenizer), task, given, max_length)
+    preparation = Preparation(
+        Tokens(tokenizer), task, given, max_length, trl_does(TRAINS_MERGED_TOKEN)
+    )
     if task == "causal" and preparation.holds_conversations and trl_does(ADDS_END_OF_TURN):
         end_of_turn = as_ids(preparation.tokens.template.end_of_turn)
         run.model.generation_config.eos_token_id = [*configured_stops(run.model), *end_of_turn]

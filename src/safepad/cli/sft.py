@@ -1,6 +1,6 @@
 """Preparing and collating rows as SFTTrainer does, without needing TRL."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -46,7 +46,7 @@ class Preparation:
     task: Task | None
     data: Data
     max_length: int
-    trains_merged_token: bool = field(default_factory=lambda: trl_does(TRAINS_MERGED_TOKEN))
+    trains_merged_token: bool
 
     def write(self, path: Path) -> Any:
         """The rows as a dataset on disk, with each one's text and its length before the cut."""
@@ -114,11 +114,10 @@ class Preparation:
 
     def _masked(self, prompt: list[int], whole: list[int]) -> list[int]:
         """A prompt's last token may merge with the answer's first."""
-        pairs = enumerate(zip(prompt, whole, strict=False))
-        parting = (
-            place for place, (one, other) in pairs if one != other and self.trains_merged_token
-        )
-        length = min(next(parting, len(prompt)), len(whole))
+        length = min(len(prompt), len(whole))
+        if self.trains_merged_token:
+            pairs = enumerate(zip(prompt, whole, strict=False))
+            length = next((place for place, (one, other) in pairs if one != other), length)
         return [IGNORE] * length + whole[length:]
 
     @property
