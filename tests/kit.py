@@ -166,6 +166,7 @@ _CONFIGS = {
     "roberta": {**_SIZES, "intermediate_size": 64, "max_position_embeddings": 34},
     "t5": {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2},
 }
+_CONFIGS |= dict.fromkeys(["cohere", "gemma2", "granite"], _CONFIGS["llama"])
 
 
 def make_model(tokenizer, kind="llama", head="CausalLM", **settings):
@@ -175,12 +176,7 @@ def make_model(tokenizer, kind="llama", head="CausalLM", **settings):
     }
     if kind == "t5":
         head, ids["decoder_start_token_id"] = "Seq2SeqLM", tokenizer.pad_token_id
-    config = {
-        "vocab_size": len(tokenizer),
-        **_CONFIGS.get(kind, _CONFIGS["llama"]),
-        **ids,
-        **settings,
-    }
+    config = {"vocab_size": len(tokenizer), **_CONFIGS[kind], **ids, **settings}
     set_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(
         AutoConfig.for_model(kind, **config)

@@ -124,9 +124,11 @@ def test_sft_gives_logits_log_probs_or_hidden_states(tokenizer, model):
     model.register_forward_hook(
         lambda _, __, given, out: passes.append((given, out)), with_kwargs=True
     )
-    model.base_model.register_forward_hook(lambda _, __, out: passes.append(out[0]))
+    model.base_model.register_forward_hook(lambda _, __, out: passes.append(out.last_hidden_state))
     trainer.train()
     hidden, (given, output) = passes[:2]
+    if not (1, 6) <= kit.TRL < (1, 15):  # Those may default to a chunked loss, which has neither.
+        assert "logits" in output or "log_probs" in output
     scores = output.get("log_probs", output.get("logits", hidden)[:, 1:, 0])
     assert isinstance(scores, torch.Tensor)
     assert scores.shape == given["labels"][:, 1:].shape
