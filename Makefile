@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-oldest test-wheel lint bench docs
+.PHONY: demo test test-oldest test-wheel test-servers test-frameworks lint bench docs
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -16,13 +16,20 @@ test-oldest: .venv-oldest/ready
 test-wheel: .venv/ready
 	PYTHON=$(PYTHON) .ci/wheel
 
+test-servers: .venv/ready
+	PYTHON=$(PYTHON) .ci/servers
+
+test-frameworks: .venv/ready
+	PYTHON=$(PYTHON) .ci/frameworks
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check src tests examples benchmarks
 	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/ready
-	for name in collator audit training; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for file in benchmarks/*.py; do $(BIN)/python $$file || exit; done
 
 docs: .venv/ready
 	$(BIN)/python -X utf8 -c "from safepad.render.reference import markdown; print(markdown(), end='')" > docs/findings.md

@@ -13,8 +13,9 @@ import transformers as hf
 from datasets import Dataset
 
 from safepad import SafePadCallback, SafePadCollator
-from safepad.evidence.probes import OutputRows, distinctness, measure_leak
-from safepad.models import shape_of
+from safepad.evidence.leaks import measure_leak
+from safepad.evidence.output_rows import OutputRows, distinctness
+from safepad.model.limits import limits_of
 
 MODEL, WIDTH, STEPS, ROUNDS = "EleutherAI/pythia-70m", 256, 4, 3
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -90,7 +91,7 @@ def probes():
         for dtype in (torch.float32, torch.bfloat16):
             model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
             change, limit = measure_leak(
-                model, ids, tokenizer.eos_token_id, "left", [], False, shape_of(model)
+                model, ids, tokenizer.eos_token_id, "left", [], False, limits_of(model)
             )
             cells.append(f"{change:.1e} (limit {limit:.1e})")
         stop = "<|im_end|>" if name.startswith(SMOL) else tokenizer.eos_token

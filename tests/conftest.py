@@ -18,6 +18,16 @@ def _full_precision():
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
 
 
+@pytest.fixture(autouse=True)
+def _downloads_are_marked(request, monkeypatch):
+    monkeypatch.setattr(kit, "MAY_DOWNLOAD", "downloads" in request.keywords)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
 @pytest.fixture
 def tokenizer():
     """UNK 0, BOS 1, EOS 2 and pad 3. It adds BOS and no EOS."""

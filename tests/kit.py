@@ -4,7 +4,10 @@ import copy
 import functools
 import importlib.metadata
 import importlib.util
+import os
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +25,8 @@ HAS_TRL = importlib.util.find_spec("trl") is not None
 TRL = Version(importlib.metadata.version("trl")).release if HAS_TRL else ()
 needs_trl = pytest.mark.skipif(not HAS_TRL, reason="TRL is not installed")
 SCRATCH = tempfile.TemporaryDirectory(prefix="safepad-tests-")
+#: conftest.py sets this for each test.
+MAY_DOWNLOAD = True
 
 THINGS = ["apple", "old boat", "sky", "very small green frog", "door", "big round stone", "hat"]
 COLOURS = ["red", "dark blue", "green", "a pale and dusty yellow", "black"]
@@ -144,6 +149,7 @@ def _downloaded(name):
 
 
 def real_tokenizer(name, **settings):
+    assert MAY_DOWNLOAD, "Mark this test with @pytest.mark.downloads."
     tokenizer = copy.deepcopy(_downloaded(name))
     for key, value in settings.items():
         setattr(tokenizer, key, value)
@@ -311,6 +317,13 @@ def same_weights(one, other):
 def run(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     return result.exit_code, result.stdout, result.stderr
+
+
+def child_environment():
+    """For a process that imports this module, or that talks to other ranks on loopback."""
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": loopback}
 
 
 def save(folder, family, **settings):

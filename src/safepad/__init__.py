@@ -3,14 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from safepad.report import Finding, Report, SafePadError, SafePadWarning
+from safepad.report.exceptions import SafePadError, SafePadWarning
+from safepad.report.findings import Finding, Report
 
 if TYPE_CHECKING:
-    from safepad.auditing import audit
+    from safepad.api.auditing import audit
+    from safepad.api.curing import repair
+    from safepad.api.showing import show
+    from safepad.callback.events import SafePadCallback
     from safepad.collate.collator import SafePadCollator
-    from safepad.repairing import repair
-    from safepad.showing import show
-    from safepad.training.callback import SafePadCallback
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Finding",
@@ -26,11 +29,11 @@ __all__ = [
 
 # These import torch, which `safepad --help` must not wait for.
 _LAZY = {
-    "SafePadCallback": "safepad.training.callback",
+    "SafePadCallback": "safepad.callback.events",
     "SafePadCollator": "safepad.collate.collator",
-    "audit": "safepad.auditing",
-    "repair": "safepad.repairing",
-    "show": "safepad.showing",
+    "audit": "safepad.api.auditing",
+    "repair": "safepad.api.curing",
+    "show": "safepad.api.showing",
 }
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Verdict, by_share, check
-from safepad.evidence.facts import Fact
+from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
+from safepad.checks.remedies import use_safepad_collator
+from safepad.core.remedy import Cure, Remedy
+from safepad.evidence.lengths import holds_blocks
+from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
 
 @check(
     Reads.ROWS,
+    topic=Topic.BATCHES,
     level="error",
     harm="""The model reads padding as text, or cannot see part of the text, so it is trained on
         other inputs than it will get. Right padding needs no mask under a causal model.""",
@@ -31,9 +35,14 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
         return Verdict(
             by_share(count, "error") if evidence.tokens.pad_has_other_uses else "error",
             f"In {count}, the text attends to padding, so the model reads it as words. {cause}",
-            split.collator_fix if not masked else f"tokenize without padding; {split.collator_fix}",
+            Remedy(
+                use_safepad_collator(split)
+                if not masked
+                else f"tokenize without padding; {use_safepad_collator(split)}",
+                cure=Cure.CORRECT_ATTENTION,
+            ),
             count,
-            split.sightings(Fact.PADDING_ATTENDED),
+            split.occurrences(Fact.PADDING_ATTENDED),
             explains=("padding-leaks", "special-doubled", "bos-missing"),
         )
     if count := split.count(Fact.REAL_TOKENS_HIDDEN):
@@ -41,9 +50,12 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
             by_share(count, "error"),
             f"In {count}, attention_mask is 0 on real tokens, so the rest of the row cannot see "
             "them. Only labels should leave a prompt out, and only padding should be hidden.",
-            "make attention_mask 1 on every real token, and mask the prompt in labels",
+            Remedy(
+                "make attention_mask 1 on every real token, and mask the prompt in labels",
+                cure=Cure.CORRECT_ATTENTION,
+            ),
             count,
-            split.sightings(Fact.REAL_TOKENS_HIDDEN),
+            split.occurrences(Fact.REAL_TOKENS_HIDDEN),
             explains=("padding-leaks", "bos-missing", "no-labels", "stop-absent", "stop-truncated"),
         )
     return None
@@ -51,6 +63,7 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
 
 @check(
     Reads.ROWS,
+    topic=Topic.BATCHES,
     level="warning from 5% of rows, else info",
     harm="""The model is trained on a start or an end that it will not meet when it generates.
         It happens when a chat template writes BOS and the tokenizer then adds its own.""",
@@ -76,22 +89,25 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
         (Fact.STOP_REPEATED, "end on {} twice, whitespace aside", "strip the text's last newline"),
     ):
         if count := split.count(fact):
-            sightings = split.sightings(fact)
+            occurrences = split.occurrences(fact)
             # TRL itself adds these second stops, after which nothing is ever generated.
             harmless = fact is Fact.STOP_REPEATED or (
-                fact is Fact.STOP_DOUBLED and evidence.run.settings.compares_answers
+                fact is Fact.STOP_DOUBLED and evidence.run.settings.objective.compares_answers
             )
             message = (
-                f"{count} {seen.format(evidence.tokens.name(sightings[0].token))}. The model "
+                f"{count} {seen.format(evidence.tokens.name(occurrences[0].token))}. The model "
                 "will not meet that when it is used."
             )
-            severity = "info" if harmless or split.holds_blocks else by_share(count, "warning")
-            verdicts.append(Verdict(severity, message, fix, count, sightings))
+            severity = "info" if harmless or holds_blocks(split) else by_share(count, "warning")
+            verdicts.append(
+                Verdict(severity, message, Remedy(fix, cure=Cure.DROP_DOUBLED), count, occurrences)
+            )
     return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
 
 
 @check(
     Reads.ROWS,
+    topic=Topic.BATCHES,
     level="warning from half of the rows",
     harm="""The model was pretrained with BOS and will get it again at inference. Trained without,
         it starts from a much higher loss; Gemma's output turns to noise.""",
@@ -103,7 +119,7 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
 def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
     """The tokenizer or the chat template starts a text with BOS, and the rows do not."""
     count, tokens, settings = split.count(Fact.BOS_MISSING), evidence.tokens, evidence.run.settings
-    if not count.at_least(0.5) or split.holds_blocks or settings.splits_documents:
+    if not count.at_least(0.5) or holds_blocks(split) or settings.splits_documents:
         return None
     assert tokens.bos is not None
     fix = "tokenize with add_special_tokens=True, or put tokenizer.bos_token before each text"
@@ -114,14 +130,15 @@ def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
         f"{count} do not start with {tokens.name(tokens.bos)}, which the "
         f"{'tokenizer' if tokens.adds_bos else 'chat template'} will put first at inference. "
         "The model is trained on inputs unlike those that it will get.",
-        fix,
+        Remedy(fix, cure=Cure.ADD_BOS),
         count,
-        split.sightings(Fact.BOS_MISSING),
+        split.occurrences(Fact.BOS_MISSING),
     )
 
 
 @check(
     Reads.ROWS,
+    topic=Topic.BATCHES,
     level="warning",
     harm="""A decoder continues from the last position. If that is padding, the generations and
         the metrics computed from them are noise.""",
@@ -135,13 +152,13 @@ def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
 def padding_side(evidence: Evidence, split: Split) -> Verdict | None:
     """A decoder-only model generates from prompts that are padded on the right."""
     count = split.count(Fact.PADDED_RIGHT)
-    if not count or not split.source.generates or split.lens.task != "causal":
+    if not count or not split.source.generates or split.context.task != "causal":
         return None
     return Verdict(
         "warning",
         f"The model generates from these batches, and {count} are padded on the right. It will "
         "continue from padding instead of from the prompt.",
-        'tokenizer.padding_side = "left"',
+        Remedy('tokenizer.padding_side = "left"', cure=Cure.PAD_PROMPTS_LEFT),
         count,
-        split.sightings(Fact.PADDED_RIGHT),
+        split.occurrences(Fact.PADDED_RIGHT),
     )

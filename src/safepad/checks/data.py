@@ -5,9 +5,14 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Verdict, check
-from safepad.evidence.facts import Count, Fact
-from safepad.evidence.run import Unavailable
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import use_safepad_collator
+from safepad.core.errors import Unavailable
+from safepad.core.remedy import Remedy
+from safepad.evidence.pad_needs import other_failures
+from safepad.evidence.text import original_rows, unknown_characters
+from safepad.rows.facts import Fact
+from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -24,6 +29,7 @@ _SPEECH = re.compile(rf"(value|content){_QUOTE}:")
 
 @check(
     Reads.RUN,
+    topic=Topic.DATA,
     level="error",
     harm="The run crashes when it reaches that row, which may be hours in.",
     bad='rows[7] = {"input_ids": None, "attention_mask": None}',
@@ -34,7 +40,7 @@ _SPEECH = re.compile(rf"(value|content){_QUOTE}:")
 def rows_unreadable(evidence: Evidence) -> Verdict | None:
     """Reading a row from the dataset, or collating it, raises an exception."""
     for split in evidence.splits:
-        failures = split.failures
+        failures = other_failures(split)
         if not failures:
             continue
         if split.source.read_differently and not split.sample.batches:
@@ -45,7 +51,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
         if first.stage == "Reading" and isinstance(first.error, IndexError):
             fix = "make the dataset's __len__ count the rows that __getitem__ can return"
         elif len(first.index) > 1 or not split.sample.batches:
-            fix = f"mend what the error names, or use {split.collator_fix}"
+            fix = f"mend what the error names, or use {use_safepad_collator(split)}"
         else:
             fix = "mend or drop these rows"
         which = f"row {first.index[0]}" if len(first.index) == 1 else f"rows {first.index[:4]}"
@@ -53,7 +59,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
             "error",
             f"{count} cannot be used, and the run would crash on reaching one. {first.stage} "
             f"{which} raises {type(first.error).__name__}: {first.error!s:.400}",
-            fix,
+            Remedy(fix),
             count,
             split=split.source.name,
         )
@@ -62,6 +68,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
 
 @check(
     Reads.ROWS,
+    topic=Topic.DATA,
     level="warning from 1% of the supervised tokens",
     harm="""Those characters are lost before the model sees them, and it learns to write the
         unknown token in their place. T5 has no token for ʻ, ā or {.""",
@@ -78,22 +85,24 @@ def unk_heavy(evidence: Evidence, split: Split) -> Verdict | None:
     unknown = Count(sums["unknown"], sums["judged"], [], count.partial)
     if not unknown or not unknown.at_least(_UNKNOWN_SHARE):
         return None
-    characters = split.unknown_characters(count.examples)
+    characters = unknown_characters(evidence.tokens, original_rows(split.source, count.examples))
     return Verdict(
         "warning",
         f"{unknown.share:.1%} of the tokens, in {count}, are the unknown token. The model cannot "
         "read or write what they stood for."
-        + f" The tokenizer lacks {', '.join(map(repr, characters))}."
-        * bool(characters),
-        f"tokenizer.add_tokens({characters or '[...]'}) and "
-        "model.resize_token_embeddings(len(tokenizer)), or choose a model for this language",
+        + (f" The tokenizer lacks {', '.join(map(repr, characters))}." if characters else ""),
+        Remedy(
+            f"tokenizer.add_tokens({characters or '[...]'}) and "
+            "model.resize_token_embeddings(len(tokenizer)), or choose a model for this language"
+        ),
         count,
-        split.sightings(Fact.UNKNOWN_TOKEN),
+        split.occurrences(Fact.UNKNOWN_TOKEN),
     )
 
 
 @check(
     Reads.ROWS,
+    topic=Topic.DATA,
     level="info",
     harm="""Nothing is wrong, but rows are several times as long as they need be, which costs time
         and context.""",
@@ -115,12 +124,13 @@ def fragmented(evidence: Evidence, split: Split) -> Verdict | None:
         "info",
         f"{len(split.texts)} sampled rows take {tokens / len(words):.1f} tokens a word, where "
         "English takes under 2. That costs time and context.",
-        "consider a model whose tokenizer knows this language",
+        Remedy("consider a model whose tokenizer knows this language"),
     )
 
 
 @check(
     Reads.ROWS,
+    topic=Topic.DATA,
     level="warning from half of the sampled rows",
     harm="""The model learns to write JSON with braces and role names, and does not learn the turns
         that the chat template will give it at inference.""",
@@ -146,7 +156,9 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
         "warning",
         f"{count} are a conversation written out as JSON, with no chat template. The model will "
         "learn braces and role names instead of turns.",
-        "parse each into a 'messages' list of roles and contents, and apply the chat template",
+        Remedy(
+            "parse each into a 'messages' list of roles and contents, and apply the chat template"
+        ),
         count,
         explains=("fragmented", "unk-heavy"),
     )

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Verdict, by_share, check
-from safepad.evidence.facts import Fact
-from safepad.evidence.run import Unavailable
-from safepad.models import GENERATING
+from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
+from safepad.checks.remedies import use_safepad_collator
+from safepad.core.errors import Unavailable
+from safepad.core.objective import GENERATING
+from safepad.core.remedy import Cure, Remedy
+from safepad.model.structure import is_transformers_model
+from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -18,6 +21,7 @@ _STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configu
 
 @check(
     Reads.LABELS,
+    topic=Topic.LABELS,
     level="error",
     harm="""Padding is trivial to predict, so the loss looks far better than it is, the real tokens
         get a small share of the gradient, and the model learns to write padding.""",
@@ -38,27 +42,28 @@ def pad_in_loss(evidence: Evidence, split: Split) -> Verdict | None:
     count = max(split.count(Fact.PAD_LABELLED), sure, key=lambda one: one.share)
     fact = Fact.PAD_LABELLED_SURELY if sure else Fact.PAD_LABELLED_LIKELY
     explains: tuple[str, ...] = ("attention-mismatch", "special-doubled", "unk-heavy")
-    fix = split.collator_fix
+    fix = use_safepad_collator(split)
     if not sure and not evidence.tokens.pad_has_other_uses:
         cause = "They end on one pad token where EOS belongs, and generation does not stop at pad."
         fix, explains = "close each target with tokenizer.eos_token_id", (*explains, *_STOP_CODES)
     elif split.is_stored(Fact.PAD_LABELLED):
         cause = "The rows arrive padded, and their labels cover that padding."
     else:
-        cause = f"{split.collator_name} does not give its padding the label -100."
+        cause = f"{split.source.collator_name} does not give its padding the label -100."
     return Verdict(
         "error" if sure else by_share(likely, "error"),
         f"Padding is in the labels of {count}. The loss will look better than it is, and the "
         f"model will learn to write padding. {cause}",
-        fix,
+        Remedy(fix, cure=Cure.MASK_PADDING),
         count,
-        split.sightings(fact),
+        split.occurrences(fact),
         explains,
     )
 
 
 @check(
     Reads.LABELS,
+    topic=Topic.LABELS,
     level="error from half of the rows, warning from 5%, else info",
     harm="""Such a row teaches nothing, and a batch of them logs a loss of 0.0 or NaN. The usual
         causes are a response marker that never matches, and a prompt that fills max_length.""",
@@ -69,20 +74,21 @@ def pad_in_loss(evidence: Evidence, split: Split) -> Verdict | None:
 )
 def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
     """Every label of a row is -100, or the batches have no labels at all."""
-    if split.lens.task in GENERATING and evidence.lacks_labels(split):
+    if split.context.task in GENERATING and _lacks_labels(evidence, split):
         return Verdict(
             "error",
-            f"The batches of {split.collator_name} have no labels, only {split.batch_names}. "
-            "The model returns no loss without them, so the first step would crash.",
-            split.collator_fix,
+            f"The batches of {split.source.collator_name} have no labels, only "
+            f"{split.batch_names}. The model returns no loss without them, so the first step "
+            "would crash.",
+            Remedy(use_safepad_collator(split)),
         )
     count = split.count(Fact.UNLABELLED)
     if not count:
         return None
-    sightings = split.sightings(Fact.UNLABELLED)
-    if all(len(sighting.real_ids) <= 1 for sighting in sightings):
+    occurrences = split.occurrences(Fact.UNLABELLED)
+    if all(len(occurrence.real_ids) <= 1 for occurrence in occurrences):
         cause, fix = "They are empty.", "drop the empty rows"
-    elif all(len(sighting.real_ids) == split.longest for sighting in sightings):
+    elif all(len(occurrence.real_ids) == split.longest for occurrence in occurrences):
         cause = f"Their prompts fill all {split.longest:,} tokens, so the answer was cut off."
         fix = f"raise max_length above {split.longest}, or drop these rows"
     else:
@@ -96,14 +102,15 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
         severity,
         f"{count} have no label but -100. They teach nothing, and a batch of them logs a loss of "
         f"0.0 or NaN. {cause}",
-        fix,
+        Remedy(fix),
         count,
-        sightings,
+        occurrences,
     )
 
 
 @check(
     Reads.LABELS,
+    topic=Topic.LABELS,
     level="error",
     harm="""The model is trained to write the prompts too, although the data says otherwise.
         DataCollatorForLanguageModeling rebuilds labels from the ids, and Trainer drops a
@@ -118,31 +125,32 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
 )
 def mask_lost(evidence: Evidence, split: Split) -> Verdict | None:
     """The rows leave their prompt out of the loss, and the batches put it back in."""
-    if split.live and split.lens.task == "causal":
+    if split.live and split.context.task == "causal":
         raise Unavailable("a stream's rows are seen only once they are collated")
     count = split.count(Fact.MASK_LOST)
-    if not count or split.lens.task != "causal":
+    if not count or split.context.task != "causal":
         return None
-    fix = split.collator_fix
+    fix = use_safepad_collator(split)
     if "labels" in split.stored_names:
-        cause = f"{split.collator_name} replaces the rows' labels with their ids."
+        cause = f"{split.source.collator_name} replaces the rows' labels with their ids."
     elif split.source.drops_columns:
         cause = "Trainer drops the mask column before the collator sees it."
         fix = f"TrainingArguments(remove_unused_columns=False), with {fix}"
     else:
-        cause = f"{split.collator_name} does not apply the mask column."
+        cause = f"{split.source.collator_name} does not apply the mask column."
     return Verdict(
         "error",
         f"{count} mask their prompt, but the batches train on it. The model will learn to write "
         f"prompts as well as answers. {cause}",
-        fix,
+        Remedy(fix, cure=Cure.RESTORE_PROMPT_MASK),
         count,
-        split.sightings(Fact.MASK_LOST),
+        split.occurrences(Fact.MASK_LOST),
     )
 
 
 @check(
     Reads.LABELS,
+    topic=Topic.LABELS,
     level="error; warning where the labels merely differ from the ids",
     harm="""A causal model shifts its labels itself. Shifted twice, it learns to predict the token
         after next, and generates text with every other word missing.""",
@@ -157,12 +165,12 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
     """A causal model's labels do not line up with its ids: shifted by hand, or another text."""
     explains = (*_STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
     joined = "put prompt and answer together in input_ids, and copy them to labels"
-    if split.lens.task == "causal" and getattr(split.source.own_collator, "mlm", None) is True:
+    if split.context.task == "causal" and getattr(split.source.own_collator, "mlm", None) is True:
         return Verdict(
             "error",
-            f"{split.collator_name} hides tokens at random, since its mlm is True, but this is a "
-            "causal model. It will learn from a few tokens only, and from a corrupted text.",
-            split.collator_fix,
+            f"{split.source.collator_name} hides tokens at random, since its mlm is True, but "
+            "this is a causal model. It will learn only a few tokens of a corrupted text.",
+            Remedy(use_safepad_collator(split)),
             explains=(*explains, "unk-heavy"),
         )
     for fact, seen, fix in (
@@ -189,9 +197,18 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
             return Verdict(
                 "error" if fact is Fact.LABELS_UNEQUAL else severity,
                 f"The labels of {count} {seen}",
-                fix,
+                Remedy(fix),
                 count,
-                split.sightings(fact),
+                split.occurrences(fact),
                 explains,
             )
     return None
+
+
+def _lacks_labels(evidence: Evidence, split: Split) -> bool:
+    """Whether the model is to compute the loss, and gets nothing to compute it from."""
+    settings = evidence.run.settings
+    if split.source.collator is None or settings.own_loss or settings.objective.compares_answers:
+        return False
+    named = {"labels", "shift_labels"}.intersection(split.batch_names)
+    return is_transformers_model(evidence.model) and not named

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Verdict, check
-from safepad.evidence.facts import Fact, Sighting
-from safepad.evidence.run import Unavailable
-from safepad.models import text_config
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import fix_command, repair_pair
+from safepad.core.errors import Unavailable
+from safepad.core.remedy import Cure, Remedy
+from safepad.core.saved_model import SavedModel
+from safepad.evidence.pad_needs import split_that_needs_pad
+from safepad.model.structure import special_ids, text_config
+from safepad.rows.facts import Fact, Occurrence
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -19,6 +23,7 @@ _OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and 
 
 @check(
     Reads.RUN,
+    topic=Topic.MODEL,
     level="error; warning for a pad id that no batch uses",
     harm="""The run crashes when it reaches that row, perhaps hours in, and on a GPU with only
         "device-side assert triggered" to go by.""",
@@ -29,13 +34,13 @@ _OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and 
 )
 def id_out_of_range(evidence: Evidence) -> Verdict | None:
     """An id in the data, or the pad id, has no row in the model's embedding."""
-    tokens, rows = evidence.tokens, evidence.shape.input_rows
+    tokens, rows = evidence.tokens, evidence.limits.input_rows
     if evidence.run.model is None or rows is None:
         raise Unavailable("no model with a token embedding was given")
     for split in evidence.read_splits:
         if count := split.count(Fact.OUT_OF_RANGE):
-            sightings = split.sightings(Fact.OUT_OF_RANGE)
-            token = _offender(sightings[0], rows)
+            occurrences = split.occurrences(Fact.OUT_OF_RANGE)
+            token = _offender(occurrences[0], rows)
             if token < 0:
                 fix = "keep -100 out of input_ids, and use no other negative label"
             else:
@@ -44,9 +49,9 @@ def id_out_of_range(evidence: Evidence) -> Verdict | None:
                 "error",
                 f"{count} hold an id that the model's {rows:,} embedding rows do not have, such as "
                 f"{tokens.name(token)}. The run would crash on reaching one.",
-                fix,
+                Remedy(fix, cure=Cure.SET_SPECIAL_TOKENS if token in tokens.added else None),
                 count,
-                sightings,
+                occurrences,
                 explains=("tokenizer-mismatch", "padding-leaks", "pooling-pad-mismatch"),
                 split=split.source.name,
             )
@@ -56,20 +61,36 @@ def id_out_of_range(evidence: Evidence) -> Verdict | None:
                 "warning" if evidence.labelled_splits or role == "EOS" else "error",
                 f"The {role} token {tokens.name(special)} is past the model's {rows:,} embedding "
                 "rows. The first batch that holds it will crash.",
-                _RESIZE if tokens.tokenizer.vocab_size <= rows else _OWN_TOKENIZER,
+                Remedy(_RESIZE, fix_command(evidence.run.saved), Cure.SET_SPECIAL_TOKENS)
+                if tokens.tokenizer.vocab_size <= rows
+                else Remedy(_OWN_TOKENIZER),
                 explains=("tokenizer-mismatch", "stop-not-configured"),
             )
     return None
 
 
-def _offender(sighting: Sighting, rows: int) -> int:
-    labels = sighting.marks.rows.labels
-    is_label = labels is not None and 0 <= sighting.token < rows
-    return int(labels[sighting.position]) if labels is not None and is_label else sighting.token
+@rule("id-out-of-range", Reads.SAVED)
+def pad_is_out_of_range_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    pad, rows, command = max(saved.pad_ids, default=0), saved.embedding_rows, fix_command(saved)
+    if rows is None or pad < rows or command is None or evidence.run.on_command_line:
+        return None
+    return Verdict(
+        "warning",
+        f"Loaded from {saved.name}, the pad id is {pad}, past the model's {rows:,} embedding "
+        "rows. The first padded batch will crash.",
+        Remedy(command, command),
+    )
+
+
+def _offender(occurrence: Occurrence, rows: int) -> int:
+    labels = occurrence.marks.rows.labels
+    is_label = labels is not None and 0 <= occurrence.token < rows
+    return int(labels[occurrence.position]) if labels is not None and is_label else occurrence.token
 
 
 @check(
     Reads.ROWS,
+    topic=Topic.MODEL,
     level="error",
     harm="""A learned position table has no entry past its end, so the run crashes on reaching the
         row. RoBERTa and Longformer reserve two entries. Rotary models have no such limit.""",
@@ -84,21 +105,24 @@ def too_long(evidence: Evidence, split: Split) -> Verdict | None:
         raise Unavailable("no model was given")
     for fact, verb in ((Fact.TOO_LONG, "are longer than"), (Fact.TOO_WIDE, "are padded past")):
         if count := split.count(fact):
-            sightings, shape = split.sightings(fact), evidence.shape
-            limit = shape.positions if sightings[0].marks is split.marks else shape.source_positions
+            occurrences, limits = split.occurrences(fact), evidence.limits
+            limit = (
+                limits.positions if occurrences[0].marks is split.marks else limits.source_positions
+            )
             return Verdict(
                 "error",
                 f"{count} {verb} the {limit:,} positions that the model has. The run would crash "
                 "on reaching one.",
-                f"max_length={limit}, or drop the longer rows",
+                Remedy(f"max_length={limit}, or drop the longer rows"),
                 count,
-                sightings,
+                occurrences,
             )
     return None
 
 
 @check(
     Reads.RUN,
+    topic=Topic.MODEL,
     level="warning",
     harm="""Every id means another word to the model than to the tokenizer, so what it learned in
         pretraining is lost. Trainer hides the sign of it by overwriting the config's ids.""",
@@ -109,12 +133,16 @@ def too_long(evidence: Evidence, split: Split) -> Verdict | None:
 )
 def tokenizer_mismatch(evidence: Evidence) -> Verdict | None:
     """The model's config and embedding were made for another tokenizer."""
-    tokens, rows = evidence.tokens, evidence.shape.input_rows
+    tokens, rows = evidence.tokens, evidence.limits.input_rows
     if rows is None:
         raise Unavailable("no model with a token embedding was given")
     # A config made from scratch keeps its class's default ids, which prove nothing.
     pretrained = bool(evidence.model.name_or_path)
-    ids = [token for token in evidence.config_ids if 0 <= token < rows]
+    ids = [
+        token
+        for token in (evidence.run.settings.original_ids or special_ids(evidence.model))
+        if 0 <= token < rows
+    ]
     ordinary = [token for token in ids if token < tokens.size and token not in tokens.special]
     if beyond := [token for token in ids if token >= tokens.size]:
         seen = (
@@ -134,13 +162,14 @@ def tokenizer_mismatch(evidence: Evidence) -> Verdict | None:
     return Verdict(
         "warning",
         f"{seen} This looks like another model's tokenizer, whose ids mean other words.",
-        _OWN_TOKENIZER,
+        Remedy(_OWN_TOKENIZER),
         explains=("stop-not-configured", "token-untrained"),
     )
 
 
 @check(
     Reads.RUN,
+    topic=Topic.MODEL,
     level="error",
     harm="""A decoder's classification or reward head reads the last token that is not
         config.pad_token_id, whatever the attention mask says. With the wrong id it scores
@@ -151,7 +180,7 @@ def tokenizer_mismatch(evidence: Evidence) -> Verdict | None:
 def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
     """A decoder classifier's config.pad_token_id is unset, or is not the id that pads."""
     tokens, settings = evidence.tokens, evidence.run.settings
-    if not evidence.shape.pools_by_pad:
+    if not evidence.limits.pools_by_pad:
         return None
     pooled = getattr(text_config(evidence.model), "pad_token_id", None)
     if settings.will_align_ids and tokens.pad is not None:
@@ -159,25 +188,30 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
     fix = "model.config.pad_token_id = tokenizer.pad_token_id"
     if pooled is None:
         sizes = [split.source.batch_size for split in evidence.splits] or [2]
-        if max(sizes) == 1 and not settings.compares_answers:
+        if max(sizes) == 1 and not settings.objective.compares_answers:
             return None
-        if evidence.split_that_needs_pad is not None:
+        if split_that_needs_pad(evidence) is not None:
             return None  # That is the cause, and its remedy sets the config too.
         return Verdict(
-            "error" if sizes[0] > 1 or settings.compares_answers else "warning",
+            "error" if sizes[0] > 1 or settings.objective.compares_answers else "warning",
             "The model finds each row's last token by config.pad_token_id, which is unset. The "
             "first batch of more than one row would crash.",
-            "safepad.repair(tokenizer, model)" if tokens.pad is None else fix,
+            repair_pair(evidence.run)
+            if tokens.pad is None
+            else Remedy(fix, cure=Cure.SET_POOLING_PAD),
         )
     harm = f"pools by config.pad_token_id, which is {tokens.name(pooled)}. It will score padding."
     for split in evidence.read_splits:
-        wrong = [one for one in split.sightings(Fact.PADDED_RIGHT) if one.token != pooled]
+        wrong = [one for one in split.occurrences(Fact.PADDED_RIGHT) if one.token != pooled]
         if wrong:
-            count, filler = split.count(Fact.PADDED_RIGHT), wrong[0].token
+            count, pad_id = split.count(Fact.PADDED_RIGHT), wrong[0].token
             return Verdict(
                 "error",
-                f"{count} are padded with {tokens.name(filler)}, but the model {harm}",
-                fix if filler == tokens.pad else f"model.config.pad_token_id = {filler}",
+                f"{count} are padded with {tokens.name(pad_id)}, but the model {harm}",
+                Remedy(
+                    fix if pad_id == tokens.pad else f"model.config.pad_token_id = {pad_id}",
+                    cure=Cure.SET_POOLING_PAD,
+                ),
                 count,
                 wrong,
                 split=split.source.name,
@@ -185,5 +219,5 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
     right = tokens.tokenizer.padding_side == "right"
     if not evidence.splits and right and tokens.pad is not None and tokens.pad != pooled:
         message = f"The tokenizer pads with {tokens.name(tokens.pad)}, but the model {harm}"
-        return Verdict("error", message, fix)
+        return Verdict("error", message, Remedy(fix, cure=Cure.SET_POOLING_PAD))
     return None

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Verdict, check
-from safepad.encoding import in_vocabulary
-from safepad.tokens import Tokens
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import repair_pair
+from safepad.core.remedy import Remedy
+from safepad.core.run import Run
+from safepad.evidence.pad_needs import split_that_needs_pad
+from safepad.model.encoding import in_vocabulary
+from safepad.model.tokens import Tokens
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
 
-REPAIR = "safepad.repair(tokenizer, model)"
-
 
 @check(
     Reads.RUN,
+    topic=Topic.TOKENIZER,
     level="error if the run's collator needs a pad token, else info",
     harm="""The first batch crashes with "Asking to pad but the tokenizer does not have a padding
         token". The usual cure, pad = EOS, leads on to stop-masked.""",
@@ -32,21 +35,22 @@ def pad_missing(evidence: Evidence) -> Verdict | None:
     tokens = evidence.tokens
     if tokens.tokenizer.pad_token is not None:
         return None
-    split = evidence.split_that_needs_pad
+    split = split_that_needs_pad(evidence)
     if split is None:
         message = "The tokenizer has no pad token. Nothing here needs one, but batched use will."
-        return Verdict("info", message, REPAIR)
+        return Verdict("info", message, repair_pair(evidence.run))
     message = (
-        f"The tokenizer has no pad token, and {split.collator_name} cannot pad without one. "
+        f"The tokenizer has no pad token, and {split.source.collator_name} cannot pad without one. "
         "The first batch would crash."
     )
     if tokens.tokenizer.eos_token is None:
         message += " It has no EOS either, so pad_token = eos_token only sets None."
-    return Verdict("error", message, REPAIR, split=split.source.name)
+    return Verdict("error", message, repair_pair(evidence.run), split=split.source.name)
 
 
 @check(
     Reads.RUN,
+    topic=Topic.TOKENIZER,
     level="warning; error if the run's collator then has no id to pad with",
     harm="""Assigning a pad token does not add it. It resolves to UNK now, and after a save and a
         reload to a new id past the embedding.""",
@@ -57,11 +61,12 @@ def pad_missing(evidence: Evidence) -> Verdict | None:
 )
 def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
     """The pad token is a string that the vocabulary does not have."""
-    return _unknown_pad(evidence.tokens, crashes=evidence.split_that_needs_pad is not None)
+    return _unknown_pad(evidence.tokens, evidence.run, split_that_needs_pad(evidence) is not None)
 
 
 @check(
     Reads.RUN,
+    topic=Topic.TOKENIZER,
     level="warning; info where that token is also EOS, as on GPT-2",
     harm="""Whatever masks by id also drops the unknown characters of the text, and padding
         cannot be told from them. Some choose this on purpose: ignore the code if you did.""",
@@ -72,11 +77,12 @@ def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
 )
 def pad_is_unk(evidence: Evidence) -> Verdict | None:
     """The pad token is the unknown token."""
-    return _unk_as_pad(evidence.tokens)
+    return _unk_as_pad(evidence.tokens, evidence.run)
 
 
 @check(
     Reads.RUN,
+    topic=Topic.TOKENIZER,
     level="warning",
     harm="No token can end a text, so generation always runs to its length limit.",
     bad='tokenizer.eos_token = "<end>"',
@@ -97,22 +103,25 @@ def eos_missing(evidence: Evidence) -> Verdict | None:
     return Verdict(
         "warning",
         f"The tokenizer {seen}. Nothing marks a text's end, so the model cannot learn to stop.",
-        f"{REPAIR}  # then end each text on tokenizer.eos_token",
+        repair_pair(evidence.run, "then end each text on tokenizer.eos_token"),
         explains=("stop-absent", "stop-truncated", "stop-not-configured"),
     )
 
 
 def pad_warnings(tokens: Tokens) -> list[str]:
     """What the collator warns of when it is made."""
-    found = {"pad-not-in-vocab": _unknown_pad(tokens, False), "pad-is-unk": _unk_as_pad(tokens)}
+    found = {
+        "pad-not-in-vocab": _unknown_pad(tokens, None, crashes=False),
+        "pad-is-unk": _unk_as_pad(tokens, None),
+    }
     return [
-        f"{code}: {verdict.message} Fix: {verdict.fix}"
+        f"{code}: {verdict.message} Fix: {verdict.remedy.text}"
         for code, verdict in found.items()
         if verdict is not None and verdict.severity != "info"
     ]
 
 
-def _unknown_pad(tokens: Tokens, crashes: bool) -> Verdict | None:
+def _unknown_pad(tokens: Tokens, run: Run | None, crashes: bool) -> Verdict | None:
     named = tokens.tokenizer.pad_token
     if named is None or in_vocabulary(tokens.tokenizer, named):
         return None
@@ -121,11 +130,11 @@ def _unknown_pad(tokens: Tokens, crashes: bool) -> Verdict | None:
         "error" if crashes else "warning",
         f"The pad token {named!r} is not in the vocabulary, and {now}. After a save and a reload "
         "it becomes a new id, which the model may have no embedding for.",
-        REPAIR,
+        repair_pair(run),
     )
 
 
-def _unk_as_pad(tokens: Tokens) -> Verdict | None:
+def _unk_as_pad(tokens: Tokens, run: Run | None) -> Verdict | None:
     real = in_vocabulary(tokens.tokenizer, tokens.tokenizer.pad_token)
     if tokens.pad is None or tokens.pad != tokens.unk or not real:
         return None
@@ -133,10 +142,10 @@ def _unk_as_pad(tokens: Tokens) -> Verdict | None:
     if tokens.pad == tokens.eos or tokens.pad == tokens.bos:
         role = "EOS" if tokens.pad == tokens.eos else "BOS"
         message = f"{seen} and {role}. That is safe while padding is masked by position."
-        return Verdict("info", message, f"{REPAIR}  # for a pad token of its own")
+        return Verdict("info", message, Remedy("nothing is needed"))
     return Verdict(
         "warning",
         f"{seen}. Whatever masks by id will also drop the text's unknown characters from "
         "attention and from the loss.",
-        f"{REPAIR}  # or, if you chose it, ignore the code 'pad-is-unk'",
+        repair_pair(run, "or, if you chose it, ignore the code 'pad-is-unk'" if run else ""),
     )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 
-from safepad.checks.registry import Reads, Verdict, check
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.core.objective import Objective
+from safepad.core.remedy import Remedy
 from safepad.evidence.history import History, Log
 
 _LOW = 0.05
@@ -18,6 +21,7 @@ _ROLLOUT_STEPS = 8
 
 @check(
     Reads.HISTORY,
+    topic=Topic.TRAINING,
     level="warning",
     harm="The loss looks healthy, and the finished model will talk until it is cut off.",
     bad="""
@@ -34,12 +38,12 @@ def not_stopping(history: History) -> Verdict | None:
     there, with a frozen output row or far below the share of tokens that are stops. Under GRPO and
     RLOO: most completions keep hitting the length cap.
     """
-    if not history.logs or history.compares_answers:
+    if not history.logs or history.objective.compares_answers:
         return None
     step = history.logs[-1].step
     if step <= history.warmup_steps or step < _EARLIEST * history.max_steps:
         return None
-    return _capped(history) if history.rolls_out else _unlikely(history)
+    return _capped(history) if history.objective is Objective.ONLINE_RL else _unlikely(history)
 
 
 def _unlikely(history: History) -> Verdict | None:
@@ -77,7 +81,7 @@ def _unlikely(history: History) -> Verdict | None:
         f"By step {recent[-1].step} the loss has fallen from {first_loss:.2f} to {loss:.2f}, but "
         f"where a row should stop, a stop token has probability {now:.2g}. The model is not "
         f"learning to stop. {cause}",
-        fix,
+        Remedy(fix),
     )
 
 
@@ -95,7 +99,9 @@ def _capped(history: History) -> Verdict | None:
         "warning",
         f"By step {logs[-1].step}, {1 - now:.0%} of the completions still hit the length cap. "
         "They are rewarded unfinished, so nothing teaches the model to stop.",
-        "raise max_completion_length, check the stop ids, or fine-tune on ended answers first",
+        Remedy(
+            "raise max_completion_length, check the stop ids, or fine-tune on ended answers first"
+        ),
     )
 
 
@@ -105,6 +111,7 @@ def _apart(before: list[Log], recent: list[Log]) -> float:
 
 @check(
     Reads.HISTORY,
+    topic=Topic.TRAINING,
     level="warning",
     harm="""The run costs the same and changes nothing, or ruins the weights. Trainer logs a NaN
         loss as 0.0, and healthy GRPO logs 0.0 too, so the loss does not show it.""",
@@ -113,7 +120,7 @@ def _apart(before: list[Log], recent: list[Log]) -> float:
 )
 def not_learning(history: History) -> Verdict | None:
     """The loss is NaN or infinite, or the gradient or the learning rate stays 0 after warm-up."""
-    logs = history.logs
+    logs: Sequence[Log] = history.logs
     if not logs:
         return None
     last = logs[-1]
@@ -122,39 +129,47 @@ def not_learning(history: History) -> Verdict | None:
             "warning",
             f"The loss is NaN or infinite at step {last.step}, although Trainer may log it as 0.0. "
             "The model is learning nothing, and its weights may be ruined.",
-            "lower the learning rate, use bf16 or float32 weights, and drop rows with no labels",
+            Remedy(
+                "lower the learning rate, use bf16 or float32 weights, and drop rows with no labels"
+            ),
         )
     logs = [log for log in logs if log.step > history.scaling_steps]
     # One group of completions with equal rewards has no gradient, which is common early on.
-    patience = max(_ROLLOUT_STEPS, _EARLIEST * history.max_steps) if history.rolls_out else 0
+    patience = (
+        max(_ROLLOUT_STEPS, _EARLIEST * history.max_steps)
+        if history.objective is Objective.ONLINE_RL
+        else 0
+    )
     flat = _zeros(logs, "grad_norm")
     if flat and flat[-1].step - flat[0].step + 1 >= max(_STALLED_STEPS, patience):
         cause = "no row has labels, or nothing that the loss depends on is trainable"
         fix = "check the labels with safepad.show(trainer), and which weights require a gradient"
-        if history.rolls_out:
+        if history.objective is Objective.ONLINE_RL:
             cause = "every completion of a prompt gets the same reward, or all are cut and masked"
             fix = "make rewards differ between completions, or raise max_completion_length"
-        if history.rolls_out or len(flat) == len(logs) or not last.loss:
+        if history.objective is Objective.ONLINE_RL or len(flat) == len(logs) or not last.loss:
             message = f"The gradient has been 0 from step {flat[0].step} to step {last.step}"
-            return Verdict("warning", f"{message}, so nothing is learned: {cause}.", fix)
+            return Verdict("warning", f"{message}, so nothing is learned: {cause}.", Remedy(fix))
     idle = [log for log in _zeros(logs, "learning_rate") if log.step > history.warmup_steps + 1]
     if idle and idle[-1].step - idle[0].step + 1 >= _STALLED_STEPS:
         return Verdict(
             "warning",
             f"The learning rate has been 0 from step {idle[0].step} to step {last.step}, past "
             "any warm-up, so nothing is learned.",
-            "set learning_rate above 0, and give the scheduler the run's real number of steps",
+            Remedy(
+                "set learning_rate above 0, and give the scheduler the run's real number of steps"
+            ),
         )
     return None
 
 
-def _zeros(logs: list[Log], name: str) -> list[Log]:
+def _zeros(logs: Sequence[Log], name: str) -> Sequence[Log]:
     """The latest logs in which `name` is 0."""
     count = next((n for n, log in enumerate(reversed(logs)) if getattr(log, name) != 0), len(logs))
     return logs[len(logs) - count :]
 
 
-def _streak(logs: list[Log], name: str, level: float) -> int:
+def _streak(logs: Sequence[Log], name: str, level: float) -> int:
     """For how many steps `name` has been at `level` or above."""
     below = (log.step for log in reversed(logs) if getattr(log, name) < level)
     return logs[-1].step - next(below, 0)

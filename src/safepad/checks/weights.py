@@ -1,10 +1,12 @@
-"""Faults that only an experiment on the model shows."""
+"""Faults that show in the model's weights."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Verdict, check
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.core.remedy import Cure, Remedy
+from safepad.evidence.output_rows import frozen_distinctness, output_layer_name, output_table
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -15,38 +17,7 @@ _INDISTINCT = 0.1
 
 @check(
     Reads.RUN,
-    level="warning",
-    harm="""What the model computes for a row depends on what shares its batch, so training does
-        not match inference. Left padding moves the positions of a model with a learned position
-        table, and some models let packed documents attend to each other.""",
-    bad='collator = SafePadCollator(tokenizer, padding_side="left")',
-    good='collator = SafePadCollator(tokenizer, padding_side="right")',
-)
-def padding_leaks(evidence: Evidence) -> Verdict | None:
-    """A row's hidden states differ between alone and padded or packed as the run does it."""
-    leak = evidence.leak()
-    if leak is None or leak.change <= leak.tolerance:
-        return None
-    how, fix = {
-        "left": ("it is padded on the left", 'tokenizer.padding_side = "right"'),
-        "right": ("it is padded on the right", "batch rows of equal length, or one at a time"),
-        "packed": (
-            "another document is packed before it",
-            "pad instead of packing, or set model.config.use_cache = False where that is True",
-        ),
-    }[leak.layout]
-    return Verdict(
-        "warning",
-        f"A row's last hidden states change by {leak.change:.1%} when {how}, as in these batches; "
-        f"rounding explains up to {leak.tolerance:.1%}. The model is trained on something other "
-        "than what it will compute for that row alone.",
-        fix,
-        split=leak.split,
-    )
-
-
-@check(
-    Reads.RUN,
+    topic=Topic.WEIGHTS,
     level="warning; info where it is not known which weights will train",
     harm="""A base model's end-of-turn token often has an output row that was never trained, and
         that cannot be told from its neighbours. LoRA leaves it frozen, so its probability stays
@@ -67,12 +38,12 @@ def token_untrained(evidence: Evidence) -> Verdict | None:
     """A supervised special token has an output row that was never trained, and is frozen."""
     if not evidence.generates:
         return None
-    tokens, ratios = evidence.tokens, evidence.frozen_distinctness()
+    tokens, ratios = evidence.tokens, frozen_distinctness(evidence)
     untrained = [token for token, ratio in ratios.items() if ratio < _INDISTINCT]
     if not untrained:
         return None
     untrained.sort(key=lambda token: token not in tokens.stops)
-    first, known = untrained[0], not evidence.output_rows.is_assumed_frozen
+    first, known = untrained[0], not output_table(evidence).is_assumed_frozen
     others = f" The same holds for {', '.join(map(tokens.name, untrained[1:4]))}."
     return Verdict(
         "warning" if known else "info",
@@ -80,8 +51,10 @@ def token_untrained(evidence: Evidence) -> Verdict | None:
         "the usual distance from its nearest neighbour. "
         f"{'It is frozen, so' if known else 'If it stays frozen, as under LoRA,'} the model cannot "
         f"learn to {'stop' if first in tokens.stops else 'write it'} reliably."
-        + others
-        * (len(untrained) > 1),
-        f'LoraConfig(modules_to_save=["{evidence.output_layer_name}"]), or start from the '
-        "instruct model",
+        + (others if len(untrained) > 1 else ""),
+        Remedy(
+            f'LoraConfig(modules_to_save=["{output_layer_name(evidence)}"]), or start from the '
+            "instruct model",
+            cure=Cure.MAKE_STOP_WORK if known and first in tokens.stops else None,
+        ),
     )

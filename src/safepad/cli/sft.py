@@ -10,14 +10,15 @@ import pyarrow as pa
 from datasets import Dataset
 from packaging.version import Version
 
-from safepad.cli.data import Data, Row
-from safepad.cli.errors import BadInput, blamed_on
 from safepad.collate.arrays import ones_then_zeros, pad_integers
-from safepad.encoding import encode_all
+from safepad.core.errors import BadInput, blamed_on
+from safepad.core.objective import Task
+from safepad.core.progress import progress
+from safepad.core.schema import IGNORE
 from safepad.evidence.text import render, with_eos
-from safepad.models import Task
-from safepad.render.progress import progress
-from safepad.tokens import IGNORE, Tokens
+from safepad.model.encoding import encode_all
+from safepad.model.tokens import Tokens
+from safepad.sources.files import Data, Row
 
 _ROWS_A_BATCH = 128
 _IDS = pa.list_(pa.int64())

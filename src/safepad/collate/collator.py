@@ -12,10 +12,12 @@ from safepad.checks.tokenizer import pad_warnings
 from safepad.collate import arrays, stops, trim
 from safepad.collate import columns as cols
 from safepad.collate.task import guess_task, require_labels_are_ids, stated_task
-from safepad.encoding import text_tokenizer
-from safepad.models import Task, configured_stops
-from safepad.report import SafePadWarning
-from safepad.tokens import IGNORE, Tokens, as_ids
+from safepad.core.objective import Task
+from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.model.encoding import text_tokenizer
+from safepad.model.structure import configured_stops
+from safepad.model.tokens import Tokens, as_ids
+from safepad.report.exceptions import SafePadWarning
 
 _MLM_OPTIONS = (
     "mlm_probability",
@@ -133,6 +135,11 @@ class SafePadCollator:
             self._add_decoder_inputs(batch, kind)
         return BatchEncoding(batch)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Read the tokenizer again, since an earlier release may have written this pickle."""
+        vars(self).update(state)
+        self._read_tokenizer()
+
     def _collate(self, columns: cols.Columns) -> dict[str, Any]:
         tokens = self._tokens
         lengths = cols.lengths_of(columns, "input_ids")
@@ -214,7 +221,7 @@ class SafePadCollator:
             if tokens.pad_is_stop and trim.restore_stop_labels(batch, ignored, padding, tokens):
                 self._warn_once(_OVERRIDDEN)
         if len(batch) > 3:
-            for name in (*cols.LOSS_MASKS, "special_tokens_mask", "offset_mapping"):
+            for name in (*LOSS_MASKS, "special_tokens_mask", "offset_mapping"):
                 batch.pop(name, None)
         if left:  # Padding would be what predicts a padded row's first token.
             width = ids.shape[1]
@@ -313,7 +320,7 @@ class SafePadCollator:
             "decoder_input_ids": filler,
             "token_type_ids": tokenizer.pad_token_type_id,
             "special_tokens_mask": 1,
-            **dict.fromkeys(("attention_mask", "decoder_attention_mask", *cols.LOSS_MASKS), 0),
+            **dict.fromkeys(("attention_mask", "decoder_attention_mask", *LOSS_MASKS), 0),
         }
 
     def _require_pad(self) -> None:

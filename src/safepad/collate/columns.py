@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from safepad.core.schema import LOSS_MASKS
+
 Columns = dict[str, list[Any]]
 
-LOSS_MASKS = ("completion_mask", "assistant_masks")
 TARGET_COLUMNS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 _PER_TOKEN = frozenset(
     ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids", *LOSS_MASKS)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from safepad.collate.arrays import Matrix
-from safepad.collate.columns import LOSS_MASKS, Columns
-from safepad.tokens import IGNORE, Tokens
+from safepad.collate.columns import Columns
+from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.model.tokens import Tokens
 
 
 def append_stop(

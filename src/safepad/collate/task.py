@@ -6,7 +6,8 @@ import numpy as np
 
 from safepad.collate.arrays import Matrix
 from safepad.collate.columns import Columns, require_lengths
-from safepad.models import Task, task_of
+from safepad.core.objective import Task
+from safepad.model.structure import task_of
 
 _TASKS = ("causal", "seq2seq", "classification", "token-classification")
 _NAME_THE_TASK = (

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from safepad.collate.columns import TARGET_COLUMNS, Columns
-from safepad.tokens import IGNORE, MAX_BLANKS, Tokens
+from safepad.core.schema import IGNORE
+from safepad.model.tokens import MAX_BLANKS, Tokens
 
 
 def strip_padding(

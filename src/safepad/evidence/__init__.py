@@ -1,1 +1,1 @@
-"""Facts about a run: its rows, its batches and its model. Nothing here judges them."""
+"""What was measured of a run. Nothing here judges it, and no result changes once it is made."""

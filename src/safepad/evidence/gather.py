@@ -1,86 +1,102 @@
 """Collecting the evidence about a run."""
 
 from dataclasses import replace
-from typing import Any
 
-from safepad.defects import Guard
-from safepad.encoding import text_tokenizer
+from safepad.core.guard import Guard
+from safepad.core.objective import Objective, Task
+from safepad.core.ranks import Ranks
+from safepad.core.run import Run
 from safepad.evidence.evidence import Evidence
-from safepad.evidence.facts import Fact, Tally
-from safepad.evidence.isolation import is_stream
-from safepad.evidence.marking import Lens
-from safepad.evidence.run import Run
+from safepad.evidence.marked_sample import with_sample
 from safepad.evidence.sample import Uncopyable, choose_rows, stored_names, take_sample
-from safepad.evidence.scan import is_arrow, scan
+from safepad.evidence.scan import scan
 from safepad.evidence.split import Split
 from safepad.evidence.text import PromptEncoder
-from safepad.models import (
-    Task,
+from safepad.model.encoding import id_of, text_tokenizer
+from safepad.model.limits import limits_of
+from safepad.model.structure import (
     computes_own_loss,
     configured_stops,
     is_transformers_model,
-    shape_of,
     task_of,
     text_config,
     unwrap,
 )
-from safepad.ranks import Ranks
-from safepad.tokens import Tokens, as_ids
+from safepad.model.tokens import Tokens, as_ids
+from safepad.rows.facts import Fact
+from safepad.rows.marking import RowContext
+from safepad.rows.tally import Tally
+from safepad.sources.isolation import is_arrow, is_stream
+
+_FAILED = "safepad failed to read the data"
 
 
-def prepare(run: Run) -> Evidence:
-    """The evidence with its splits still unread."""
-    run.settings.own_loss |= computes_own_loss(run.model)
-    tokens = Tokens(run.tokenizer, run.settings.rollout_stops or _stops_of(run))
-    if run.settings.will_align_ids and run.settings.rollout_stops is None:
-        tokens.configured |= frozenset(as_ids(tokens.eos))
-    shape = shape_of(run.model)
-    lens = Lens(tokens, shape, _stated_task(run))
-    splits = [Split(source, lens, run) for source in run.sources]
-    if run.settings.rollout_stops is not None:
-        for split in splits:
-            encoder = PromptEncoder(tokens, run.settings.max_length)
-            split.source = replace(split.source, collator=encoder)
-            split.lens = replace(lens, task=None)
-    return Evidence(run, tokens, shape, splits, lens.task)
+def gather(run: Run, ranks: Ranks, guard: Guard) -> Evidence | None:
+    """Read a run's rows. Every rank must call this, or the run hangs."""
+    evidence = None
+    with guard("all checks"):
+        evidence = None if run.tokenizer is None else unread_evidence(run)
+    splits = _read_splits(evidence.splits if evidence else (), ranks, guard)
+    return evidence and replace(evidence, splits=splits)
 
 
-def read_splits(evidence: Evidence | None, ranks: Ranks, guard: Guard) -> None:
-    """Every rank must call this, even one with no evidence: it makes two collective calls."""
-    splits = evidence.splits if evidence else []
-    keys: dict[str, Any] = {}
-    for split in splits:
+def unread_evidence(run: Run) -> Evidence:
+    """What is known of a run before any of its rows is read."""
+    own_loss = run.settings.own_loss or computes_own_loss(run.model)
+    run = replace(run, settings=replace(run.settings, own_loss=own_loss))
+    tokens, limits = Tokens(run.tokenizer, _configured_stops(run)), limits_of(run.model)
+    task, sources = _stated_task(run), run.sources
+    context = RowContext(tokens, limits, task)
+    if run.settings.objective is Objective.ONLINE_RL:
+        encoder = PromptEncoder(tokens, run.settings.max_length)
+        sources = tuple(replace(source, collator=encoder) for source in sources)
+        context = replace(context, task=None)
+    splits = tuple(Split(source, context, run, unread=_FAILED) for source in sources)
+    return Evidence(run, tokens, limits, splits, task)
+
+
+def _read_splits(unread: tuple[Split, ...], ranks: Ranks, guard: Guard) -> tuple[Split, ...]:
+    """This makes two collective calls, also on a rank that has no split to read."""
+    splits = {split.source.name: split for split in unread}
+    fingerprints = {}
+    for name, split in splits.items():
         with guard("reading the data"):
-            split.unread = "safepad failed to read the data"
-            if _open(split):
-                keys[split.source.name] = (split.size, split.source.dataset._fingerprint)
+            splits[name] = split = _opened(split)
+            if _can_be_scanned(split):
+                fingerprints[name] = (split.size, split.source.dataset._fingerprint)
     # Ranks that were given different rows must each read all of their own.
-    shared = all(theirs == keys for theirs in ranks.gather(keys))
+    shared = all(theirs == fingerprints for theirs in ranks.gather(fingerprints))
     part = (ranks.rank, ranks.size) if shared and ranks.size > 1 else (0, 1)
     scans = {}
-    for split in splits:
-        if split.source.name in keys:
-            with guard("reading every row"):
-                source, settings = split.source, split.run.settings
-                dataset = source.dataset if source.original is None else source.original
-                names = stored_names(source, settings)
-                scans[source.name] = scan(dataset, names, split.lens, settings, *part)
+    for name in fingerprints:
+        with guard("reading every row"):
+            source, settings = splits[name].source, splits[name].run.settings
+            dataset = source.dataset if source.original is None else source.original
+            names = stored_names(source, settings)
+            scans[name] = scan(dataset, names, splits[name].context, settings, *part)
     everyones = ranks.gather(scans)
-    for split in splits:
+    for name, split in splits.items():
         with guard("collating a sample"):
-            parts = [one.get(split.source.name) for one in (everyones if shared else [scans])]
-            _finish(split, parts)
+            parts = [one.get(name) for one in (everyones if shared else [scans])]
+            splits[name] = _sampled(split, parts)
+    return tuple(splits.values())
 
 
-def _stops_of(run: Run) -> list[int]:
+def _configured_stops(run: Run) -> list[int]:
+    """The ids at which generation will stop once training has begun."""
+    if run.settings.rollout_stops:
+        return list(run.settings.rollout_stops)
     stops, model = configured_stops(run.model), unwrap(run.model)
-    if is_transformers_model(model) and text_tokenizer(run.tokenizer).eos_token is None:
+    tokenizer = text_tokenizer(run.tokenizer)
+    if is_transformers_model(model) and tokenizer.eos_token is None:
         stops += as_ids(getattr(text_config(model), "sep_token_id", None))  # As BLIP does.
+    if run.settings.will_align_ids:
+        stops += as_ids(id_of(tokenizer, tokenizer.eos_token))
     return stops
 
 
 def _stated_task(run: Run) -> Task | None:
-    task = run.task or task_of(run.model)
+    task = task_of(run.model)
     if task is None and run.sources:
         collator = run.sources[0].own_collator
         if getattr(collator, "mlm", None) is True:
@@ -90,43 +106,44 @@ def _stated_task(run: Run) -> Task | None:
     return task
 
 
-def _open(split: Split) -> bool:
-    """Find out how the split can be read. True if it can be scanned."""
-    source, run = split.source, split.run
+def _opened(split: Split) -> Split:
+    """Find out how the split can be read, and what its labels mean."""
+    source = split.source
     if source.fetches_batches or is_stream(source.dataset):
-        split.live, split.unread = True, "a stream is never read ahead of the run"
-        return False
+        return replace(split, live=True, unread="a stream is never read ahead of the run")
     if not len(source.dataset):
-        split.unread = "the dataset is empty"
-        return False
-    try:
-        if split.lens.task is None:  # The scan needs it, and a batch may show it.
-            order = choose_rows(len(source.dataset), [])[: source.batch_size]
-            split.sample = take_sample(source, run.settings, order, 0)
-            split.judge_sample()
-    except Uncopyable:
-        return False
-    split.marks = split.unread = None
-    return is_arrow(source.dataset) and bool(stored_names(source, run.settings))
+        return replace(split, unread="the dataset is empty")
+    if split.context.task is not None:
+        return split
+    # The scan needs the task, and one batch may show it.
+    order = choose_rows(len(source.dataset), [])[: source.batch_size]
+    return replace(split, context=_with_rows(split, order, 0).context)
 
 
-def _finish(split: Split, scans: list[Tally | None]) -> None:
-    if split.live or not split.size:
-        return
-    split.unread, nominated = "safepad failed to read the data", []
+def _can_be_scanned(split: Split) -> bool:
+    source = split.source
+    has_table = bool(split.size) and is_arrow(source.dataset)
+    return has_table and bool(stored_names(source, split.run.settings))
+
+
+def _sampled(split: Split, scans: list[Tally | None]) -> Split:
+    if not split.size:
+        return split
+    nominated = []
     if None not in scans:
         total = Tally()
         for part in filter(None, scans):
             total.absorb(part)
         if total.shortest is not None:
-            split.scan = total
+            split = replace(split, scan=total)
             # The longest and the shortest row share a batch, so that it has padding.
             nominated = [*total.examples[Fact.LONGEST][:1], total.shortest[1]]
             nominated += sorted({row for rows in total.examples.values() for row in rows})
-    order = choose_rows(split.size, nominated)
+    return _with_rows(split, choose_rows(len(split.source.dataset), nominated), len(nominated) + 2)
+
+
+def _with_rows(split: Split, order: list[int], at_least: int) -> Split:
     try:
-        split.sample = take_sample(split.source, split.run.settings, order, len(nominated) + 2)
+        return with_sample(split, take_sample(split.source, split.run.settings, order, at_least))
     except Uncopyable as error:
-        split.live, split.scan, split.unread = True, None, str(error)
-        return
-    split.judge_sample()
+        return replace(split, live=True, scan=None, unread=str(error))

@@ -1,6 +1,8 @@
 """What a run has logged so far."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from safepad.core.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,15 @@ class Log:
     stop_rate: float | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class History:
     max_steps: int
     warmup_steps: int = 0
     scaling_steps: int = 0
-    rolls_out: bool = False
-    compares_answers: bool = False
+    objective: Objective = Objective.LABELS
     #: Some batch had a stop token in its labels.
     stop_is_trained: bool = False
     stop_row_is_frozen: bool = False
     #: Stops over real tokens: what a model that cannot foresee an end would rightly predict.
     stop_share: float = 0.0
-    logs: list[Log] = field(default_factory=list)
+    logs: tuple[Log, ...] = ()

@@ -1,19 +1,21 @@
 """What the run's own collator makes of some of the run's own rows."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
 
-from safepad.collate.columns import LOSS_MASKS
-from safepad.evidence.isolation import collator_copy, dataset_copy, undisturbed
-from safepad.evidence.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
-from safepad.evidence.rows import Ragged, Rows, outer_bounds
-from safepad.evidence.run import Settings, Source
-from safepad.tokens import IGNORE, Tokens
+from safepad.core.late import datasets
+from safepad.core.run import Source
+from safepad.core.schema import LOSS_MASKS
+from safepad.core.settings import Settings
+from safepad.rows.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
+from safepad.rows.ragged import Ragged
+from safepad.sources.isolation import collator_copy, dataset_copy, undisturbed
 
 MAX_ROWS = 512
 MAX_TOKENS = 50_000
@@ -25,7 +27,7 @@ class Uncopyable(Exception):
     """The collator cannot be tried without the run noticing."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Batch:
     index: list[int]
     #: The dataset's own token columns of these rows.
@@ -35,15 +37,23 @@ class Batch:
     collated: Columns
 
 
-@dataclass
+@dataclass(frozen=True)
 class Failure:
     index: list[int]
     stage: str
     error: Exception
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sample:
+    batches: tuple[Batch, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    #: How many rows were asked for, those that failed included.
+    tried: int = 0
+
+
+@dataclass
+class _Draft:
     batches: list[Batch] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     tried: int = 0
@@ -70,7 +80,7 @@ def take_sample(source: Source, settings: Settings, order: list[int], at_least: 
         collator = collator_copy(source.collator)
     except Exception as error:
         raise Uncopyable(f"the collator cannot be copied ({error})") from error
-    sample, tokens = Sample(), 0
+    sample, tokens = _Draft(), 0
     with undisturbed(source.dataset, collator):
         for index, rows in _groups(source, order, sample):
             stored = _stored_columns(source, settings, index, rows)
@@ -84,10 +94,10 @@ def take_sample(source: Source, settings: Settings, order: list[int], at_least: 
             enough = tokens > MAX_TOKENS and sample.tried >= max(at_least, _MIN_ROWS)
             if enough or len(sample.failures) >= _MAX_FAILURES:
                 break
-    return sample
+    return Sample(tuple(sample.batches), tuple(sample.failures), sample.tried)
 
 
-def _groups(source: Source, order: list[int], sample: Sample) -> Iterator[tuple[list[int], Any]]:
+def _groups(source: Source, order: list[int], sample: _Draft) -> Iterator[tuple[list[int], Any]]:
     dataset, size = dataset_copy(source.dataset), source.batch_size
     for begin in range(0, len(order), size):
         group = order[begin : begin + size]
@@ -105,7 +115,7 @@ def _groups(source: Source, order: list[int], sample: Sample) -> Iterator[tuple[
 
 
 def _read(dataset: Any, index: int) -> Any:
-    if isinstance(dataset, Dataset):
+    if isinstance(dataset, datasets.Dataset):
         return dataset[index]
     # Collators pop from rows and extend their lists, and these rows may be the dataset's own.
     fetch = getattr(dataset, "__getitems__", None)
@@ -135,7 +145,7 @@ def _stored_columns(source: Source, settings: Settings, index: list[int], rows: 
 
 
 def _collate(
-    collator: Any, source: Source, index: list[int], rows: Any, stored: Columns, sample: Sample
+    collator: Any, source: Source, index: list[int], rows: Any, stored: Columns, sample: _Draft
 ) -> None:
     try:
         batch = collator(_detached_all(rows))
@@ -171,30 +181,3 @@ def needs_pad(source: Source) -> bool:
 def blames_pad(error: Exception) -> bool:
     text = str(error)
     return "does not have a padding token" in text or "pad token" in text or "padding_value" in text
-
-
-def locate(rows: Rows, stored: Rows, tokens: Tokens, targets: bool) -> Rows:
-    """Find each stored row within its collated one, where a collator only padded it."""
-    if len(rows) != len(stored):
-        return rows
-    begins, ends = stored.offsets[:-1], stored.offsets[1:]
-    if stored.attended is not None:
-        begins, ends = outer_bounds(stored.attended, stored.offsets)
-    own, ids = np.full((len(rows), 2), -1), rows.ids.copy()
-    for row in range(len(rows)):
-        mine = stored.ids[begins[row] : ends[row]]
-        whole = ids[rows.offsets[row] : rows.offsets[row + 1]]
-        if targets and len(mine) > 1 and len(whole) and mine[0] != whole[0] == mine[1]:
-            mine = mine[1:]  # Whisper's collators take the decoder's start off.
-        spare = len(whole) - len(mine)
-        if spare < 0:
-            continue
-        head = whole[: len(mine)]
-        if targets and ((head == mine) | (head == IGNORE)).all():
-            head[:] = mine  # A target that was masked has no id of its own in the batch.
-        if np.array_equal(head, mine) and len(set(whole[len(mine) :].tolist())) <= 1:
-            own[row] = 0, len(mine)
-        elif np.array_equal(whole[spare:], mine) and len(set(whole[:spare].tolist())) == 1:
-            added_bos = spare == 1 and whole[0] == tokens.bos
-            own[row] = (-1, -1) if added_bos else (spare, len(whole))
-    return replace(rows, ids=ids, own=own, index=stored.index)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
 
-from safepad.evidence.facts import Fact, Tally
-from safepad.evidence.layouts import Columns, read_rows
-from safepad.evidence.marking import Lens, mark
-from safepad.evidence.rows import Ints, Ragged, offsets_of
-from safepad.evidence.run import Settings
-from safepad.render.progress import progress
+from safepad.core.progress import progress
+from safepad.core.settings import Settings
+from safepad.rows.facts import Fact
+from safepad.rows.layouts import Columns, read_rows
+from safepad.rows.marking import RowContext, mark
+from safepad.rows.ragged import Ints, Ragged, offsets_of
+from safepad.rows.tally import Tally
 
 _ROWS_A_READ = 8192
 _MAX_THREADS = 4
@@ -24,31 +24,27 @@ _MAX_THREADS = 4
 _TOKENS_A_SLICE = 1_000_000
 
 
-def is_arrow(dataset: Any) -> bool:
-    """Whether the rows that `dataset` yields are the ones in its table."""
-    return (
-        isinstance(dataset, Dataset)
-        and dataset.format["type"] != "custom"
-        and type(dataset).__getitem__ is Dataset.__getitem__
-    )
-
-
 def scan(
-    dataset: Any, names: list[str], lens: Lens, settings: Settings, part: int = 0, parts: int = 1
+    dataset: Any,
+    names: list[str],
+    context: RowContext,
+    settings: Settings,
+    part: int = 0,
+    parts: int = 1,
 ) -> Tally:
     """Tally the columns `names` over the share `part` of `parts` of the rows."""
     read = _reader(dataset, names)
     begin, end = (len(dataset) * edge // parts for edge in (part, part + 1))
-    lens.tokens.settle()
+    context.tokens.settle()
 
     def tally_of(first: int) -> tuple[Tally, int]:
         tally, (indices, table) = Tally(), read(first, min(first + _ROWS_A_READ, end))
         for offset, piece in _slices(table):
             index = indices[offset : offset + len(piece)]
             columns, malformed = _columns(piece)
-            rows = read_rows(columns, index, lens.task, settings)
+            rows = read_rows(columns, index, context.task, settings)
             if rows is not None:
-                marks = mark(rows, lens)
+                marks = mark(rows, context)
                 if malformed.any():
                     marks.add_rows(Fact.MALFORMED, np.isin(rows.index, index[malformed]))
                 tally.absorb(Tally.of(marks))

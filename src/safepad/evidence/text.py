@@ -1,16 +1,17 @@
 """Between rows and their text, tokenized the way TRL's trainers do it."""
 
+from __future__ import annotations
+
 import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datasets import Dataset
-
-from safepad.encoding import encode, encode_all
-from safepad.evidence.run import Source
-from safepad.tokens import Tokens
+from safepad.core.late import datasets
+from safepad.core.run import Source
+from safepad.model.encoding import encode, encode_all
+from safepad.model.tokens import Tokens
 
 CHAT_COLUMNS = ("messages", "conversations", "completion")
 _SHAREGPT = {"from": "role", "value": "content"}
@@ -39,7 +40,7 @@ def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
 def original_rows(source: Source, index: list[int]) -> list[Mapping[str, Any]]:
     """These rows before the trainer dropped their text. Empty if they cannot be had for free."""
     dataset = source.dataset if source.original is None else source.original
-    if not isinstance(dataset, Dataset):
+    if not isinstance(dataset, datasets.Dataset):
         return []
     heavy = ("input_ids", "labels", "attention_mask")
     names = [name for name in dataset.column_names if name not in heavy]
@@ -116,14 +117,18 @@ def uncut_lengths(tokens: Tokens, rows: list[Mapping[str, Any]], column: str) ->
     return [len(ids) for ids in encoded]
 
 
+#: A column of `PromptEncoder`'s batches, present where the prompts are conversations.
+FROM_CONVERSATIONS = "from_conversations"
+
+
+@dataclass(frozen=True)
 class PromptEncoder:
     """Stands in for the collator of a trainer whose rows are prompts that it encodes later."""
 
-    def __init__(self, tokens: Tokens, max_length: int | None) -> None:
-        self.tokens, self.max_length = tokens, max_length
-        self.saw_conversation = False
+    tokens: Tokens
+    max_length: int | None
 
-    def __deepcopy__(self, memo: Any) -> "PromptEncoder":
+    def __deepcopy__(self, memo: Any) -> PromptEncoder:
         return self
 
     def __call__(self, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
@@ -131,5 +136,13 @@ class PromptEncoder:
             prompts = [encode_prompt(self.tokens, row["prompt"], row) for row in rows]
         except Exception:  # The trainer knows more kinds of prompt, so this proves no fault.
             return {}
-        self.saw_conversation |= isinstance(rows[0]["prompt"], list)
-        return {"input_ids": [ids[-(self.max_length or len(ids)) :] for ids in prompts]}
+        return {
+            "input_ids": [ids[-(self.max_length or len(ids)) :] for ids in prompts],
+            FROM_CONVERSATIONS: True if isinstance(rows[0]["prompt"], list) else None,
+        }
+
+
+def has_conversations(source: Source) -> bool:
+    """Whether the trainer made these rows from conversations, with the chat template."""
+    rows = original_rows(source, [0])
+    return any(isinstance(row.get(name), list) for row in rows for name in CHAT_COLUMNS)

@@ -1,1 +1,1 @@
-"""Reports and rows, as people read them."""
+"""Rows, pages and the reference of findings, as people read them."""

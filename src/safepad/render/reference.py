@@ -3,8 +3,8 @@
 import textwrap
 from itertools import groupby
 
-from safepad.checks.registry import GROUPS, Check, all_checks
-from safepad.render.terminal import paragraph
+from safepad.checks.registry import Check, all_checks
+from safepad.report.console import paragraph
 
 _INTRODUCTION = """# Findings
 
@@ -21,6 +21,8 @@ arguments. The tests run each pair."""
 
 def explanation(check: Check) -> str:
     parts = {"Level": check.level, "Detects": check.detects, "Harm": check.harm}
+    if check.known_problems:
+        parts["Known problems"] = check.known_problems
     blocks = [f"{title}\n{paragraph(text)}" for title, text in parts.items()]
     for title, code in (("Bad", check.bad), ("Good", check.good)):
         blocks.append(f"{title}\n{textwrap.indent(code, '  ')}")
@@ -36,8 +38,8 @@ def listing() -> str:
 
 def markdown() -> str:
     blocks = [_INTRODUCTION]
-    for group, checks in groupby(all_checks().values(), lambda check: check.group):
-        blocks.append(f"## {GROUPS[group]}")
+    for topic, checks in groupby(all_checks().values(), lambda check: check.topic):
+        blocks.append(f"## {topic.value}")
         for check in checks:
             blocks += [
                 f"### `{check.code}`",
@@ -46,4 +48,6 @@ def markdown() -> str:
                 paragraph(check.harm, ""),
                 f"```python\n# Bad\n{check.bad}\n\n# Good\n{check.good}\n```",
             ]
+            if check.known_problems:
+                blocks.append(paragraph(f"**Known problems:** {check.known_problems}", ""))
     return "\n\n".join(blocks) + "\n"

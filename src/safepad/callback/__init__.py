@@ -1,0 +1,1 @@
+"""The Trainer's events, tied to the audit and the monitor."""

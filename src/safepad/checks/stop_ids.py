@@ -1,0 +1,118 @@
+"""Whether generation stops on the token that ends the model's turns, now and once it is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import fix_command
+from safepad.core.errors import Unavailable
+from safepad.core.objective import Objective
+from safepad.core.remedy import Cure, Remedy
+from safepad.core.saved_model import SavedModel
+from safepad.evidence.stop_tokens import expected_stop, knows_generation, trained_stop
+from safepad.model.tokens import Tokens
+from safepad.rows.facts import Fact
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.STOPS,
+    level="warning",
+    harm="""The model learns to write its end-of-turn token, and generation runs straight past it.
+        Checkpoints are checked too: a LoRA adapter is saved with no generation config, so after a
+        reload it stops only where its base model does.""",
+    bad="""
+        tokenizer.add_tokens("<end_of_turn>", special_tokens=True)
+        model.resize_token_embeddings(len(tokenizer))
+        tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end_of_turn>{% endfor %}"
+        rows = [tokenizer(text + "<end_of_turn>") for text in texts]""",
+    good="""
+        tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end_of_turn>{% endfor %}"
+        safepad.repair(tokenizer, model)
+        rows = [tokenizer(text + "<end_of_turn>") for text in texts]""",
+)
+def stop_not_configured(evidence: Evidence) -> Verdict | None:
+    """Turns end on a token that is not among the ids at which generation stops."""
+    tokens = evidence.tokens
+    if not evidence.generates:
+        return None
+    for split in evidence.labelled_splits:
+        count, fact = split.count(Fact.ENDS_ON_MARKER), Fact.ENDS_ON_MARKER
+        if not count.at_least(0.5):
+            count, fact = split.count(Fact.STOP_UNCONFIGURED), Fact.STOP_UNCONFIGURED
+            if not knows_generation(evidence) or not count.at_least(SYSTEMATIC):
+                continue
+        occurrences = split.occurrences(fact)
+        token = occurrences[0].token
+        return Verdict(
+            "warning",
+            runs_past(f"{count} end a turn on", token, tokens.configured, tokens),
+            Remedy(_add_stop(token, tokens.configured), cure=Cure.MAKE_STOP_WORK),
+            count,
+            occurrences,
+            explains=("stop-absent", "stop-truncated") if fact is Fact.ENDS_ON_MARKER else (),
+            split=split.source.name,
+        )
+    if not knows_generation(evidence):
+        raise Unavailable("no model was given")
+    turn_ends_are_seen = any(
+        one.count(Fact.CLOSED).share >= 0.5 for one in evidence.labelled_splits
+    )
+    if tokens.template.unresolved and not turn_ends_are_seen:
+        raise Unavailable(tokens.template.unresolved)
+    expected = expected_stop(evidence)
+    if expected is None or expected in tokens.configured:
+        return None
+    fix = _add_stop(expected, tokens.configured)
+    if evidence.run.settings.objective is Objective.ONLINE_RL:
+        fix = f"tokenizer.eos_token = {tokens.text(expected)!r}  # before the trainer is made"
+    return Verdict(
+        "warning",
+        runs_past("A reply ends on", expected, tokens.configured, tokens),
+        Remedy(fix, fix_command(evidence.run.saved), Cure.MAKE_STOP_WORK),
+    )
+
+
+@rule("stop-not-configured", Reads.SAVED)
+def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    tokens, trained = evidence.tokens, trained_stop(evidence)
+    # On the command line, the saved model is where the run starts, not what it writes.
+    starts_from_it = evidence.run.on_command_line and not saved.is_adapter
+    if not evidence.generates or trained is None or trained in saved.stop_ids or starts_from_it:
+        return None
+    when = f"Loaded from {saved.name}" if saved.name else "Once it is saved and loaded"
+    message = runs_past(f"{when}, the model ends its turns on", trained, saved.stop_ids, tokens)
+    if saved.is_adapter:
+        message += " An adapter has no generation config, so it stops where its base model does."
+    fix = f"{_add_stop(trained, saved.stop_ids)} after loading"
+    # `safepad fix` finds the token in the saved tokenizer, as EOS or in the chat template.
+    is_findable = saved.has_tokenizer and trained in (tokens.eos, tokens.template.end_of_turn)
+    command = fix_command(saved) if is_findable else None
+    return Verdict(
+        "warning",
+        message,
+        Remedy(
+            f"{fix}; or run: {command}" if command else fix,
+            command,
+            Cure.MAKE_STOP_WORK if saved.name is None else None,
+        ),
+    )
+
+
+def runs_past(seen: str, token: int, stop_ids: Collection[int], tokens: Tokens) -> str:
+    """The message for a turn that ends on `token`, which is not among `stop_ids`."""
+    stops = " or ".join(map(tokens.name, sorted(stop_ids)))
+    where = f"only at {stops}" if stops else "at no token"
+    return (
+        f"{seen} {tokens.name(token)}, but generation stops {where}. "
+        "The model will write it and run straight on."
+    )
+
+
+def _add_stop(token: int, stop_ids: Collection[int]) -> str:
+    return f"model.generation_config.eos_token_id = {[*sorted(stop_ids), token]}"

@@ -1,0 +1,11 @@
+"""Makes a collator that 0.1.0 pickled load. It names two modules that have since moved.
+
+pickle imports the collator's own module first, and that imports this one.
+"""
+
+import sys
+
+from safepad.model import templates, tokens
+
+sys.modules.setdefault("safepad.tokens", tokens)
+sys.modules.setdefault("safepad.templates", templates)

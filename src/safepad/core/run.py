@@ -1,0 +1,68 @@
+"""A run as the audit sees it, whatever trainer or command it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from safepad.core.protocols import Collator, Model, OutputTable
+from safepad.core.saved_model import SavedModel
+from safepad.core.settings import Settings
+from safepad.report.skip import Skip
+
+TRAIN = "train"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One split's rows, and what makes batches of them."""
+
+    name: str
+    #: Anything that a `DataLoader` takes: a `datasets.Dataset`, a list, a stream.
+    dataset: Any
+    collator: Collator | None = None
+    batch_size: int = 8
+    drop_last: bool = False
+    #: The dataset before the trainer dropped columns from it.
+    original: Any = None
+    #: The trainer removes the columns that the model's `forward` does not take.
+    drops_columns: bool = False
+    #: The run reads it in worker processes, or by code of the user's own.
+    read_differently: bool = False
+    #: A sampler of the user's own may leave rows out.
+    may_skip_rows: bool = False
+    #: One index of the dataset gives a whole batch, so it is read like a stream.
+    fetches_batches: bool = False
+    #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
+    own_batching: bool = False
+    #: The model generates from these batches.
+    generates: bool = False
+
+    @property
+    def own_collator(self) -> Collator | None:
+        """The user's collator, without the wrapper in which Trainer drops columns."""
+        return getattr(self.collator, "data_collator", self.collator)
+
+    @property
+    def collator_name(self) -> str:
+        return getattr(self.own_collator, "__name__", type(self.own_collator).__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    #: A tokenizer, or a processor that has one.
+    tokenizer: Any = None
+    model: Model | None = None
+    #: The training set comes first.
+    sources: tuple[Source, ...] = ()
+    settings: Settings = field(default_factory=Settings)
+    #: The run's other models, each with its role: "reference", "reward" or "teacher".
+    other_models: tuple[tuple[str, Model], ...] = ()
+    #: The model as stock code will load it, where that is known.
+    saved: SavedModel | None = None
+    #: Stands in for the model's own output embedding where its weights are not loaded.
+    output_rows: OutputTable | None = None
+    #: The user holds a trainer, so a remedy may be `safepad.repair(trainer)`.
+    has_trainer: bool = False
+    #: The user gave a command, so remedies are worded as commands.
+    on_command_line: bool = False
+    #: The parts of the run that could not be read.
+    skipped: tuple[Skip, ...] = ()

@@ -1,0 +1,39 @@
+"""What a trainer does that its rows and batches do not show."""
+
+from dataclasses import dataclass
+
+from safepad.core.objective import Objective
+
+
+@dataclass(frozen=True)
+class Settings:
+    objective: Objective = Objective.LABELS
+    #: The length to which the trainer cuts rows.
+    max_length: int | None = None
+    #: It cuts them only inside the step, so the batches still hold whole rows.
+    cuts_batches: bool = False
+    #: It cuts off a row's start, not its end.
+    keeps_end: bool = False
+    #: Long documents go on in the next row, so a full row has lost nothing.
+    splits_documents: bool = False
+    text_column: str = "text"
+    #: The prompt is meant to be trained, even where the rows have a `completion_mask`.
+    ignores_completion_mask: bool = False
+    #: The name of the setting that asks for prompts to be masked, such as "assistant_only_loss".
+    asks_for_mask: str | None = None
+    #: Rows of like length are batched together.
+    groups_by_length: bool = False
+    #: The trainer drops rows that have no label.
+    drops_unlabelled: bool = False
+    #: The loss is computed by code that safepad does not know, which may change the labels.
+    own_loss: bool = False
+    #: Under online RL, the ids at which the trainer ends a completion.
+    rollout_stops: tuple[int, ...] = ()
+    #: The trainer has yet to copy the tokenizer's pad and EOS to the model's configs.
+    will_align_ids: bool = False
+    #: The trainer calls the model with `use_cache=False`.
+    disables_cache: bool = False
+    #: A forward pass, or reading a weight, needs every rank.
+    sharded: bool = False
+    #: The EOS ids of the model's configs before the trainer overwrote them.
+    original_ids: tuple[int, ...] = ()

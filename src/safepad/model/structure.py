@@ -1,0 +1,97 @@
+"""What a model is for, read from its structure and not from its weights."""
+
+from typing import Any
+
+from safepad.core.objective import Task
+from safepad.model.tokens import as_ids
+
+_HEADS: dict[str, Task] = {
+    "ForSequenceClassification": "classification",
+    "ForQuestionAnswering": "classification",
+    "ForMultipleChoice": "classification",
+    "ForTokenClassification": "token-classification",
+    "ForMaskedLM": "masked",
+}
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside torch.compile, DDP, FSDP, DeepSpeed and PEFT wrappers."""
+    children = getattr(model, "_modules", {})
+    for name in ("_orig_mod", "_fsdp_wrapped_module", "module"):
+        if name in children:
+            return unwrap(children[name])
+    return unwrap(model.get_base_model()) if hasattr(model, "get_base_model") else model
+
+
+def plain_layer(layer: Any) -> Any:
+    """The layer inside PEFT's and FSDP's wrappers."""
+    for name in ("original_module", "base_layer", "_fsdp_wrapped_module"):
+        if name in getattr(layer, "_modules", {}):
+            return plain_layer(layer._modules[name])
+    return layer
+
+
+def is_transformers_model(model: Any) -> bool:
+    return hasattr(getattr(model, "config", None), "get_text_config") and hasattr(
+        model, "can_generate"
+    )
+
+
+def text_config(model: Any) -> Any:
+    config = model.config
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
+def task_of(model: Any) -> Task | None:
+    model = unwrap(model)
+    if not is_transformers_model(model):
+        return None
+    for cls in type(model).__mro__:
+        for suffix, task in _HEADS.items():
+            if cls.__name__.endswith(suffix):
+                return task
+    if not model.can_generate():
+        return None
+    return "seq2seq" if model.config.is_encoder_decoder else "causal"
+
+
+def computes_own_loss(model: Any) -> bool:
+    """Whether `forward` is the user's, which may read labels in any way."""
+    if model is None:
+        return False
+    owner = next(cls for cls in type(unwrap(model)).__mro__ if "forward" in vars(cls))
+    return not owner.__module__.startswith("transformers")
+
+
+def configured_stops(model: Any) -> list[int]:
+    """The ids at which `model.generate` stops."""
+    generation_config = getattr(unwrap(model), "generation_config", None)
+    return as_ids(getattr(generation_config, "eos_token_id", None))
+
+
+def special_ids(model: Any) -> list[int]:
+    """The EOS ids that the model's configs name."""
+    model = unwrap(model)
+    if not is_transformers_model(model):
+        return []
+    return [*as_ids(getattr(text_config(model), "eos_token_id", None)), *configured_stops(model)]
+
+
+def embedding_layers(model: Any) -> tuple[Any, Any]:
+    """The input and the output embedding, each None if the model has none."""
+    try:
+        return model.get_input_embeddings(), model.get_output_embeddings()
+    except NotImplementedError:
+        return None, None
+
+
+def unreadable_weights(model: Any) -> str | None:
+    """Why this process cannot run the model or read its weights by itself, if it cannot."""
+    for parameter in model.parameters():
+        if hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh"):
+            return "the weights are sharded over processes"
+        if parameter.is_meta:
+            return "the weights are offloaded or not loaded"
+    if any("_fsdp_wrapped_module" in module._modules for module in model.modules()):
+        return "the weights are sharded over processes"
+    return None

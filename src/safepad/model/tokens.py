@@ -1,0 +1,99 @@
+"""Which ids are pad, UNK, BOS and stop, from the tokenizer, its template and the configs."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from safepad.model.encoding import encode, id_of, text_tokenizer
+from safepad.model.templates import read_template
+
+#: How many whitespace tokens may stand between a stop token and the end that it marks.
+MAX_BLANKS = 8
+
+
+def as_ids(value: int | Iterable[int | None] | None) -> list[int]:
+    """Configs hold a token id as None, a number or a list."""
+    values = value if isinstance(value, Iterable) else [value]
+    return [int(token) for token in values if token is not None]
+
+
+class Tokens:
+    """The roles of a tokenizer's ids, as they are now. `configured` is where generation stops."""
+
+    def __init__(self, processing_class: Any, configured: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer = text_tokenizer(processing_class)
+        self.size: int = len(tokenizer)
+        self.pad: int | None = tokenizer.pad_token_id
+        self.unk: int | None = tokenizer.unk_token_id
+        self.bos: int | None = id_of(tokenizer, tokenizer.bos_token or tokenizer.cls_token)
+        self.eos = id_of(tokenizer, tokenizer.eos_token)
+        added = tokenizer.added_tokens_decoder
+        self.added = frozenset(added)
+        self._markers = frozenset(token for token in added if added[token].special)
+        self.special = self.added | frozenset(as_ids([self.bos, self.eos]))
+        self.template_source = getattr(processing_class, "chat_template", None) or getattr(
+            tokenizer, "chat_template", None
+        )
+        self.template = read_template(tokenizer, self.template_source, self.special)
+        self.configured = frozenset(configured)
+        self.stops = self.configured | frozenset(as_ids([self.eos, self.template.end_of_turn]))
+        self._blank: dict[int, bool] = {}
+
+    @property
+    def pad_is_stop(self) -> bool:
+        return self.pad in self.stops
+
+    @property
+    def pad_has_other_uses(self) -> bool:
+        """Whether the pad id may also be a real token of a row."""
+        return self.pad_is_stop or self.pad in (self.unk, self.bos) or self.pad not in self.added
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.tokenizer.mask_token is not None and self.tokenizer.cls_token is not None
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return encode(self.tokenizer, "a", specials=True)[:1] == [self.bos]
+
+    @cached_property
+    def adds_eos(self) -> bool:
+        return encode(self.tokenizer, "a", specials=True)[-1:] == [self.eos]
+
+    @cached_property
+    def emits_unk(self) -> bool:
+        """Byte-level tokenizers name an UNK and never produce it."""
+        return self.unk not in self.stops and self.unk in encode(self.tokenizer, "a \U00013080")
+
+    def settle(self) -> None:
+        """Work out now what needs encoding, which a fast tokenizer cannot do from two threads."""
+        _ = self.adds_bos, self.emits_unk
+
+    def is_blank(self, token: int) -> bool:
+        if token not in self._blank:
+            known = 0 <= token < self.size
+            self._blank[token] = known and not self.tokenizer.decode([token]).strip()
+        return self._blank[token]
+
+    def ends_on_stop(self, ids: Sequence[int], end: int | None = None) -> bool:
+        """Whether `ids[:end]` ends on a stop token, whitespace aside."""
+        end = len(ids) if end is None else end
+        tail = ids[max(end - MAX_BLANKS - 1, 0) : end]
+        if self.stops.isdisjoint(tail):  # Spares the decoding below.
+            return False
+        for token in reversed(tail):
+            if token in self.stops or not self.is_blank(int(token)):
+                break
+        return token in self.stops
+
+    def is_marker(self, token: int) -> bool:
+        """Whether `token` is special and no text. Words and whitespace may be added tokens too."""
+        return token in self._markers or token in self.stops or token in self.template.markers
+
+    def text(self, token: int) -> str | None:
+        return self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < self.size else None
+
+    def name(self, token: int) -> str:
+        """A token as messages show it: `'</s>' (2)`."""
+        text = self.text(token)
+        return f"id {token}" if text is None else f"{text!r} ({token})"

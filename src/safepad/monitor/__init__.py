@@ -1,0 +1,1 @@
+"""Metrics during training. Nothing here knows the Trainer."""

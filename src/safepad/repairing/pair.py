@@ -1,0 +1,201 @@
+"""Making a tokenizer and its model safe under any collator."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safepad.core.objective import GENERATING
+from safepad.model.encoding import in_vocabulary
+from safepad.model.limits import limits_of
+from safepad.model.observing import random_state_kept
+from safepad.model.structure import (
+    configured_stops,
+    embedding_layers,
+    plain_layer,
+    task_of,
+    text_config,
+    unreadable_weights,
+    unwrap,
+)
+from safepad.model.tokens import Tokens, as_ids
+from safepad.repairing.change import Change
+
+_PADDING = re.compile(r"^[<\[].*(?<![a-z])pad(ding)?(?![a-z]).*[>\]]$", re.IGNORECASE)
+_RESERVED = re.compile(r"^[<\[].*(reserved|unused).*[>\]]$", re.IGNORECASE)
+_IN_USE = re.compile(r"image|img|video|vision|audio|fim", re.IGNORECASE)
+_NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
+
+
+def repair_tokenizer_and_model(
+    tokenizer: Any, model: Any, *, dry_run: bool = False
+) -> list[Change]:
+    """Raises ValueError, before anything is changed, where that cannot be done safely."""
+    plan = _Plan(Tokens(tokenizer, configured_stops(model)), model)
+    plan.make()
+    if not dry_run:
+        plan.apply()
+    return plan.changes
+
+
+@dataclass
+class _Plan:
+    tokens: Tokens
+    model: Any
+    changes: list[Change] = field(default_factory=list)
+    new_tokens: list[str] = field(default_factory=list)
+    rows: int | None = None
+    assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
+
+    def make(self) -> None:
+        tokens, tokenizer = self.tokens, self.tokens.tokenizer
+        generates = task_of(self.model) in GENERATING if self.model else not tokens.is_encoder
+        end_of_turn, eos = tokens.template.end_of_turn, tokens.eos
+        if generates and tokens.template.split_marker:
+            end_of_turn = self._add(tokens.template.split_marker)
+        if generates and eos is None:
+            known = sorted(tokens.configured & tokens.added)
+            named = tokenizer.eos_token
+            eos = known[0] if known and not named else self._add(named or _NEW_EOS)
+            self._set("tokenizer", tokenizer, "eos_token", self._text(eos))
+        pad = self._choose_pad(set(as_ids([tokens.unk, eos, end_of_turn])))
+        self._set("tokenizer", tokenizer, "pad_token", self._text(pad))
+        if self.model is not None:
+            stops = as_ids([eos, end_of_turn]) if generates else []
+            # An image's placeholder never reaches the embedding, and may lie past it.
+            words = [one for one in tokens.added if not _IN_USE.search(tokens.text(one) or "")]
+            self._plan_rows(max([pad, *stops, *words]) + 1)
+            self._plan_configs(pad, stops)
+        elif self.new_tokens:
+            raise ValueError(
+                f"The tokenizer needs the new token {self.new_tokens[0]!r}, and the model then "
+                "needs an embedding row for it. Call repair(tokenizer, model)."
+            )
+
+    def _choose_pad(self, taken: set[int]) -> int:
+        tokens, named = self.tokens, self.tokens.tokenizer.pad_token
+        if self.model is not None and not limits_of(self.model).padding_takes_positions:
+            return int(text_config(unwrap(self.model)).pad_token_id)  # RoBERTa counts from it.
+        is_real = in_vocabulary(tokens.tokenizer, named)
+        if is_real and tokens.pad is not None and tokens.pad not in taken:
+            return tokens.pad
+        taken = taken | tokens.stops | tokens.template.markers | set(as_ids(tokens.bos))
+        template = str(tokens.template_source or "")
+        spare = {
+            text: token
+            for text, token in sorted(tokens.tokenizer.get_vocab().items(), key=lambda one: one[1])
+            if text[:1] in "<[" and token not in taken and not _IN_USE.search(text)
+        }
+        for pattern in (_PADDING, _RESERVED):
+            for text, token in spare.items():
+                if pattern.match(text) and text not in template:
+                    return int(token)
+        return self._add(
+            named if named and not is_real and named not in self.new_tokens else _NEW_PAD
+        )
+
+    def _add(self, text: str) -> int:
+        if in_vocabulary(self.tokens.tokenizer, text):
+            return int(self.tokens.tokenizer.convert_tokens_to_ids(text))
+        if text not in self.new_tokens:
+            self.new_tokens.append(text)
+            self.changes.append(
+                Change(f"token {self._first_new + len(self.new_tokens) - 1}", None, text)
+            )
+        return self._first_new + self.new_tokens.index(text)
+
+    @property
+    def _first_new(self) -> int:
+        return self.tokens.size
+
+    def _text(self, token: int) -> str | None:
+        new = token - self._first_new
+        return self.new_tokens[new] if new >= 0 else self.tokens.text(token)
+
+    def _set(self, owner_name: str, owner: Any, name: str, value: Any) -> None:
+        before = getattr(owner, name, None)
+        if before != value:
+            self.changes.append(Change(f"{owner_name}.{name}", before, value))
+            self.assignments.append((owner, name, value))
+
+    def _plan_rows(self, needed: int) -> None:
+        tokens, rows = self.tokens, limits_of(self.model).input_rows
+        if rows is None:
+            raise ValueError("The model has no token embedding that safepad can read.")
+        if tokens.size - len(tokens.added) > rows:
+            raise ValueError(
+                f"The tokenizer has {tokens.size:,} tokens and the model {rows:,} embedding rows, "
+                "so they do not belong together. Load both from the same checkpoint."
+            )
+        if self.new_tokens and max(tokens.tokenizer.get_vocab().values()) >= tokens.size:
+            raise ValueError(
+                "The tokenizer's ids have gaps, so a new token could take an id that is in use. "
+                "Set tokenizer.pad_token to a token that the text never has."
+            )
+        if needed <= rows:
+            return
+        model, layers = unwrap(self.model), embedding_layers(unwrap(self.model))
+        weights = [plain_layer(layer).weight for layer in layers if layer is not None]
+        if model is not self.model or any(plain_layer(one) is not one for one in layers):
+            reason = "the model is wrapped, and the wrapper would not save the new row"
+        elif any(weight.dtype.itemsize < 2 or weight.ndim != 2 for weight in weights):
+            reason = "its embeddings are quantised"
+        else:
+            reason = unreadable_weights(model) or ""
+        if reason:
+            raise ValueError(
+                f"The embedding must grow to {needed:,} rows, but {reason}. Call repair on the "
+                "plain model, straight after loading it in full."
+            )
+        self.rows = max(needed, tokens.size + len(self.new_tokens))
+        self.changes.append(Change("embedding rows", rows, self.rows))
+
+    def _plan_configs(self, pad: int, stops: list[int]) -> None:
+        model = unwrap(self.model)
+        config, generation = text_config(model), getattr(model, "generation_config", None)
+        configs = {"config": config}
+        if config is not model.config and getattr(model.config, "pad_token_id", None) is not None:
+            configs = {"config": model.config, "config.text_config": config}
+        for name, one in configs.items():
+            self._set(name, one, "pad_token_id", pad)
+        embedding = plain_layer(embedding_layers(model)[0])
+        if getattr(embedding, "padding_idx", None) not in (None, pad):  # Its row gets no gradient.
+            self._set("embedding", embedding, "padding_idx", pad)
+        if stops and stops[0] not in as_ids(getattr(config, "eos_token_id", None)):
+            self._set("config", config, "eos_token_id", stops[0])
+        if stops and generation is not None:
+            self._set("generation_config", generation, "pad_token_id", pad)
+            before = as_ids(generation.eos_token_id)
+            # An id past the tokenizer is a default of the config's class, and may now be pad.
+            kept = [token for token in before if token < self.tokens.size]
+            after = list(dict.fromkeys([*kept, *stops]))
+            if after != before:
+                value = after if len(after) > 1 else after[0]
+                self._set("generation_config", generation, "eos_token_id", value)
+
+    def apply(self) -> None:
+        # First, since it is the one step that can fail, for want of memory.
+        if self.rows is not None:
+            grow_embedding(self.model, self.rows)
+        self.tokens.tokenizer.add_tokens(self.new_tokens, special_tokens=True)
+        for owner, name, value in self.assignments:
+            if owner is self.tokens.tokenizer:
+                owner.add_special_tokens({name: value})
+            else:
+                setattr(owner, name, value)
+
+
+def grow_embedding(model: Any, rows: int) -> None:
+    """New rows start as the mean of the old ones, so that they are never the likeliest token."""
+    before = limits_of(model).input_rows
+    with random_state_kept(next(model.parameters()).device), torch.no_grad():
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for layer in filter(None, embedding_layers(model)):
+            for values in (layer.weight, getattr(layer, "bias", None)):
+                if values is not None and len(values) == rows:
+                    values[before:] = values[:before].mean(0, dtype=torch.float32)
+                    # While an earlier output is alive, autograd remembers the old shape, and the
+                    # first backward pass fails. A change of dtype makes it forget.
+                    grown, values.data = values.data, torch.empty(0, dtype=torch.complex64)
+                    values.data = grown

@@ -1,0 +1,6 @@
+"""What an audit returns, raises and warns, and how a report prints itself."""
+
+from safepad.report.exceptions import SafePadError, SafePadWarning
+from safepad.report.findings import Finding, Report
+
+__all__ = ["Finding", "Report", "SafePadError", "SafePadWarning"]

@@ -1,0 +1,97 @@
+"""A report and its findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: what was seen, what it does to the model, and what to type.
+
+    >>> finding = Finding("stop-absent", "warning", "No row ends on EOS.", "append EOS")
+    >>> finding.reaches("warning"), finding.reaches("error")
+    (True, False)
+    """
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    #: "train", "eval", "eval_NAME" or "checkpoint". None if the fault is in no data.
+    split: str | None = None
+    #: The indices of the first few rows that show the fault.
+    rows: list[int] = field(default_factory=list)
+    #: The tokens around the fault, as text.
+    excerpts: list[str] = field(default_factory=list)
+
+    def reaches(self, level: Severity | None) -> bool:
+        """Whether this is at `level` or worse. Nothing reaches `None`."""
+        return level is not None and SEVERITIES.index(self.severity) <= SEVERITIES.index(level)
+
+    def __str__(self) -> str:
+        from safepad.report.as_text import finding_text
+
+        return finding_text(self).plain
+
+
+@dataclass
+class Report:
+    """What an audit found, and what it could not check.
+
+    >>> report = Report(summary="32 rows checked.")
+    >>> report.ok, report.complete
+    (True, True)
+    >>> print(report)
+    safepad: 32 rows checked.
+    """
+
+    #: The worst come first.
+    findings: list[Finding] = field(default_factory=list)
+    #: What was not checked, each as "code: reason".
+    skipped: list[str] = field(default_factory=list)
+    summary: str = ""
+    #: For each split, how many rows it has and how many of them were read.
+    coverage: list[dict[str, Any]] = field(default_factory=list)
+    #: False if data was given and no training row was read, or if safepad itself failed.
+    complete: bool = True
+    #: Numbers such as `stop_rate` and `stop_prob`, where they were measured.
+    measures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        """True when there is no error."""
+        return not any(finding.reaches("error") for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain values that JSON can hold."""
+        skipped = [str(entry) for entry in self.skipped]
+        return {"schema": 1, "ok": self.ok, **asdict(self), "skipped": skipped}
+
+    def __str__(self) -> str:
+        from safepad.report.as_text import report_text
+
+        return report_text(self).plain
+
+    def _repr_html_(self) -> str:
+        from safepad.report.as_html import report_html
+
+        return report_html(self)
+
+
+def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> list[Finding]:
+    """Add to `report` in place, keeping the worst of each code and split. Return what is news."""
+    known = {(finding.code, finding.split): finding for finding in report.findings}
+    news = {}
+    for finding in findings:
+        key = (finding.code, finding.split)
+        if key not in known or not known[key].reaches(finding.severity):
+            known[key] = news[key] = finding
+    report.findings = sorted(known.values(), key=lambda one: SEVERITIES.index(one.severity))
+    report.skipped = list(dict.fromkeys([*report.skipped, *skipped]))
+    return list(news.values())

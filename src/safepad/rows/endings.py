@@ -1,0 +1,150 @@
+"""How the spans of rows end."""
+
+from functools import reduce
+
+import numpy as np
+
+from safepad.model.tokens import MAX_BLANKS, Tokens
+from safepad.rows.facts import Fact, Marks
+from safepad.rows.ragged import Flags, Ints, row_at
+
+_FAR = 2**62
+
+
+class Stops:
+    """The stop tokens among `ids`. Positions are flat, and "beside" means whitespace aside."""
+
+    def __init__(self, ids: Ints, tokens: Tokens) -> None:
+        self.ids, self.tokens = ids, tokens
+        matches = [ids == stop for stop in tokens.stops] or [np.zeros(len(ids), bool)]
+        self.flags: Flags = reduce(np.logical_or, matches)
+        self.positions = np.flatnonzero(self.flags)
+        self._bounded = np.concatenate([[-1], self.positions, [_FAR]])
+
+    def at(self, positions: Ints) -> Flags:
+        return self.flags[positions]
+
+    def last_in(self, begins: Ints, ends: Ints) -> Ints:
+        """The last stop of each range, or -1."""
+        last = self._bounded[np.searchsorted(self.positions, ends)]
+        return np.where(last >= begins, last, -1)
+
+    def closing(self, begins: Ints, ends: Ints) -> Ints:
+        """The stop that each range ends on, or -1."""
+        last = self.last_in(begins, ends)
+        return np.where((last >= 0) & self._blank(last + 1, ends), last, -1)
+
+    def following(self, begins: Ints, ends: Ints) -> Ints:
+        """The stop that each range begins with, or -1."""
+        first = self._bounded[np.searchsorted(self.positions, begins) + 1]
+        first = np.where(first < ends, first, -1)
+        return np.where((first >= 0) & self._blank(begins, first), first, -1)
+
+    def opens_reply(self, positions: Ints) -> Flags:
+        """Whether the template's passage from a user's words to the reply starts there."""
+        header = self.tokens.template.reply_header[:4]
+        if not header:
+            return np.zeros(len(positions), bool)
+        matching = (positions >= 0) & (positions + len(header) <= len(self.ids))
+        for step, token in enumerate(header):
+            matching[matching] = self.ids[positions[matching] + step] == token
+        return matching
+
+    def _blank(self, begins: Ints, ends: Ints) -> Flags:
+        blank = ends - begins <= MAX_BLANKS
+        for step in range(MAX_BLANKS):
+            open_ranges = np.flatnonzero(blank & (begins + step < ends))
+            if not len(open_ranges):
+                break
+            seen, inverse = np.unique(self.ids[begins[open_ranges] + step], return_inverse=True)
+            blank[open_ranges] = np.array([self.tokens.is_blank(t) for t in seen.tolist()])[inverse]
+        return blank
+
+
+def mark_stops(
+    marks: Marks,
+    spans: tuple[Ints, Ints, Ints],
+    supervised: Flags | None,
+    stops: Stops,
+    given_end: Ints,
+    causal: bool,
+) -> None:
+    row, _, ends = spans
+    if not len(row):
+        return
+    tokens, count = stops.tokens, len(marks.rows)
+    if supervised is None:
+        supervised = np.ones(len(stops.ids), bool)
+
+    closer = stops.closing(marks.start[row], ends)
+    if len(unclosed := np.flatnonzero(closer < 0)):
+        after = stops.following(ends[unclosed], marks.end[row[unclosed]])
+        # The token that closes a user's turn may be masked: the model never has to write it.
+        masked = (after >= 0) & ~supervised[after] & ~stops.opens_reply(after)
+        marks.add(Fact.STOP_MASKED, row[unclosed[masked]], after[masked])
+
+    last_end, last_closer = marks.end.copy(), np.full(count, -1)
+    last_end[row], last_closer[row] = ends, closer
+    closed = (last_closer >= 0) & supervised[last_closer]
+    marks.add_rows(Fact.CLOSED, closed, last_closer)
+    _mark_doubled(marks, np.flatnonzero(closed), last_closer, supervised, stops, given_end)
+    all_configured = tokens.stops <= tokens.configured
+    if all_configured and closed.all():
+        return
+
+    trained = stops.positions[supervised[stops.positions]]
+    owner = row_at(trained, marks.rows.offsets)
+    inside = (trained >= marks.start[owner] + causal) & (trained < marks.end[owner])
+    trained, owner = trained[inside], owner[inside]
+    is_open = marks.flags(Fact.LABELLED) & ~closed & ~marks.flags(Fact.STOP_MASKED)
+    if is_open.any():
+        last_trained = np.full(count, -1)
+        last_trained[owner] = trained
+        _mark_open(marks, is_open, last_trained, last_end, stops)
+    if not all_configured:
+        configured = np.isin(stops.ids[trained], [*tokens.configured])
+        ends_turn = stops.ids[trained] == tokens.template.end_of_turn
+        unheeded = ~configured & (ends_turn | ~np.isin(owner, owner[configured]))
+        marks.add(Fact.STOP_UNCONFIGURED, owner[unheeded], trained[unheeded])
+
+
+def _mark_open(
+    marks: Marks, is_open: Flags, last_trained: Ints, last_end: Ints, stops: Stops
+) -> None:
+    header = len(stops.tokens.template.reply_header)
+    reply_left_open = stops.opens_reply(last_trained) & (last_trained + header < last_end)
+    stopless = is_open & ((last_trained < 0) | reply_left_open)
+    longest = marks.flags(Fact.LONGEST)
+    marks.add_rows(Fact.OPEN_LONGEST, is_open & longest, last_end - 1)
+    marks.add_rows(Fact.STOPLESS_LONGEST, stopless & longest, last_end - 1)
+    marks.add_rows(Fact.STOPLESS_SHORTER, stopless & ~longest, last_end - 1)
+    _mark_unlisted_markers(marks, np.flatnonzero(stopless), last_end, stops.tokens)
+
+
+def _mark_unlisted_markers(marks: Marks, row: Ints, last_end: Ints, tokens: Tokens) -> None:
+    """Rows that end on a special token which nothing names as a stop, or on that and a newline."""
+    if not len(row):
+        return
+    unlisted = tokens.added - tokens.stops - {tokens.pad, tokens.unk}
+    markers = [token for token in unlisted if not tokens.is_blank(token)]
+    ids, last = marks.rows.ids, last_end[row] - 1
+    earlier = np.isin(ids[last - 1], markers) & (last > marks.start[row])
+    earlier[earlier] = [tokens.is_blank(token) for token in ids[last[earlier]].tolist()]
+    found = earlier | np.isin(ids[last], markers)
+    marks.add(Fact.ENDS_ON_MARKER, row[found], (last - earlier)[found])
+
+
+def _mark_doubled(
+    marks: Marks, row: Ints, closer: Ints, supervised: Flags, stops: Stops, given_end: Ints
+) -> None:
+    if len(stops.positions) == len(row):  # Each stop closes a row, so none is a second one.
+        return
+    last = closer[row]
+    earlier = stops.closing(marks.start[row] + 1, last)
+    same = (earlier >= 0) & (stops.ids[earlier] == stops.ids[last])
+    adjacent = same & (earlier == last - 1)
+    # Where pad is the stop, the second one was shed as padding.
+    shed = (given_end[row] == last + 2) & (marks.end[row] == last + 1)
+    shed[shed] = supervised[last[shed] + 1] & (stops.ids[last[shed] + 1] == stops.ids[last[shed]])
+    marks.add(Fact.STOP_DOUBLED, row[adjacent | shed], last[adjacent | shed])
+    marks.add(Fact.STOP_REPEATED, row[same & ~adjacent], last[same & ~adjacent])

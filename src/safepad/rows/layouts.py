@@ -1,0 +1,197 @@
+"""Reading each trainer's columns, stored or collated, as `Rows`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from safepad.core.objective import Task
+from safepad.core.run import Run
+from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.core.settings import Settings
+from safepad.model.tokens import Tokens
+from safepad.rows.ragged import (
+    Ints,
+    Ragged,
+    Rows,
+    offsets_of,
+    outer_bounds,
+    positions_between,
+    row_at,
+)
+
+Columns = dict[str, Ragged]
+
+_ANSWERS = ("chosen_", "rejected_", "completion_")
+TOKEN_COLUMNS = frozenset(
+    [
+        *("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *LOSS_MASKS),
+        *(
+            part + name
+            for part in ("prompt_", *_ANSWERS)
+            for name in ("ids", "input_ids", "attention_mask", "labels")
+        ),
+    ]
+)
+
+
+def column_names(batch: Any) -> list[str]:
+    """DataCollatorForSeq2Seq gives rows that have no labels a column of None."""
+    return [name for name in batch if batch[name] is not None] if isinstance(batch, Mapping) else []
+
+
+def token_columns(batch: Any) -> Columns:
+    """The columns of `batch` that hold tokens. Empty if its attention mask cannot be read."""
+    given = [name for name in column_names(batch) if name in TOKEN_COLUMNS]
+    columns = {name: found for name in given if (found := Ragged.of(batch[name])) is not None}
+    if "attention_mask" in given and "input_ids" in columns:
+        mask = columns.get("attention_mask")
+        if mask is None or not mask.lines_up_with(columns["input_ids"]):
+            return {}
+    return columns
+
+
+def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settings) -> Rows | None:
+    """None for a layout that is not known."""
+    if task == "seq2seq":
+        return _targets(columns, index)
+    if "input_ids" in columns:
+        rows = _plain(columns, index, task)
+    else:
+        answers = [_answer(columns, part, index, task) for part in _ANSWERS]
+        found = [answer for answer in answers if answer is not None]
+        if not found:
+            return None
+        rows = Rows.joined(found)
+    if settings.cuts_batches and settings.max_length:
+        rows = _cut(rows, settings.max_length, settings.keeps_end)
+    return rows
+
+
+def infer_task(
+    names: set[str], columns: Columns, tokens: Tokens, run: Run, stored: bool
+) -> Task | None:
+    """The task of a batch with these column `names`, where no model tells it."""
+    ids, labels = columns.get("input_ids"), columns.get("labels")
+    if "decoder_input_ids" in names:
+        return "seq2seq"
+    if labels is None and names & {"label", "labels", "start_positions"} and ids is not None:
+        return "classification"
+    if ids is None or tokens.is_encoder:
+        return None
+    if labels is None:
+        implied = stored and run.model is None
+        return "causal" if implied or "completion_mask" in names else None
+    supervised = labels.values != IGNORE
+    if not labels.lines_up_with(ids):
+        return "seq2seq" if run.model is None and labels.values.max(initial=0) > 1 else None
+    matches = (labels.values == ids.values)[supervised].sum()
+    if run.model is None:  # A model of the user's own may well want them shifted.
+        matches = max(matches, (labels.values == np.roll(ids.values, -1))[supervised].sum())
+    return "causal" if matches >= 0.8 * supervised.sum() else None
+
+
+def _spread(index: Ints, count: int) -> Ints:
+    """Preference batches hold each row twice: every chosen answer, then every rejected one."""
+    return np.resize(index, count) if count in (len(index), 2 * len(index)) else np.full(count, -1)
+
+
+def _lined_up(columns: Columns, name: str, ids: Ragged) -> Ints | None:
+    column = columns.get(name)
+    return column.values if column is not None and column.lines_up_with(ids) else None
+
+
+def _plain(columns: Columns, index: Ints, task: Task | None) -> Rows:
+    ids = columns["input_ids"]
+    mask = _lined_up(columns, "attention_mask", ids)
+    labels, unequal = _labels(columns, ids, task)
+    rows = Rows(
+        ids=ids.values,
+        offsets=ids.offsets,
+        index=_spread(index, len(ids.lengths)),
+        labels=labels,
+        attended=None if mask is None else mask != 0,
+        unequal=unequal,
+    )
+    positions = _lined_up(columns, "position_ids", ids)
+    if "seq_lengths" in columns and columns["seq_lengths"].values.sum() == len(ids.values):
+        return _documents(rows, offsets_of(columns["seq_lengths"].values))
+    if positions is not None and mask is None and len(positions):
+        return _documents(rows, np.flatnonzero(positions == positions.min()))
+    return rows
+
+
+def _labels(columns: Columns, ids: Ragged, task: Task | None) -> tuple[Ints | None, Any]:
+    labels = columns.get("labels")
+    if task in (None, "classification"):
+        return None, None
+    if labels is None:
+        masks = [_lined_up(columns, name, ids) for name in LOSS_MASKS]
+        kept = [mask != 0 for mask in masks if mask is not None]
+        return (np.where(np.all(kept, axis=0), ids.values, IGNORE) if kept else None), None
+    if labels.lines_up_with(ids):
+        return labels.values, None
+    if len(labels.lengths) != len(ids.lengths):
+        return None, None
+    equal = labels.lengths == ids.lengths
+    values = ids.values.astype(np.int64)
+    values[np.repeat(equal, ids.lengths)] = labels.values[np.repeat(equal, labels.lengths)]
+    return values, ~equal
+
+
+def _documents(rows: Rows, starts: Ints) -> Rows:
+    offsets = np.union1d(starts, rows.offsets)
+    owner = row_at(offsets[:-1], rows.offsets)
+    unequal = None if rows.unequal is None else rows.unequal[owner]
+    return replace(rows, offsets=offsets, index=rows.index[owner], unequal=unequal)
+
+
+def _targets(columns: Columns, index: Ints) -> Rows | None:
+    if "labels" not in columns:
+        return None
+    labels = columns["labels"]
+    return Rows(
+        ids=labels.values,
+        offsets=labels.offsets,
+        index=_spread(index, len(labels.lengths)),
+        labels=labels.values,
+        attended=labels.values != IGNORE,
+        source=_plain(columns, index, None) if "input_ids" in columns else None,
+    )
+
+
+def _part(columns: Columns, part: str, index: Ints, task: Task | None) -> Rows | None:
+    """The columns named `part...`, without their padding."""
+    own = {name.removeprefix(part): columns[name] for name in columns if name.startswith(part)}
+    ids = own.get("input_ids") or own.get("ids")
+    if ids is None:
+        return None
+    rows = _plain({**own, "input_ids": ids}, index, task)
+    if rows.attended is None:
+        return rows
+    return replace(rows.between(*outer_bounds(rows.attended, rows.offsets)), attended=None)
+
+
+def _answer(columns: Columns, part: str, index: Ints, task: Task | None) -> Rows | None:
+    """A prompt and one of its answers as a single row, with the loss on the answer."""
+    answer, prompt = _part(columns, part, index, task), _part(columns, "prompt_", index, None)
+    if answer is None or prompt is None or answer.labels is not None:
+        return answer
+    begins = np.stack([prompt.offsets[:-1], answer.offsets[:-1] + len(prompt.ids)], 1).ravel()
+    ends = np.stack([prompt.offsets[1:], answer.offsets[1:] + len(prompt.ids)], 1).ravel()
+    order = positions_between(begins, ends)
+    ids = np.concatenate([prompt.ids, answer.ids])[order]
+    labels = np.where(order >= len(prompt.ids), ids, IGNORE) if task == "causal" else None
+    return Rows(ids, prompt.offsets + answer.offsets, answer.index, labels)
+
+
+def _cut(rows: Rows, length: int, keep_end: bool) -> Rows:
+    begins, ends = rows.offsets[:-1], rows.offsets[1:]
+    if (ends - begins).max(initial=0) <= length:
+        return rows
+    if rows.attended is not None:
+        begins, ends = outer_bounds(rows.attended, rows.offsets)
+    if keep_end:
+        return rows.between(np.maximum(begins, ends - length), ends)
+    return rows.between(begins, np.minimum(ends, begins + length))

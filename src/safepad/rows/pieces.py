@@ -1,0 +1,141 @@
+"""A row as people read it: one piece for each token, or for each character that takes several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING, Literal
+
+from safepad.core.schema import IGNORE
+from safepad.model.tokens import Tokens
+from safepad.report.console import printable
+
+if TYPE_CHECKING:
+    from safepad.rows.facts import Occurrence
+
+Kind = Literal["text", "stop", "padding", "fold"]
+
+_HEAD, _TAIL, _PADS = 48, 48, 12
+_BEFORE, _AFTER = 8, 3
+_TOKENS_A_CHARACTER = 8
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    kind: Kind
+    trained: bool = False
+    #: The flat positions of its tokens.
+    span: range = range(0)
+
+
+def folded_row(row: Occurrence, tokens: Tokens) -> list[Piece]:
+    """The whole row, but for the middle of a long text and of a long run of padding."""
+    marks = row.marks
+    first, last = marks.rows.offsets[row.row : row.row + 2].tolist()
+    start, end = int(marks.start[row.row]), int(marks.end[row.row])
+    shown = []
+    for begin, stop, head, tail, what in (
+        (first, start, 0, _PADS, "padding"),
+        (start, end, _HEAD, _TAIL, "tokens"),
+        (end, last, _PADS, 0, "padding"),
+    ):
+        if stop - begin <= head + tail + _PADS:
+            shown += _pieces(row, tokens, begin, stop)
+            continue
+        hidden = range(begin + head, stop - tail)
+        trained = sum(_is_trained(row, position) for position in hidden)
+        note = f"… {len(hidden):,} more {what}, {trained:,} trained …"
+        shown += _pieces(row, tokens, begin, hidden.start)
+        shown += [Piece(note, "fold"), *_pieces(row, tokens, hidden.stop, stop)]
+    return shown
+
+
+def excerpt(occurrence: Occurrence, tokens: Tokens) -> str:
+    """The few tokens around a fault, with the one at fault marked »like this«."""
+    first, last = occurrence.marks.rows.offsets[occurrence.row : occurrence.row + 2].tolist()
+    begin = max(occurrence.position - _BEFORE, first)
+    end = min(max(occurrence.position + _AFTER + 1, begin + _BEFORE), last)
+    words = [
+        f"»{piece.text}«" if occurrence.position in piece.span else _glyph(piece)
+        for piece in _pieces(occurrence, tokens, begin, end)
+    ]
+    place = f"row {occurrence.index}" if occurrence.index >= 0 else "a live row"
+    return f"{place}   {'… ' * (begin > first)}{' '.join(words)}{' …' * (end < last)}"
+
+
+def drawn(pieces: list[Piece]) -> Iterator[tuple[str, str]]:
+    """Each word with its look. The brackets and blocks tell the looks apart without colour."""
+
+    def is_ignored(piece: Piece) -> bool:
+        return not piece.trained and piece.kind in ("text", "stop")
+
+    for ignored, group in groupby(pieces, is_ignored):
+        run = list(group)
+        for place, piece in enumerate(run):
+            word = f"⟦{piece.text}⟧" if piece.kind == "stop" else _glyph(piece)
+            if ignored:
+                word = "‹" * (place == 0) + word + "›" * (place == len(run) - 1)
+            if piece.kind == "text":
+                yield word, "trained" if piece.trained else "ignored"
+            elif piece.kind == "stop":
+                yield word, "stop" if piece.trained else "ignored-stop"
+            else:
+                yield word, "trained-padding" if piece.trained else piece.kind
+
+
+LEGEND = [
+    ("trained", "trained"),
+    ("‹ignored›", "ignored"),
+    ("⟦stop⟧", "stop"),
+    ("░ padding", "padding"),
+    ("▓ padding in the loss", "trained-padding"),
+]
+
+
+def _glyph(piece: Piece) -> str:
+    return piece.text if piece.kind != "padding" else "▓" if piece.trained else "░"
+
+
+def _is_trained(row: Occurrence, position: int) -> bool:
+    labels = row.marks.rows.labels
+    return labels is None or bool(labels[position] != IGNORE)
+
+
+def _pieces(row: Occurrence, tokens: Tokens, begin: int, end: int) -> list[Piece]:
+    marks = row.marks
+    ids, real = marks.rows.ids, range(marks.start[row.row], marks.end[row.row])
+
+    def is_text(position: int) -> bool:
+        token = int(ids[position]) if position in real else -1
+        return 0 <= token < tokens.size and not tokens.is_marker(token)
+
+    # Start early, so that a character that began before `begin` is whole.
+    position = max(begin - _TOKENS_A_CHARACTER, real.start) if begin in real else begin
+    pieces = []
+    while position < end:
+        token, stop = int(ids[position]), position + 1
+        text = tokens.text(token) or f"<id {token}>"
+        if is_text(position):
+            text = tokens.tokenizer.decode([token])
+            while (
+                text.endswith("\ufffd") and is_text(stop) and stop - position < _TOKENS_A_CHARACTER
+            ):
+                stop += 1
+                text = tokens.tokenizer.decode(ids[position:stop].tolist())
+            text = (
+                text.removeprefix(" ").replace(" ", "␣")
+                if text.strip(" ")
+                else "␣" * (len(text) or 1)
+            )
+        span = range(position, stop)
+        kind: Kind = (
+            "padding" if position not in real else "stop" if token in tokens.stops else "text"
+        )
+        labelled = marks.rows.labels is not None or kind != "padding"
+        trained = labelled and any(_is_trained(row, one) for one in span)
+        if stop > begin and begin < end:
+            pieces.append(Piece(printable(text), kind, trained, span))
+        position = stop
+    return pieces

@@ -1,0 +1,97 @@
+"""Counts of facts over any number of rows, in constant memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from safepad.rows.facts import Fact, Marks
+
+EXAMPLES = 5
+_OF_THE_LONGEST = (Fact.LONGEST, Fact.OPEN_LONGEST, Fact.STOPLESS_LONGEST)
+
+
+@dataclass
+class Tally:
+    counts: Counter[Fact] = field(default_factory=Counter)
+    examples: dict[Fact, list[int]] = field(default_factory=dict)
+    sums: Counter[str] = field(default_factory=Counter)
+    longest: int = -1
+    #: The length and the index of the shortest row.
+    shortest: tuple[int, int] | None = None
+
+    @staticmethod
+    def of(marks: Marks) -> Tally:
+        lengths, index = marks.end - marks.start, marks.rows.index
+        tally = Tally(sums=Counter(marks.sums), longest=int(lengths.max(initial=-1)))
+        if len(lengths):
+            tally.shortest = (int(lengths.min()), int(index[lengths.argmin()]))
+        in_order = bool((index[1:] > index[:-1]).all())
+        for fact in {*marks.found, *(marks.source.found if marks.source else ())}:
+            rows = marks.rows_with(fact)
+            tally.counts[fact] = len(rows)
+            tally.examples[fact] = _first(
+                index[rows[: EXAMPLES + 1]].tolist() if in_order else index[rows].tolist()
+            )
+        return tally
+
+    def absorb(self, other: Tally) -> None:
+        """Add `other` to this tally, and use it up."""
+        if self.longest != other.longest:
+            min(self, other, key=lambda tally: tally.longest)._lose_longest()
+        self.longest = max(self.longest, other.longest)
+        self.shortest = min(filter(None, (self.shortest, other.shortest)), default=None)
+        self.sums.update(other.sums)
+        for fact, count in other.counts.items():
+            self._add(fact, count, other.examples[fact])
+
+    def _lose_longest(self) -> None:
+        stopless = Fact.STOPLESS_LONGEST
+        self._add(Fact.STOPLESS_SHORTER, self.counts[stopless], self.examples.get(stopless, []))
+        for fact in _OF_THE_LONGEST:
+            self.counts.pop(fact, None)
+            self.examples.pop(fact, None)
+
+    def _add(self, fact: Fact, count: int, examples: list[int]) -> None:
+        self.counts[fact] += count
+        self.examples[fact] = _first([*self.examples.get(fact, []), *examples])
+
+
+def _first(indices: list[int]) -> list[int]:
+    return sorted({index for index in indices if index >= 0})[:EXAMPLES]
+
+
+@dataclass(frozen=True)
+class Count:
+    """How many of the rows that were read show a fact."""
+
+    count: int
+    total: int
+    examples: list[int]
+    #: The rows that were read are not all that there are.
+    partial: bool = False
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def __add__(self, other: Count) -> Count:
+        """Of facts that no row shows together."""
+        first = self if self else other
+        count = round(first.total * (self.share + other.share))
+        return Count(count, first.total, _first(self.examples + other.examples), first.partial)
+
+    def __str__(self) -> str:
+        return f"{self.count:,} of {self.total:,} {'sampled ' if self.partial else ''}rows"
+
+    @property
+    def share(self) -> float:
+        return self.count / max(self.total, 1)
+
+    def at_least(self, share: float) -> bool:
+        """For a sample, by the lower end of Wilson's interval: a stream shows only a few rows."""
+        if not self.partial or not self or self.count == self.total > 1:
+            return self.share >= share
+        if self.count < 3:
+            return False
+        n, p = self.total, self.share
+        return bool((p + 2 / n - 2 * (p * (1 - p) / n + 1 / n**2) ** 0.5) / (1 + 4 / n) >= share)

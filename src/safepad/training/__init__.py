@@ -1,1 +1,0 @@
-"""What happens inside a Trainer: the callback and its monitor."""

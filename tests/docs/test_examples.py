@@ -1,0 +1,46 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import kit
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    tokenizer = kit.make_tokenizer("qwen")
+    kit.make_model(tokenizer).save_pretrained(tmp_path / "tiny")
+    tokenizer.save_pretrained(tmp_path / "tiny")
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "trainer_with_collator.py",
+        pytest.param("sft_with_callback.py", marks=kit.needs_trl),
+        pytest.param("grpo_with_callback.py", marks=kit.needs_trl),
+    ],
+)
+def test_an_example_is_audited_and_monitored(run, name):
+    printed = run(name, "tiny")
+    assert "safepad: 64 rows checked" in printed
+    assert "does this model stop?" in printed
+
+
+def test_the_demo(run):
+    printed = run("demo.py", "--model", "tiny", "--steps", "3")
+    assert "error  stop-masked" in printed
+    assert "stopped the run after 0 steps" in printed
+    assert printed.count("generations that stop") == 2
+    assert Path("out/demo.png").read_bytes().startswith(b"\x89PNG")

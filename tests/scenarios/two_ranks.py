@@ -1,0 +1,128 @@
+"""Run by torchrun for test_distributed.py. Each rank writes what it saw to a JSON file."""
+
+import contextlib
+import io
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import kit
+import safepad
+from safepad.core import ranks
+from safepad.evidence import scan
+
+SCANNED = []
+
+
+def counting(columns):
+    def count(table):
+        SCANNED.append(len(table))
+        return columns(table)
+
+    return count
+
+
+scan._columns = counting(scan._columns)
+
+
+def scenarios(rank):
+    def plain(rows=list, collator=None, pad="<pad>", **settings):
+        def build(callbacks):
+            tokenizer = kit.make_tokenizer(pad_token=pad)
+            model, chosen = kit.make_model(tokenizer, "gpt2"), collator and collator(tokenizer)
+            data = rows(kit.ended(tokenizer))
+            return kit.make_trainer(tokenizer, model, data, chosen, callbacks=callbacks, **settings)
+
+        return build
+
+    def trl(kind):
+        def build(callbacks):
+            tokenizer = kit.make_tokenizer()
+            return kit.trl_trainer(kind, tokenizer, kit.make_model(tokenizer), callbacks=callbacks)
+
+        return build
+
+    def spoilt(rows, place):
+        return [
+            *rows[:place],
+            {"input_ids": [1, 9999, 2], "attention_mask": [1] * 3},
+            *rows[place + 1 :],
+        ]
+
+    class BreaksOnOneRank(Dataset):
+        def with_format(self, type=None, **options):
+            if rank == 1 and type == "arrow":
+                raise OSError("injected")
+            return super().with_format(type, **options)
+
+    def breaks(rows):
+        dataset = Dataset.from_list(rows)
+        dataset.__class__ = BreaksOnOneRank
+        return dataset
+
+    def sharded(callbacks):
+        """On the CPU accelerate turns FSDP into DDP, so torch shards the model here."""
+        left = lambda t: safepad.SafePadCollator(t, padding_side="left")  # noqa: E731
+        trainer = plain(collator=left, max_grad_norm=0, optim="sgd")(callbacks)
+        fully_shard(trainer.model, mesh=init_device_mesh("cpu", (2,)))
+        trainer.accelerator.prepare_model = lambda model, **_: model
+        return trainer
+
+    undispatched = {"accelerator_config": {"dispatch_batches": False}}
+    padded = {"collator": lambda t: safepad.SafePadCollator(t, padding="max_length", max_length=24)}
+    found = {
+        "map": plain(save_strategy="steps", save_steps=2),
+        "averaged": plain(lambda rows: rows[:8], max_steps=1, **padded),
+        "workers": plain(dataloader_num_workers=1),
+        "stream": plain(kit.Stream, **padded),
+        "probed": plain(collator=kit.lm_collator, pad="</s>"),
+        "sharded": sharded,
+        "defect on one rank": plain(breaks),
+        "bad last row": plain(lambda rows: spoilt(rows, 31)),
+        "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),
+        "bad stream on one rank": plain(lambda rows: kit.Stream(spoilt(rows, 6)), **undispatched),
+    }
+    return found | ({"SFT": trl("SFT"), "GRPO": trl("GRPO")} if kit.HAS_TRL else {})
+
+
+def observe(name, build):
+    callback = safepad.SafePadCallback(
+        prompts=["What"], ignore=["stop-masked"] * (name == "probed")
+    )
+    trainer, printed, seen = build([callback]), io.StringIO(), {"raised": False}
+    SCANNED.clear()
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True):
+        try:
+            trainer.train()
+        except safepad.SafePadError:
+            seen["raised"] = True
+    if not seen["raised"]:
+        plain = build([])
+        plain.train()
+        seen["same"] = kit.same_weights(trainer.model, plain.model)
+    return {
+        **seen,
+        "faults": kit.faults(callback.report),
+        "skipped": callback.report.skipped,
+        "scanned": sum(SCANNED),
+        "lines": [line for line in printed.getvalue().splitlines() if line.startswith("safepad")],
+        **{key: kit.logged(trainer, f"safepad/{key}") for key in ("stop_prob", "pad_fraction")},
+    }
+
+
+if __name__ == "__main__":
+    rank = kit.arguments().process_index
+    results = {name: observe(name, build) for name, build in scenarios(rank).items()}
+    ranks._PATIENCE_SECONDS, build = 1, scenarios(rank)["map"]
+    trainer = build([safepad.SafePadCallback()] * (rank == 0))
+    trainer.train()
+    results["rank 0 alone"] = len(kit.logged(trainer, "safepad/stop_prob"))
+    Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
