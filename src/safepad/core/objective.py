@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import Literal
 
 #: What the model's head does, which decides what its labels mean.
-Task = Literal["causal", "seq2seq", "masked", "classification", "token-classification"]
+Task = Literal["causal", "seq2seq", "masked", "classification", "token-classification", "ctc"]
 #: The tasks whose models write text, and so must learn to stop.
 GENERATING = ("causal", "seq2seq")
 

@@ -11,6 +11,7 @@ _HEADS: dict[str, Task] = {
     "ForMultipleChoice": "classification",
     "ForTokenClassification": "token-classification",
     "ForMaskedLM": "masked",
+    "ForCTC": "ctc",
 }
 
 
