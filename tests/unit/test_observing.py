@@ -1,0 +1,89 @@
+"""A probe or a generation leaves the model and the tokenizer as they were."""
+
+import copy
+import os
+
+import pytest
+import torch
+import transformers as hf
+from peft import LoraConfig, get_peft_model
+
+import kit
+from safepad.model.observing import observing
+
+IDS = torch.tensor([[1, 9, 10, 11]])
+
+
+def test_observers_of_quantization_aware_training_keep_their_ranges(model):
+    mlp = model.model.layers[0].mlp
+    mlp.act_fn = torch.nn.Sequential(mlp.act_fn, torch.ao.quantization.FakeQuantize())
+    before, buffers = copy.deepcopy(model), list(model.buffers())
+    with observing(model):
+        model(IDS)
+    assert kit.same_weights(model, before)
+    assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
+
+
+def test_a_switch_to_inference_is_undone_even_after_an_exception(tokenizer, model):
+    model.gradient_checkpointing_enable()
+    model.config.use_cache = False
+    with pytest.raises(ZeroDivisionError), observing(model, tokenizer):
+        model.gradient_checkpointing_disable()
+        model.config.use_cache, model.flag_for_generation = True, True
+        tokenizer.padding_side, os.environ["RETURN_LOGITS"] = "left", "1"
+        tokenizer(["a", "a b"], padding=True)
+        raise ZeroDivisionError
+    assert model.is_gradient_checkpointing and model.training and not model.config.use_cache
+    assert not hasattr(model, "flag_for_generation") and "RETURN_LOGITS" not in os.environ
+    assert (tokenizer.padding_side, tokenizer.backend_tokenizer.padding) == ("right", None)
+
+
+def test_asking_for_hidden_states_leaves_no_hook(model):
+    for _ in range(2):
+        with observing(model):
+            assert len(model(IDS, output_hidden_states=True).hidden_states) == 2
+        assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_compiled_code_gains_no_graph():
+    graphs = []
+    layer = torch.compile(torch.nn.Linear(2, 2), backend=lambda g, _: graphs.append(g) or g.forward)
+    layer(torch.ones(3, 2))
+    with observing(layer):
+        layer(torch.ones(5, 2))
+    layer(torch.ones(3, 2))
+    assert len(graphs) == 1
+
+
+def test_generation_under_peft_runs_in_the_trainers_precision(tokenizer, model):
+    config = LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    model = get_peft_model(model.to(torch.bfloat16), config)
+    model.get_output_embeddings().float()
+    kit.make_trainer(tokenizer, model, kit.ended(tokenizer), bf16=True, max_steps=1).train()
+    with observing(model):
+        written = model.generate(input_ids=IDS, max_new_tokens=2, min_new_tokens=2)
+    assert written.shape == (1, 6)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_seed_repeats_the_draws_and_does_not_reach_the_run(model, device):
+    draws = []
+    for outer_seed in (1, 2):
+        torch.manual_seed(outer_seed)
+        expected = torch.rand(3, device=device)
+        torch.manual_seed(outer_seed)
+        with observing(model.to(device), seed=0):
+            draws.append(torch.rand(3, device=device))
+        assert torch.equal(torch.rand(3, device=device), expected)
+    assert torch.equal(*draws)
+
+
+def test_4_bit_weights_are_not_repacked_for_inference(model, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    model.save_pretrained(tmp_path)
+    config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config).train()
+    weights = [weight.data.clone() for weight in model.parameters()]
+    with observing(model) as device:
+        model(IDS.to(device))
+    assert all(map(torch.equal, weights, model.parameters()))
