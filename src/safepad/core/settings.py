@@ -17,11 +17,15 @@ class Settings:
     #: Long documents go on in the next row, so a full row has lost nothing.
     splits_documents: bool = False
     text_column: str = "text"
+    #: The trainer tokenizes the text and appends EOS itself.
+    appends_eos: bool = False
+    #: The chat template that the trainer renders rows with, where it is not the tokenizer's own.
+    chat_template: str | None = None
     #: The prompt is meant to be trained, even where the rows have a `completion_mask`.
     ignores_completion_mask: bool = False
     #: The name of the setting that asks for prompts to be masked, such as "assistant_only_loss".
     asks_for_mask: str | None = None
-    #: Rows of like length are batched together.
+    #: Rows of similar length are batched together.
     groups_by_length: bool = False
     #: The trainer drops rows that have no label.
     drops_unlabelled: bool = False
@@ -29,6 +33,8 @@ class Settings:
     own_loss: bool = False
     #: Under online RL, the ids at which the trainer ends a completion.
     rollout_stops: tuple[int, ...] = ()
+    #: The run evaluates with `generate` between its steps.
+    generates_in_training: bool = False
     #: The trainer has yet to copy the tokenizer's pad and EOS to the model's configs.
     will_align_ids: bool = False
     #: The trainer calls the model with `use_cache=False`.
