@@ -9,7 +9,7 @@ from safepad.checks.remedies import repair_pair
 from safepad.core.remedy import Remedy
 from safepad.core.run import Run
 from safepad.evidence.pad_needs import split_that_needs_pad
-from safepad.model.encoding import in_vocabulary
+from safepad.model.encoding import in_vocabulary, is_mistral_common
 from safepad.model.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     topic=Topic.TOKENIZER,
     level="error if the run's collator needs a pad token, else info",
     harm="""The first batch crashes with "Asking to pad but the tokenizer does not have a padding
-        token". The usual cure, pad = EOS, leads on to stop-masked.""",
+        token". The usual fix, pad = EOS, often causes stop-masked.""",
     bad="""
         tokenizer.pad_token = None
         collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
@@ -67,9 +67,11 @@ def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
 @check(
     Reads.RUN,
     topic=Topic.TOKENIZER,
-    level="warning; info where that token is also EOS, as on GPT-2",
-    harm="""Whatever masks by id also drops the unknown characters of the text, and padding
-        cannot be told from them. Some choose this on purpose: ignore the code if you did.""",
+    level="warning; info where no text can produce that token, or it is also EOS, as on GPT-2",
+    harm="""Code that masks by the pad id also masks the text's unknown characters. Some choose
+        this on purpose: ignore the code if you did.""",
+    known_problems="""It is a warning even where the run masks by position and the rows hold no
+        unknown token, because the tokenizer is saved this way for whoever uses it next.""",
     bad="tokenizer.pad_token = tokenizer.unk_token",
     good="""
         tokenizer.pad_token = tokenizer.unk_token
@@ -96,8 +98,8 @@ def eos_missing(evidence: Evidence) -> Verdict | None:
     tokens = evidence.tokens
     named = tokens.tokenizer.eos_token
     # An encoder's tokenizer has no EOS, and a decoder built on it stops at SEP.
-    stands_in = named is None and tokens.configured & tokens.added
-    if not evidence.generates or tokens.eos is not None or stands_in:
+    stops_elsewhere = named is None and tokens.configured & tokens.added
+    if not evidence.generates or tokens.eos is not None or stops_elsewhere:
         return None
     seen = "has no EOS" if named is None else f"names {named!r} as EOS, which is not a token of it"
     return Verdict(
@@ -109,7 +111,7 @@ def eos_missing(evidence: Evidence) -> Verdict | None:
 
 
 def pad_warnings(tokens: Tokens) -> list[str]:
-    """What the collator warns of when it is made."""
+    """The warnings that the collator gives when it is made."""
     found = {
         "pad-not-in-vocab": _unknown_pad(tokens, None, crashes=False),
         "pad-is-unk": _unk_as_pad(tokens, None),
@@ -126,12 +128,17 @@ def _unknown_pad(tokens: Tokens, run: Run | None, crashes: bool) -> Verdict | No
     if named is None or in_vocabulary(tokens.tokenizer, named):
         return None
     now = "has no id" if tokens.pad is None else f"silently resolves to {tokens.name(tokens.pad)}"
-    return Verdict(
-        "error" if crashes else "warning",
-        f"The pad token {named!r} is not in the vocabulary, and {now}. After a save and a reload "
-        "it becomes a new id, which the model may have no embedding for.",
-        repair_pair(run),
-    )
+    message = f"The pad token {named!r} is not in the vocabulary, and {now}."
+    if is_mistral_common(tokens.tokenizer):  # It can take no new token, and never produces UNK.
+        message += " TRL's trainers refuse it."
+        remedy = Remedy("tokenizer.pad_token = tokenizer.unk_token")
+    else:
+        message += (
+            " After a save and a reload it becomes a new id, which the model may have no "
+            "embedding for."
+        )
+        remedy = repair_pair(run)
+    return Verdict("error" if crashes else "warning", message, remedy)
 
 
 def _unk_as_pad(tokens: Tokens, run: Run | None) -> Verdict | None:
@@ -139,13 +146,19 @@ def _unk_as_pad(tokens: Tokens, run: Run | None) -> Verdict | None:
     if tokens.pad is None or tokens.pad != tokens.unk or not real:
         return None
     seen = f"The pad token {tokens.name(tokens.pad)} is also the unknown token"
-    if tokens.pad == tokens.eos or tokens.pad == tokens.bos:
+    nothing = Remedy("nothing is needed")
+    if tokens.pad in (tokens.eos, tokens.bos):
         role = "EOS" if tokens.pad == tokens.eos else "BOS"
         message = f"{seen} and {role}. That is safe while padding is masked by position."
-        return Verdict("info", message, Remedy("nothing is needed"))
+        return Verdict("info", message, nothing)
+    if not tokens.emits_unk:
+        return Verdict("info", f"{seen}. That is safe, since no text turns into it.", nothing)
+    note = "if no token is spare, this adds one, and an adapter then saves the whole embedding"
+    if run is not None:  # The collator warns without a run, and has no `ignore`.
+        note += "; if you chose this pad token, ignore the code 'pad-is-unk'"
     return Verdict(
         "warning",
-        f"{seen}. Whatever masks by id will also drop the text's unknown characters from "
+        f"{seen}. Code that masks by the pad id will also hide the text's unknown characters from "
         "attention and from the loss.",
-        repair_pair(run, "or, if you chose it, ignore the code 'pad-is-unk'" if run else ""),
+        repair_pair(run, note),
     )

@@ -1,17 +1,21 @@
-"""Between rows and their text, tokenized the way TRL's trainers do it."""
+"""The text of rows, and how TRL's trainers tokenize it."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from safepad.core.late import datasets
 from safepad.core.run import Source
 from safepad.model.encoding import encode, encode_all
+from safepad.model.rendering import Message, chat_ids, chat_text
 from safepad.model.tokens import Tokens
+
+#: One row of a dataset, by column.
+Row = Mapping[str, Any]
 
 CHAT_COLUMNS = ("messages", "conversations", "completion")
 _SHAREGPT = {"from": "role", "value": "content"}
@@ -37,8 +41,8 @@ def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
     return Decoded(index, words, len(ordinary), not markers.isdisjoint(ids))
 
 
-def original_rows(source: Source, index: list[int]) -> list[Mapping[str, Any]]:
-    """These rows before the trainer dropped their text. Empty if they cannot be had for free."""
+def original_rows(source: Source, index: list[int]) -> list[Row]:
+    """These rows before the trainer dropped their text. Empty unless they are in a `Dataset`."""
     dataset = source.dataset if source.original is None else source.original
     if not isinstance(dataset, datasets.Dataset):
         return []
@@ -47,7 +51,7 @@ def original_rows(source: Source, index: list[int]) -> list[Mapping[str, Any]]:
     return list(dataset.with_format("arrow", columns=names)[index].to_pylist()) if names else []
 
 
-def unknown_characters(tokens: Tokens, rows: list[Mapping[str, Any]]) -> list[str]:
+def unknown_characters(tokens: Tokens, rows: list[Row]) -> list[str]:
     """The commonest characters in the text of `rows` that the tokenizer does not know."""
     counts = Counter(character for row in rows for character in _text_in(row))
     characters = [character for character, _ in counts.most_common(1000)]
@@ -56,33 +60,42 @@ def unknown_characters(tokens: Tokens, rows: list[Mapping[str, Any]]) -> list[st
     return unknown[:_NAMED_CHARACTERS]
 
 
-def _text_in(value: Any) -> str:
+def _text_in(value: object) -> str:
     if isinstance(value, Mapping | list):
         return "".join(map(_text_in, value.values() if isinstance(value, Mapping) else value))
     return value if isinstance(value, str) else ""
 
 
-def render(
-    tokens: Tokens, messages: list[Any], row: Mapping[str, Any], prompt: bool = False
-) -> str:
-    """`messages` through the chat template, with the tools and the options that `row` gives."""
-    renamed = [{_SHAREGPT.get(key, key): value for key, value in turn.items()} for turn in messages]
+def as_messages(turns: Sequence[Message]) -> list[Message]:
+    """ShareGPT's keys renamed as TRL renames them. It leaves the roles as they are.
+
+    >>> as_messages([{"from": "human", "value": "Hi"}])
+    [{'role': 'human', 'content': 'Hi'}]
+    """
+    return [{_SHAREGPT.get(key, key): value for key, value in turn.items()} for turn in turns]
+
+
+def template_options(row: Row) -> dict[str, Any]:
+    """What TRL passes from a row to the chat template: its tools and its own options."""
     tools = row.get("tools")
-    text: str = tokens.tokenizer.apply_chat_template(
-        renamed,
-        chat_template=tokens.template_source if isinstance(tokens.template_source, str) else None,
-        tools=(json.loads(tools) if isinstance(tools, str) else tools) or None,
-        add_generation_prompt=prompt,
-        tokenize=False,
-        **(row.get("chat_template_kwargs") or {}),
-    )
-    return text
+    tools = json.loads(tools) if isinstance(tools, str) and tools else tools
+    return {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
 
 
-def encode_prompt(tokens: Tokens, prompt: Any, row: Mapping[str, Any] | None = None) -> list[int]:
+def render(tokens: Tokens, messages: Sequence[Message], row: Row, prompt: bool = False) -> str:
+    """`messages` through the chat template, with the tools and the options that `row` gives."""
+    options = {"add_generation_prompt": prompt, **template_options(row)}
+    return chat_text(tokens.tokenizer, tokens.template_source, as_messages(messages), **options)
+
+
+def encode_prompt(
+    tokens: Tokens, prompt: str | Sequence[Message], row: Row | None = None
+) -> list[int]:
+    """The ids that the model is given for a text, or for a conversation that it is to answer."""
     if isinstance(prompt, str):
         return encode(tokens.tokenizer, prompt, specials=True)
-    return encode(tokens.tokenizer, render(tokens, prompt, row or {}, prompt=True))
+    options = {"add_generation_prompt": True, **template_options(row or {})}
+    return chat_ids(tokens.tokenizer, tokens.template_source, as_messages(prompt), **options)
 
 
 def with_eos(tokens: Tokens, text: str) -> str:
@@ -90,7 +103,7 @@ def with_eos(tokens: Tokens, text: str) -> str:
     return text if text.endswith(eos) else text + eos
 
 
-def whole_text(tokens: Tokens, row: Mapping[str, Any], column: str) -> tuple[str, bool] | None:
+def whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | None:
     """The text that SFTTrainer tokenizes for `row`, and whether it is a rendered conversation."""
     answers = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name)]
     if "prompt" in row and answers:
@@ -103,7 +116,7 @@ def whole_text(tokens: Tokens, row: Mapping[str, Any], column: str) -> tuple[str
     return (with_eos(tokens, whole), False) if isinstance(whole, str) else None
 
 
-def uncut_lengths(tokens: Tokens, rows: list[Mapping[str, Any]], column: str) -> list[int] | None:
+def uncut_lengths(tokens: Tokens, rows: list[Row], column: str) -> list[int] | None:
     """How many tokens `rows` had before truncation. None if their text is no longer with them."""
     if rows and "uncut_length" in rows[0]:
         return [row["uncut_length"] for row in rows]
@@ -128,13 +141,13 @@ class PromptEncoder:
     tokens: Tokens
     max_length: int | None
 
-    def __deepcopy__(self, memo: Any) -> PromptEncoder:
+    def __deepcopy__(self, memo: object) -> PromptEncoder:
         return self
 
-    def __call__(self, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
+    def __call__(self, rows: list[Row]) -> dict[str, Any]:
         try:
             prompts = [encode_prompt(self.tokens, row["prompt"], row) for row in rows]
-        except Exception:  # The trainer knows more kinds of prompt, so this proves no fault.
+        except Exception:  # The trainer takes more kinds of prompt than this, so it is no fault.
             return {}
         return {
             "input_ids": [ids[-(self.max_length or len(ids)) :] for ids in prompts],

@@ -1,11 +1,13 @@
-"""Using a tokenizer without leaving a trace on it."""
+"""Using any kind of tokenizer without changing it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from safepad.core.protocols import Tokenizer
 
-def text_tokenizer(processing_class: Any) -> Any:
+
+def text_tokenizer(processing_class: object) -> Any:
     """The tokenizer itself, or the one inside a processor. None if there is neither."""
     tokenizer = getattr(processing_class, "tokenizer", None)
     for candidate in (processing_class, tokenizer):
@@ -14,9 +16,26 @@ def text_tokenizer(processing_class: Any) -> Any:
     return None
 
 
+def is_mistral_common(tokenizer: object) -> bool:
+    """Whether this is transformers' wrapper of Mistral's own tokenizer.
+
+    It has no added tokens, its chat format is code and not a template, and it reads "</s>" in a
+    text as four characters.
+    """
+    return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[int, bool]:
+    """The ids that stand outside the learnt vocabulary, and whether each is marked as special."""
+    if is_mistral_common(tokenizer):
+        ids = tokenizer._all_special_ids  # In transformers 4 this is a method.
+        return dict.fromkeys(ids() if callable(ids) else ids, True)
+    return {token: added.special for token, added in tokenizer.added_tokens_decoder.items()}
+
+
 @contextmanager
-def settings_kept(tokenizer: Any) -> Iterator[None]:
-    """Calling a fast tokenizer rewrites its backend's truncation and padding, which get saved."""
+def settings_kept(tokenizer: Tokenizer) -> Iterator[None]:
+    """Restore a fast tokenizer's truncation and padding, which a call resets and a save writes."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         yield
@@ -31,7 +50,8 @@ def settings_kept(tokenizer: Any) -> Iterator[None]:
             backend.enable_padding(**padding) if padding else backend.no_padding()
 
 
-def encode_all(tokenizer: Any, texts: list[str], *, specials: bool) -> list[list[int]]:
+def encode_all(tokenizer: Tokenizer, texts: list[str], *, specials: bool) -> list[list[int]]:
+    """The ids of each text. With `specials`, the tokenizer adds its BOS or EOS."""
     with settings_kept(tokenizer):
         encoded = tokenizer(
             texts, add_special_tokens=specials, return_attention_mask=False, verbose=False
@@ -39,16 +59,22 @@ def encode_all(tokenizer: Any, texts: list[str], *, specials: bool) -> list[list
     return list(encoded["input_ids"])
 
 
-def encode(tokenizer: Any, text: str, *, specials: bool = False) -> list[int]:
+def encode(tokenizer: Tokenizer, text: str, *, specials: bool = False) -> list[int]:
     return encode_all(tokenizer, [text], specials=specials)[0]
 
 
-def in_vocabulary(tokenizer: Any, token: str | None) -> bool:
-    """An unknown token converts to UNK's id without complaint, so go there and back."""
-    token_id = None if token is None else tokenizer.convert_tokens_to_ids(token)
-    return token_id is not None and tokenizer.convert_ids_to_tokens(token_id) == token
-
-
-def id_of(tokenizer: Any, token: str | None) -> int | None:
+def id_of(tokenizer: Tokenizer, token: str | None) -> int | None:
     """None for a token that the vocabulary does not have."""
-    return tokenizer.convert_tokens_to_ids(token) if in_vocabulary(tokenizer, token) else None
+    if token is None:
+        return None
+    if is_mistral_common(tokenizer):  # In transformers 4 it cannot look up a special token.
+        candidates = sorted(added_tokens(tokenizer))
+    else:
+        candidates = [tokenizer.convert_tokens_to_ids(token)]
+    # An unknown token silently converts to UNK's id, so convert the id back.
+    known = (one for one in candidates if one is not None)
+    return next((one for one in known if tokenizer.convert_ids_to_tokens(one) == token), None)
+
+
+def in_vocabulary(tokenizer: Tokenizer, token: str | None) -> bool:
+    return id_of(tokenizer, token) is not None

@@ -3,36 +3,57 @@
 import re
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
-from safepad.model.encoding import encode
+from safepad.core.protocols import Tokenizer
+from safepad.model.encoding import encode, is_mistral_common
+from safepad.model.rendering import Message, chat_ids, chat_text, with_typed_content
 
-_TURNS = [("user", "Alpha"), ("assistant", "Bravo"), ("user", "Delta"), ("assistant", "Kilo")]
+#: No template writes these words itself, so what stands between them is the template's own text.
+DIALOGUE: list[Message] = [
+    {"role": "user", "content": "Alpha"},
+    {"role": "assistant", "content": "Bravo"},
+    {"role": "user", "content": "Delta"},
+    {"role": "assistant", "content": "Kilo"},
+]
 _LOOKS_LIKE_A_MARKER = re.compile(r"\s*(<[^<>\s]+>)")
 
 
 @dataclass(frozen=True)
 class Template:
+    """Collators are pickled with one of these, so a new field needs a default."""
+
+    #: The token that the model writes to end its turn.
     end_of_turn: int | None = None
     #: The text that ends a turn, where the tokenizer has no single token for it.
     split_marker: str | None = None
-    #: From the end of a user's words to where the model starts to write.
+    #: The tokens from the end of a user's words to where the model starts to write.
     reply_header: tuple[int, ...] = ()
+    #: The first token of a rendered conversation.
     first_token: int | None = None
     #: The special tokens of a rendered conversation.
     markers: frozenset[int] = frozenset()
     #: Why `end_of_turn` is None although there is a template.
     unresolved: str | None = None
+    #: It reads content only as a list of typed parts, as multimodal templates do.
+    needs_typed_content: bool = False
+    #: Only whitespace follows the last answer, as in GLM's template or in one that forgot EOS.
+    leaves_answer_open: bool = False
 
 
-def read_template(tokenizer: Any, source: Any, special: frozenset[int]) -> Template:
+def read_template(tokenizer: Tokenizer, source: str | None, special: frozenset[int]) -> Template:
     """Read the template `source` with `tokenizer`, whose special tokens' ids are `special`."""
+    if is_mistral_common(tokenizer):
+        return _mistrals_format(tokenizer, special)
     if not source:
         return Template()
-    try:
-        prompt, exchange, dialogue = _render(tokenizer, source)
-    except Exception as error:  # A template is a program, and may refuse any conversation.
-        return Template(unresolved=f"the chat template does not render a conversation ({error})")
+    for typed in (False, True):
+        try:
+            prompt, exchange, dialogue = _render(tokenizer, source, typed)
+            break
+        except Exception as error:  # A template is a program, and may refuse any conversation.
+            refusal = f"the chat template does not render a conversation ({error})"
+    else:
+        return Template(unresolved=refusal)
 
     def visible_tokens(text: str) -> list[int]:
         return [token for token in encode(tokenizer, text) if tokenizer.decode([token]).strip()]
@@ -52,6 +73,8 @@ def read_template(tokenizer: Any, source: Any, special: frozenset[int]) -> Templ
         unresolved="the chat template ends a turn on no special token"
         if end_of_turn is None
         else None,
+        needs_typed_content=typed,
+        leaves_answer_open=not final,
     )
 
 
@@ -69,24 +92,31 @@ def _end_of_turn(final: list[int], inner: list[int], special: frozenset[int]) ->
     return ([token for token, _ in pairs] or closing)[-1]
 
 
-def _render(tokenizer: Any, source: Any) -> tuple[str, str, str]:
-    """A prompt, one exchange and two. Multimodal templates want typed parts for content."""
-    if isinstance(source, dict):
-        source = source["default"]
+def _render(tokenizer: Tokenizer, source: str, typed: bool) -> tuple[str, str, str]:
+    """A prompt, a conversation with one answer, and a conversation with two."""
 
-    def render(turns: int, typed: bool) -> str:
-        messages = [
-            {"role": role, "content": [{"type": "text", "text": text}] if typed else text}
-            for role, text in _TURNS[:turns]
-        ]
-        text: str = tokenizer.apply_chat_template(
-            messages, chat_template=source, tokenize=False, add_generation_prompt=turns == 1
-        )
-        if messages[-1]["role"] == "assistant" and _TURNS[turns - 1][1] not in text:
+    def render(turns: int) -> str:
+        messages = with_typed_content(DIALOGUE[:turns]) if typed else DIALOGUE[:turns]
+        text = chat_text(tokenizer, source, messages, add_generation_prompt=turns == 1)
+        if turns > 1 and DIALOGUE[turns - 1]["content"] not in text:
             raise ValueError("it leaves out the answer")
         return text
 
+    return render(1), render(2), render(4)
+
+
+def _mistrals_format(tokenizer: Tokenizer, special: frozenset[int]) -> Template:
+    """Every version of it writes `<s>[INST]question[/INST]answer</s>`."""
     try:
-        return render(1, False), render(2, False), render(4, False)
-    except Exception:
-        return render(1, True), render(2, True), render(4, True)
+        ids = chat_ids(tokenizer, None, DIALOGUE[:3])
+    except Exception:  # In its fine-tuning mode, a conversation must end on an answer.
+        ids = chat_ids(tokenizer, None, DIALOGUE[:2])
+    eos = tokenizer.eos_token_id
+    before_answer = [token for token in takewhile(lambda one: one != eos, ids) if token in special]
+    return Template(
+        end_of_turn=eos,
+        # After BOS and [INST]. In the first version [INST] and [/INST] are ordinary text.
+        reply_header=tuple(before_answer[2:]),
+        first_token=ids[0],
+        markers=special.intersection(ids),
+    )

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
-from safepad.model.encoding import encode, id_of, text_tokenizer
+from safepad.core.protocols import Tokenizer
+from safepad.model.encoding import added_tokens, encode, id_of, is_mistral_common, text_tokenizer
 from safepad.model.templates import read_template
 
 #: How many whitespace tokens may stand between a stop token and the end that it marks.
@@ -12,32 +12,45 @@ MAX_BLANKS = 8
 
 
 def as_ids(value: int | Iterable[int | None] | None) -> list[int]:
-    """Configs hold a token id as None, a number or a list."""
+    """Configs hold a token id as None, a number or a list.
+
+    >>> as_ids(None), as_ids(2), as_ids([2, None, 7])
+    ([], [2], [2, 7])
+    """
     values = value if isinstance(value, Iterable) else [value]
     return [int(token) for token in values if token is not None]
+
+
+def default_template(holder: object) -> str | None:
+    """The chat template that `apply_chat_template` takes from a tokenizer or a processor."""
+    template = getattr(holder, "chat_template", None)
+    return (template.get("default") if isinstance(template, dict) else template) or None
 
 
 class Tokens:
     """The roles of a tokenizer's ids, as they are now. `configured` is where generation stops."""
 
-    def __init__(self, processing_class: Any, configured: Iterable[int] = ()) -> None:
-        self.tokenizer = tokenizer = text_tokenizer(processing_class)
-        self.size: int = len(tokenizer)
-        self.pad: int | None = tokenizer.pad_token_id
-        self.unk: int | None = tokenizer.unk_token_id
-        self.bos: int | None = id_of(tokenizer, tokenizer.bos_token or tokenizer.cls_token)
+    def __init__(self, processing_class: object, configured: Iterable[int] = ()) -> None:
+        self.tokenizer: Tokenizer = text_tokenizer(processing_class)
+        tokenizer = self.tokenizer
+        self.size = len(tokenizer)
+        self.pad, self.unk = tokenizer.pad_token_id, tokenizer.unk_token_id
+        self.bos = id_of(tokenizer, tokenizer.bos_token or getattr(tokenizer, "cls_token", None))
         self.eos = id_of(tokenizer, tokenizer.eos_token)
-        added = tokenizer.added_tokens_decoder
+        added = added_tokens(tokenizer)
         self.added = frozenset(added)
-        self._markers = frozenset(token for token in added if added[token].special)
+        self._markers = frozenset(token for token, is_special in added.items() if is_special)
         self.special = self.added | frozenset(as_ids([self.bos, self.eos]))
-        self.template_source = getattr(processing_class, "chat_template", None) or getattr(
-            tokenizer, "chat_template", None
-        )
+        self.template_source = default_template(processing_class) or default_template(tokenizer)
         self.template = read_template(tokenizer, self.template_source, self.special)
         self.configured = frozenset(configured)
         self.stops = self.configured | frozenset(as_ids([self.eos, self.template.end_of_turn]))
         self._blank: dict[int, bool] = {}
+
+    @property
+    def has_template(self) -> bool:
+        """Whether conversations can be rendered. Mistral's tokenizer needs no `template_source`."""
+        return self.template_source is not None or is_mistral_common(self.tokenizer)
 
     @property
     def pad_is_stop(self) -> bool:
@@ -50,7 +63,7 @@ class Tokens:
 
     @property
     def is_encoder(self) -> bool:
-        return self.tokenizer.mask_token is not None and self.tokenizer.cls_token is not None
+        return all(getattr(self.tokenizer, name, None) for name in ("mask_token", "cls_token"))
 
     @cached_property
     def adds_bos(self) -> bool:
@@ -62,14 +75,15 @@ class Tokens:
 
     @cached_property
     def emits_unk(self) -> bool:
-        """Byte-level tokenizers name an UNK and never produce it."""
+        """Whether any text becomes UNK. Tokenizers that fall back on bytes never produce it."""
         return self.unk not in self.stops and self.unk in encode(self.tokenizer, "a \U00013080")
 
     def settle(self) -> None:
-        """Work out now what needs encoding, which a fast tokenizer cannot do from two threads."""
+        """Compute now whatever needs encoding: a fast tokenizer cannot encode in two threads."""
         _ = self.adds_bos, self.emits_unk
 
     def is_blank(self, token: int) -> bool:
+        """Whether `token` is only whitespace."""
         if token not in self._blank:
             known = 0 <= token < self.size
             self._blank[token] = known and not self.tokenizer.decode([token]).strip()
@@ -79,7 +93,7 @@ class Tokens:
         """Whether `ids[:end]` ends on a stop token, whitespace aside."""
         end = len(ids) if end is None else end
         tail = ids[max(end - MAX_BLANKS - 1, 0) : end]
-        if self.stops.isdisjoint(tail):  # Spares the decoding below.
+        if self.stops.isdisjoint(tail):  # This avoids decoding, which is slow.
             return False
         for token in reversed(tail):
             if token in self.stops or not self.is_blank(int(token)):
@@ -91,7 +105,7 @@ class Tokens:
         return token in self._markers or token in self.stops or token in self.template.markers
 
     def text(self, token: int) -> str | None:
-        return self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < self.size else None
+        return self.tokenizer.convert_ids_to_tokens(int(token)) if 0 <= token < self.size else None
 
     def name(self, token: int) -> str:
         """A token as messages show it: `'</s>' (2)`."""
