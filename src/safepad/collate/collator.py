@@ -117,7 +117,11 @@ class SafePadCollator:
     def __call__(self, features: Sequence[Any], return_tensors: str | None = None) -> BatchEncoding:
         tokenizer = self.tokenizer
         # `repair` or a trainer may set these after the collator is made.
-        if (tokenizer.pad_token, tokenizer.eos_token, tokenizer.chat_template) != self._read_for:
+        if (
+            tokenizer.pad_token,
+            tokenizer.eos_token,
+            getattr(tokenizer, "chat_template", None),
+        ) != self._read_for:
             self._read_tokenizer()
         columns = cols.to_columns(features, self._takes_classes)
         if not self._completion_only_loss:
@@ -311,14 +315,18 @@ class SafePadCollator:
 
     def _read_tokenizer(self) -> None:
         tokenizer = self.tokenizer
-        self._read_for = (tokenizer.pad_token, tokenizer.eos_token, tokenizer.chat_template)
+        self._read_for = (
+            tokenizer.pad_token,
+            tokenizer.eos_token,
+            getattr(tokenizer, "chat_template", None),
+        )
         self._tokens = tokens = Tokens(self._processing_class, self._configured)
         self._is_encoder = tokens.is_encoder
         filler = as_ids([tokens.pad, tokens.eos, 0])[0]
         self._fillers = {
             "input_ids": filler,
             "decoder_input_ids": filler,
-            "token_type_ids": tokenizer.pad_token_type_id,
+            "token_type_ids": getattr(tokenizer, "pad_token_type_id", 0),
             "special_tokens_mask": 1,
             **dict.fromkeys(("attention_mask", "decoder_attention_mask", *LOSS_MASKS), 0),
         }

@@ -26,8 +26,8 @@ def unwrap(model: Any) -> Any:
 
 def plain_layer(layer: Any) -> Any:
     """The layer inside PEFT's and FSDP's wrappers."""
-    for name in ("original_module", "base_layer", "_fsdp_wrapped_module"):
-        if name in getattr(layer, "_modules", {}):
+    for name in ("token_adapter", "original_module", "base_layer", "_fsdp_wrapped_module"):
+        if getattr(layer, "_modules", {}).get(name) is not None:
             return plain_layer(layer._modules[name])
     return layer
 
