@@ -24,7 +24,7 @@ test-frameworks: .venv/ready
 
 lint: .venv/ready
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check src tests examples benchmarks
+	$(BIN)/ruff format --check conftest.py src tests examples benchmarks
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports --no-cache
 

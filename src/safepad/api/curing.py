@@ -2,23 +2,71 @@
 
 from typing import Any
 
+from transformers import Trainer
+
 from safepad.model.encoding import text_tokenizer
 from safepad.model.structure import is_transformers_model, unwrap
 from safepad.repairing.change import Change
 from safepad.repairing.pair import repair_tokenizer_and_model
+from safepad.repairing.rounds import Outcome, repair_trainer
+from safepad.report.as_text import report_text
+from safepad.report.console import counted, paragraph, say
 
 
-def repair(tokenizer: Any, model: Any = None, *, dry_run: bool = False) -> list[Change]:
-    """Give the pair a pad token of its own, an EOS and the right stop ids, in place.
+def repair(
+    tokenizer: Any = None, model: Any = None, *, trainer: Any = None, dry_run: bool = False
+) -> list[Change]:
+    """Cure a run's faults in place, and return what was changed. `dry_run` changes nothing.
 
-        for change in repair(tokenizer, model):
-            print(change)
+    `repair(trainer)` goes after the trainer is made and before `train()`. It audits the run,
+    applies each safe remedy, audits again, and prints what it changed and what is left. It never
+    drops or cuts a row, and never changes a hyperparameter.
 
-    Call it before tokenizing, and before wrapping the model with PEFT. Existing embedding rows
-    stay as they are. What cannot be done safely raises ValueError before anything is changed.
+    >>> tokenizer.pad_token = tokenizer.eos_token
+    >>> collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    >>> trainer = Trainer(model, args, collator, [tokenizer("The sky is blue.</s>")] * 8)
+    >>> changes = repair(trainer)
+    safepad repair made 1 change:
+      batches: 'stop tokens are masked' -> 'real stop tokens are trained'
+    safepad: 8 rows checked, all end on a supervised '</s>'; padding is masked.
+
+    `repair(tokenizer, model)` goes straight after loading the two. It gives them a pad token of
+    their own, an EOS and the right stop ids, and raises ValueError where it cannot do so safely.
+
+    >>> print(repair(tokenizer, model)[0])
+    tokenizer.pad_token: '</s>' -> '<pad>'
     """
+    if isinstance(tokenizer, Trainer) and trainer is None:
+        tokenizer, trainer = None, tokenizer
+    if trainer is not None:
+        if not isinstance(trainer, Trainer) or tokenizer is not None or model is not None:
+            raise TypeError(
+                "Call repair(trainer) with a Trainer alone, or repair(tokenizer, model)."
+            )
+        outcome = repair_trainer(trainer, dry_run=dry_run)
+        if trainer.is_world_process_zero():
+            _print(outcome, dry_run)
+        return outcome.changes
     if text_tokenizer(tokenizer) is None:
-        raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+        raise TypeError(
+            f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}. Call "
+            "repair(trainer) or repair(tokenizer, model)."
+        )
     if model is not None and not is_transformers_model(unwrap(model)):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}.")
     return repair_tokenizer_and_model(tokenizer, model, dry_run=dry_run)
+
+
+def _print(outcome: Outcome, dry_run: bool) -> None:
+    changes = counted(len(outcome.changes), "change")
+    if not outcome.changes:
+        say("safepad repair changed nothing.")
+    else:
+        say(
+            f"safepad repair would make {changes}:"
+            if dry_run
+            else f"safepad repair made {changes}:"
+        )
+    for change in outcome.changes:
+        say(paragraph(str(change)))
+    say(report_text(outcome.report))

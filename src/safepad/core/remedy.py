@@ -31,8 +31,6 @@ class Cure(Enum):
     PAD_PROMPTS_LEFT = auto()
     #: Make the saved model stop on the token that the run trains.
     MAKE_STOP_WORK = auto()
-    #: Stop the tokenizer from appending EOS to prompts once it is saved.
-    KEEP_PROMPTS_OPEN = auto()
 
 
 @dataclass(frozen=True)

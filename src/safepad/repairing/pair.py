@@ -1,6 +1,7 @@
 """Making a tokenizer and its model safe under any collator."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ from safepad.repairing.change import Change
 _PADDING = re.compile(r"^[<\[].*(?<![a-z])pad(ding)?(?![a-z]).*[>\]]$", re.IGNORECASE)
 _RESERVED = re.compile(r"^[<\[].*(reserved|unused).*[>\]]$", re.IGNORECASE)
 _IN_USE = re.compile(r"image|img|video|vision|audio|fim", re.IGNORECASE)
+_AUDIO_INPUTS = ("input_features", "input_values")
 _NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
 
 
@@ -32,7 +34,7 @@ def repair_tokenizer_and_model(
     tokenizer: Any, model: Any, *, dry_run: bool = False
 ) -> list[Change]:
     """Raises ValueError, before anything is changed, where that cannot be done safely."""
-    plan = _Plan(Tokens(tokenizer, configured_stops(model)), model)
+    plan = PairPlan(Tokens(tokenizer, configured_stops(model)), model)
     plan.make()
     if not dry_run:
         plan.apply()
@@ -40,7 +42,9 @@ def repair_tokenizer_and_model(
 
 
 @dataclass
-class _Plan:
+class PairPlan:
+    """`make` lists the changes and makes none, so that a refusal leaves the pair as it was."""
+
     tokens: Tokens
     model: Any
     changes: list[Change] = field(default_factory=list)
@@ -50,7 +54,8 @@ class _Plan:
 
     def make(self) -> None:
         tokens, tokenizer = self.tokens, self.tokens.tokenizer
-        generates = task_of(self.model) in GENERATING if self.model else not tokens.is_encoder
+        has_model = self.model is not None
+        generates = task_of(self.model) in GENERATING if has_model else not tokens.is_encoder
         end_of_turn, eos = tokens.template.end_of_turn, tokens.eos
         if generates and tokens.template.split_marker:
             end_of_turn = self._add(tokens.template.split_marker)
@@ -78,22 +83,19 @@ class _Plan:
         if self.model is not None and not limits_of(self.model).padding_takes_positions:
             return int(text_config(unwrap(self.model)).pad_token_id)  # RoBERTa counts from it.
         is_real = in_vocabulary(tokens.tokenizer, named)
-        if is_real and tokens.pad is not None and tokens.pad not in taken:
+        # A speech model's pad has a job: it is CTC's blank, and Whisper reads every id past its
+        # vocabulary as a timestamp.
+        if is_real and tokens.pad is not None and (tokens.pad not in taken or self._hears):
             return tokens.pad
-        taken = taken | tokens.stops | tokens.template.markers | set(as_ids(tokens.bos))
-        template = str(tokens.template_source or "")
-        spare = {
-            text: token
-            for text, token in sorted(tokens.tokenizer.get_vocab().items(), key=lambda one: one[1])
-            if text[:1] in "<[" and token not in taken and not _IN_USE.search(text)
-        }
-        for pattern in (_PADDING, _RESERVED):
-            for text, token in spare.items():
-                if pattern.match(text) and text not in template:
-                    return int(token)
+        if (spare := spare_pad(tokens, taken, below=tokens.size)) is not None:
+            return spare
         return self._add(
             named if named and not is_real and named not in self.new_tokens else _NEW_PAD
         )
+
+    @property
+    def _hears(self) -> bool:
+        return getattr(unwrap(self.model), "main_input_name", None) in _AUDIO_INPUTS
 
     def _add(self, text: str) -> int:
         if in_vocabulary(self.tokens.tokenizer, text):
@@ -121,6 +123,8 @@ class _Plan:
 
     def _plan_rows(self, needed: int) -> None:
         tokens, rows = self.tokens, limits_of(self.model).input_rows
+        if task_of(self.model) == "ctc" and not self.new_tokens:
+            return  # It has no token embedding, and its head has a row for the blank.
         if rows is None:
             raise ValueError("The model has no token embedding that safepad can read.")
         if tokens.size - len(tokens.added) > rows:
@@ -137,7 +141,8 @@ class _Plan:
             return
         model, layers = unwrap(self.model), embedding_layers(unwrap(self.model))
         weights = [plain_layer(layer).weight for layer in layers if layer is not None]
-        if model is not self.model or any(plain_layer(one) is not one for one in layers):
+        uncompiled = getattr(self.model, "_orig_mod", self.model)
+        if model is not uncompiled or any(plain_layer(one) is not one for one in layers):
             reason = "the model is wrapped, and the wrapper would not save the new row"
         elif any(weight.dtype.itemsize < 2 or weight.ndim != 2 for weight in weights):
             reason = "its embeddings are quantised"
@@ -174,16 +179,32 @@ class _Plan:
                 value = after if len(after) > 1 else after[0]
                 self._set("generation_config", generation, "eos_token_id", value)
 
-    def apply(self) -> None:
+    def apply(self, assign: Callable[[Any, str, Any], None] = setattr) -> None:
         # First, since it is the one step that can fail, for want of memory.
         if self.rows is not None:
-            grow_embedding(self.model, self.rows)
-        self.tokens.tokenizer.add_tokens(self.new_tokens, special_tokens=True)
+            grow_embedding(unwrap(self.model), self.rows)
+        if self.new_tokens:
+            self.tokens.tokenizer.add_tokens(self.new_tokens, special_tokens=True)
         for owner, name, value in self.assignments:
+            assign(owner, name, value)
             if owner is self.tokens.tokenizer:
                 owner.add_special_tokens({name: value})
-            else:
-                setattr(owner, name, value)
+
+
+def spare_pad(tokens: Tokens, taken: set[int], below: int) -> int | None:
+    """A padding or reserved token that neither the text nor the chat template uses."""
+    taken = taken | tokens.stops | tokens.template.markers | set(as_ids(tokens.bos))
+    template = str(tokens.template_source or "")
+    spare = {
+        text: token
+        for text, token in sorted(tokens.tokenizer.get_vocab().items(), key=lambda one: one[1])
+        if text[:1] in "<[" and token < below and token not in taken and not _IN_USE.search(text)
+    }
+    for pattern in (_PADDING, _RESERVED):
+        for text, token in spare.items():
+            if pattern.match(text) and text not in template:
+                return int(token)
+    return None
 
 
 def grow_embedding(model: Any, rows: int) -> None:

@@ -5,6 +5,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import datasets
 import pytest
 import torch
+import transformers
 
 import kit
 
@@ -37,3 +38,17 @@ def tokenizer():
 @pytest.fixture
 def model(tokenizer):
     return kit.make_model(tokenizer)
+
+
+@pytest.fixture(autouse=True)
+def _names_for_docstrings(request, doctest_namespace):
+    """The examples in docstrings may use a tiny tokenizer and model, and training arguments."""
+    if isinstance(request.node, pytest.DoctestItem):
+        tokenizer = kit.make_tokenizer()
+        doctest_namespace.update(
+            tokenizer=tokenizer,
+            model=kit.make_model(tokenizer),
+            args=kit.arguments(),
+            Trainer=transformers.Trainer,
+            DataCollatorForLanguageModeling=transformers.DataCollatorForLanguageModeling,
+        )

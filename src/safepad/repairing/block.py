@@ -1,0 +1,134 @@
+"""The columns of a batch that line up token for token, in a form that can be edited."""
+
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.core.settings import Settings
+from safepad.evidence.marked_sample import locate
+from safepad.rows.facts import Fact, Marks
+from safepad.rows.layouts import Columns, read_rows, token_columns
+from safepad.rows.marking import RowContext, mark
+from safepad.rows.ragged import Ints, Rows
+
+_TARGET_COLUMNS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+_MEDIA = ("pixel_", "image_", "video_", "input_features", "input_values", "feature_")
+
+
+@dataclass
+class Block:
+    """Most batches are one block. An encoder-decoder's are two: the inputs and the targets. Some
+    preference batches have one for each of `prompt_`, `chosen_` and `rejected_`.
+    """
+
+    #: By their names in the batch, less `prefix`.
+    columns: dict[str, torch.Tensor]
+    context: RowContext
+    #: The same rows before they were collated, where those were token ids already.
+    stored: Rows | None = None
+    prefix: str = ""
+    #: False for answers that the trainer will put after a prompt, and for those prompts.
+    has_row_starts: bool = True
+    has_row_ends: bool = True
+    _marks: Marks | None = None
+
+    @property
+    def holds_targets(self) -> bool:
+        return "input_ids" not in self.columns
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.columns["labels" if self.holds_targets else "input_ids"].shape
+
+    @property
+    def marks(self) -> Marks:
+        """The facts about these rows as they are now, by the rules that the checks use."""
+        if self._marks is None:
+            self._marks = mark(self._rows(), self.context)
+        return self._marks
+
+    def found(self, fact: Fact) -> tuple[Ints, Ints]:
+        """The rows that show `fact`, and for each the first flat position that does."""
+        nothing = np.zeros(0, np.int64)
+        return self.marks.found.get(fact, (nothing, nothing))
+
+    def write(self, name: str, values: Ints) -> None:
+        """Replace a column by these flat values. The collator's own tensor is left as it is."""
+        like = self.columns.get(name, self.columns.get("input_ids"))
+        assert like is not None
+        self.replace_columns({name: torch.tensor(values).to(like).view(self.shape)})
+
+    def write_labels(self, labels: Ints) -> None:
+        """Preference batches say which tokens are trained by a loss mask, not by labels."""
+        if "labels" in self.columns:
+            self.write("labels", labels)
+            return
+        for name in LOSS_MASKS:
+            if name in self.columns:
+                self.write(name, labels != IGNORE)
+
+    def replace_columns(self, columns: Mapping[str, Any]) -> None:
+        self.columns.update(columns)
+        self._marks = None
+
+    def _rows(self) -> Rows:
+        index, task = np.arange(self.shape[0]), self.context.task
+        rows = read_rows(token_columns(self.columns), index, task, Settings())
+        assert rows is not None
+        if self.stored is None:
+            return rows
+        return locate(rows, self.stored, self.context.tokens, targets=self.holds_targets)
+
+
+def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) -> list[Block]:
+    """The blocks of `batch` that can be read. `stored` holds the rows that it was made from."""
+    tensors = {
+        name: torch.as_tensor(value)
+        for name, value in batch.items()
+        if isinstance(value, torch.Tensor | np.ndarray) and value.ndim >= 2
+    }
+    blocks = []
+    if context.task == "seq2seq":
+        targets = {name: tensors.pop(name) for name in _TARGET_COLUMNS if name in tensors}
+        if "labels" in targets:
+            own = {name: stored[name] for name in ("labels",) if name in stored}
+            blocks.append(Block(targets, context, _stored_rows(own, context)))
+        limits = replace(context.limits, decoder_start=None)
+        context = replace(context, task=None, limits=limits)
+    prefixes = [name.removesuffix("input_ids") for name in tensors if name.endswith("input_ids")]
+    for prefix in prefixes:
+        ids = tensors[f"{prefix}input_ids"]
+        columns = {
+            name.removeprefix(prefix): tensor
+            for name, tensor in tensors.items()
+            if name.startswith(prefix)
+            and not name.startswith(_MEDIA)
+            and tensor.shape[:2] == ids.shape
+        }
+        # A 4D attention mask is no part of the block, and would be left behind by an edit.
+        has_own_mask = "attention_mask" in columns or f"{prefix}attention_mask" not in batch
+        if ids.ndim != 2 or not has_own_mask:
+            continue
+        follows_prompt = "prompt_" in prefixes and prefix != "prompt_" and "labels" not in columns
+        own_rows = None if prefix else _stored_rows(stored, context)
+        blocks.append(
+            Block(columns, context, own_rows, prefix, not follows_prompt, prefix != "prompt_")
+        )
+    return blocks
+
+
+def write_back(batch: MutableMapping[str, Any], block: Block) -> None:
+    as_numpy = any(isinstance(value, np.ndarray) for value in batch.values())
+    for name, tensor in block.columns.items():
+        batch[block.prefix + name] = tensor.numpy() if as_numpy else tensor
+
+
+def _stored_rows(stored: Columns, context: RowContext) -> Rows | None:
+    first = stored.get("input_ids") or stored.get("labels")
+    if first is None:
+        return None
+    return read_rows(stored, np.arange(len(first.lengths)), context.task, Settings())

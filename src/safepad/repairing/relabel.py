@@ -1,0 +1,94 @@
+"""Corrections that change labels and attention masks, and move no token."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from safepad.core.schema import IGNORE
+from safepad.repairing.block import Block
+from safepad.rows.facts import Fact, Marks
+from safepad.rows.marking import mark
+from safepad.rows.ragged import Flags, outer_bounds, positions_between
+
+
+def restore_prompt_mask(block: Block) -> None:
+    """Whatever the stored row leaves out of the loss stays out of it."""
+    rows, stored = block.marks.rows, block.stored
+    if stored is None or stored.labels is None or rows.labels is None or len(stored) != len(rows):
+        return
+    labels = rows.labels.copy()
+    begins, ends = stored.offsets[:-1], stored.offsets[1:]
+    if stored.attended is not None:
+        begins, ends = outer_bounds(stored.attended, stored.offsets)
+    for row, (start, end) in enumerate(zip(block.marks.start, block.marks.end, strict=True)):
+        # The collator may have cut the row's end, or put BOS before it.
+        for at in (start, start + 1):
+            size = min(end - at, ends[row] - begins[row])
+            own = slice(begins[row], begins[row] + size)
+            if size > 0 and np.array_equal(rows.ids[at : at + size], stored.ids[own]):
+                labels[at : at + size][stored.labels[own] == IGNORE] = IGNORE
+                break
+    block.write_labels(labels)
+
+
+def mask_padding(block: Block) -> None:
+    marks, rows, tokens = block.marks, block.marks.rows, block.context.tokens
+    if rows.labels is None or not len(block.found(Fact.PAD_LABELLED)[0]):
+        return
+    padding = ~_real_positions(marks)
+    # A prompt may have been padded before its answer was joined on.
+    if not tokens.pad_has_other_uses:
+        padding |= rows.ids == tokens.pad
+    elif rows.attended is not None and not tokens.pad_is_stop:
+        padding |= (rows.ids == tokens.pad) & ~rows.attended
+    if block.context.task == "causal":  # Padding would be what predicts the row's first token.
+        padding[block.marks.start[block.found(Fact.PADDED_LEFT)[0]]] = True
+    block.write_labels(np.where(padding, IGNORE, rows.labels))
+
+
+def mask_placeholders(block: Block) -> None:
+    rows = block.marks.rows
+    if rows.labels is not None:
+        is_placeholder = np.isin(rows.ids, [*block.context.limits.placeholders])
+        block.write_labels(np.where(is_placeholder, IGNORE, rows.labels))
+
+
+def label_stops(block: Block) -> None:
+    """Each round labels the first masked stop of each row, with any whitespace before it."""
+    while len(stops := block.found(Fact.STOP_MASKED)[1]):
+        rows = block.marks.rows
+        assert rows.labels is not None
+        labels = rows.labels.copy()
+        for stop in stops:
+            begin = stop
+            while labels[begin - 1] == IGNORE and block.context.tokens.is_blank(
+                rows.ids[begin - 1]
+            ):
+                begin -= 1
+            labels[begin : stop + 1] = rows.ids[begin : stop + 1]
+        if np.array_equal(labels, rows.labels):
+            return
+        block.write_labels(labels)
+        if "attention_mask" in block.columns and rows.attended is not None:
+            attended = rows.attended.copy()
+            attended[stops] = True
+            block.write("attention_mask", attended)
+
+
+def correct_attention(block: Block) -> None:
+    marks, rows = block.marks, block.marks.rows
+    hidden, attends = block.found(Fact.REAL_TOKENS_HIDDEN)[0], block.found(Fact.PADDING_ATTENDED)[0]
+    is_packed = len(rows) != block.shape[0]
+    if block.holds_targets or is_packed or not len(hidden) + len(attends):
+        return
+    start, end = marks.start.copy(), marks.end.copy()
+    if len(hidden):  # In these rows the mask is wrong about where the text is, so go by the ids.
+        by_ids = mark(replace(rows, attended=None, own=None), block.context)
+        start[hidden], end[hidden] = by_ids.start[hidden], by_ids.end[hidden]
+    block.write("attention_mask", _real_positions(replace(marks, start=start, end=end)))
+
+
+def _real_positions(marks: Marks) -> Flags:
+    real = np.zeros(len(marks.rows.ids), bool)
+    real[positions_between(marks.start, marks.end)] = True
+    return real

@@ -1,0 +1,168 @@
+"""Repairing a trainer: audit, apply one cure, audit again, and keep the cure only if it worked."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safepad.checks.judge import Fault, judge_run
+from safepad.checks.summary import report_on
+from safepad.core.guard import Guard
+from safepad.core.objective import Objective
+from safepad.core.ranks import Ranks
+from safepad.core.remedy import Cure
+from safepad.core.run import Source
+from safepad.core.schema import LOSS_MASKS
+from safepad.evidence.evidence import Evidence
+from safepad.evidence.gather import gather, unread_evidence
+from safepad.repairing.change import Change
+from safepad.repairing.correcting import BATCH_CURES, CorrectingCollator, Corrections
+from safepad.repairing.edits import Edits
+from safepad.repairing.stop_cure import make_stop_work
+from safepad.repairing.token_cures import pad_prompts_left, set_pooling_pad, set_special_tokens
+from safepad.repairing.treatment import Treatment
+from safepad.repairing.whole_rows import whole_rows_of
+from safepad.report.findings import Report
+from safepad.sources.trainer import read_run
+
+_SETTING_CURES = {
+    Cure.SET_SPECIAL_TOKENS: set_special_tokens,
+    Cure.SET_POOLING_PAD: set_pooling_pad,
+    Cure.PAD_PROMPTS_LEFT: pad_prompts_left,
+    Cure.MAKE_STOP_WORK: make_stop_work,
+}
+_STREAM_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changes: list[Change]
+    #: The audit of the run with every change made.
+    report: Report
+
+
+@dataclass(frozen=True)
+class _Audit:
+    evidence: Evidence
+    #: The warnings and errors.
+    faults: list[Fault]
+
+
+def repair_trainer(trainer: Any, *, dry_run: bool) -> Outcome:
+    """If this raises, or under `dry_run`, the trainer is left as it was."""
+    edits, tried = Edits(), set()
+    try:
+        audit = _audit(trainer)
+        while fault := next((one for one in _curable(audit) if _key(one) not in tried), None):
+            tried.add(_key(fault))
+            audit = _try_cure(trainer, audit, fault, edits)
+        report = report_on(audit.evidence, audit.evidence.run, frozenset(), Guard())
+    except BaseException:
+        edits.undo()
+        raise
+    if dry_run:
+        edits.undo()
+    return Outcome(edits.changes, report)
+
+
+def _audit(trainer: Any) -> _Audit:
+    run = read_run(trainer, tokenizer=None, model=None, dataset=None, collator=None)
+    if run.tokenizer is None:
+        raise ValueError(
+            "The trainer has no tokenizer, so repair cannot tell pad from EOS. Pass "
+            "processing_class=tokenizer to the trainer."
+        )
+    # What is left after a repair must not be told to call repair again.
+    run = replace(run, sources=tuple(map(_readable, run.sources)), has_trainer=False)
+    guard = Guard()
+    evidence = gather(run, Ranks(), guard)
+    if evidence is None:
+        raise RuntimeError(f"The run could not be audited, so nothing was changed: {guard.skipped}")
+    faults, _ = judge_run(evidence, guard)
+    return _Audit(evidence, [fault for fault in faults if fault.finding.reaches("warning")])
+
+
+def _readable(source: Source) -> Source:
+    return source
+
+
+def _curable(audit: _Audit) -> list[Fault]:
+    """Settings come first, since they decide what the batches should hold."""
+    faults = [fault for fault in audit.faults if fault.verdict.remedy.cure is not None]
+    return sorted(faults, key=lambda fault: fault.verdict.remedy.cure in BATCH_CURES)
+
+
+def _key(fault: Fault) -> tuple[str, Cure | None, str | None]:
+    return fault.finding.code, fault.verdict.remedy.cure, fault.finding.split
+
+
+def _try_cure(trainer: Any, audit: _Audit, fault: Fault, edits: Edits) -> _Audit:
+    collator = trainer.data_collator
+    before = collator.corrections if isinstance(collator, CorrectingCollator) else Corrections()
+    treatment, cure = Treatment(trainer, audit.evidence, fault, before), fault.verdict.remedy.cure
+    edits.on_undo(treatment.edits.undo)
+    if cure in _SETTING_CURES:
+        _SETTING_CURES[cure](treatment)
+    elif cure is not None and cure not in before.cures:
+        _correct_batches(treatment, cure)
+    if treatment.edits.changes:
+        _install(treatment)
+        after = _audit(trainer)
+        if _is_better(audit, after, fault):
+            edits.changes += treatment.edits.changes
+            return after
+    treatment.edits.undo()
+    return audit
+
+
+def _correct_batches(treatment: Treatment, cure: Cure) -> None:
+    trainer, corrections, evidence = treatment.trainer, treatment.corrections, treatment.evidence
+    if getattr(trainer, "precompute_ref_log_probs", False) or getattr(
+        trainer, "precompute_ref_logps", False
+    ):
+        return  # The reference model's scores are those of the rows as they were.
+    corrections = replace(
+        corrections,
+        cures=corrections.cures | {cure},
+        ignores_completion_mask=evidence.run.settings.ignores_completion_mask,
+    )
+    if cure is Cure.APPEND_STOP:
+        name = treatment.fault.finding.split
+        split = next(one for one in evidence.splits if one.source.name == name)
+        corrections = replace(corrections, whole_rows=whole_rows_of(split))
+    if cure is Cure.RESTORE_PROMPT_MASK and trainer.args.remove_unused_columns:
+        trainer._set_signature_columns_if_needed()
+        dropped = tuple(name for name in LOSS_MASKS if name not in trainer._signature_columns)
+        treatment.edits.set(trainer, "_signature_columns", [*trainer._signature_columns, *dropped])
+        corrections = replace(corrections, extra_columns=dropped)
+    treatment.corrections = corrections
+    treatment.edits.changes.append(Change("batches", *BATCH_CURES[cure]))
+
+
+def _install(treatment: Treatment) -> None:
+    """Put the corrections around the user's collator, with the tokenizer as it is now."""
+    trainer, evidence, edits = treatment.trainer, treatment.evidence, treatment.edits
+    rolls_out = evidence.run.settings.objective is Objective.ONLINE_RL
+    if treatment.corrections != Corrections() and evidence.splits and not rolls_out:
+        context = replace(unread_evidence(evidence.run).splits[0].context, task=evidence.task)
+        collator = CorrectingCollator(treatment.user_collator, treatment.corrections, context)
+        edits.set(trainer, "data_collator", collator)
+    # With persistent workers, Trainer keeps the evaluation loaders that the audit had it make.
+    loaders = vars(trainer).get("_eval_dataloaders", {})
+    loaders.clear()
+    edits.on_undo(loaders.clear)
+
+
+def _is_better(before: _Audit, after: _Audit, fault: Fault) -> bool:
+    """Whether the fault is gone or rarer, and every split can still be read."""
+    if len(after.evidence.read_splits) < len(before.evidence.read_splits):
+        return False
+    was_broken, is_broken = (
+        any(one.finding.code == "rows-unreadable" for one in audit.faults)
+        for audit in (before, after)
+    )
+    left = [one for one in after.faults if _key(one) == _key(fault)]
+    is_rarer = not left or _share(left[0]) < _share(fault)
+    return is_rarer and (was_broken or not is_broken)
+
+
+def _share(fault: Fault) -> float:
+    return 1.0 if fault.verdict.count is None else fault.verdict.count.share

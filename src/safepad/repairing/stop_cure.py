@@ -1,0 +1,95 @@
+"""Making the model that stock code saves, loads or merges stop at the end of its turn."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from safepad.core.errors import Unavailable
+from safepad.core.objective import Objective
+from safepad.evidence.evidence import Evidence
+from safepad.evidence.output_rows import distinctness, output_table
+from safepad.evidence.stop_tokens import knows_generation, trained_stop
+from safepad.model.structure import text_config
+from safepad.model.tokens import as_ids
+from safepad.repairing.change import Change
+from safepad.repairing.treatment import Treatment
+
+_NEW_ENDING = (
+    "Turns end on the base model's own EOS, in the batches and in the chat template, so the "
+    "adapter needs no new output row and no config. Serve it with the tokenizer saved beside it."
+)
+
+
+def make_stop_work(treatment: Treatment) -> None:
+    """A full fine-tune only needs the stop id in its generation config. An adapter is saved with no
+    generation config and cannot learn a frozen row, so its turns must end on its base model's EOS.
+    """
+    evidence, fault = treatment.evidence, treatment.fault
+    occurrences, saved = fault.verdict.occurrences, evidence.run.saved
+    stop = occurrences[0].token if occurrences else trained_stop(evidence)
+    if stop is None or not knows_generation(evidence):
+        return
+    is_lost = saved is not None and stop not in saved.stop_ids
+    if is_lost or fault.finding.code == "token-untrained":
+        if (eos := _base_eos(evidence, stop)) is None:
+            return
+        _end_turns_on(treatment, stop, eos)
+        stop = eos
+    _stop_generation_at(treatment, stop)
+
+
+def _base_eos(evidence: Evidence, replaced: int) -> int | None:
+    """The stop token that pretraining taught the model."""
+    tokens, saved = evidence.tokens, evidence.run.saved
+    known = saved.stop_ids if saved else sorted(tokens.stops)
+    size = min(tokens.size, evidence.limits.output_rows or tokens.size)
+    candidates = [token for token in known if token != replaced and 0 <= token < size]
+    if len(candidates) > 1:
+        try:
+            table = output_table(evidence)
+        except Unavailable:
+            return candidates[0]
+        if table.unreadable is None:
+            ratios = distinctness(table, size, candidates, sorted(tokens.special))
+            return max(candidates, key=ratios.__getitem__)
+    return candidates[0] if candidates else None
+
+
+def _end_turns_on(treatment: Treatment, old: int, eos: int) -> None:
+    evidence, edits, trainer = treatment.evidence, treatment.edits, treatment.trainer
+    tokens, tokenizer = evidence.tokens, evidence.tokens.tokenizer
+    before, after = tokens.text(old) or "", tokens.text(eos) or ""
+    edits.changes.append(Change("end of turn", before, after, _NEW_ENDING))
+    treatment.replace_id(old, eos)
+    # TRL keeps a template of its own for the assistant mask, on the trainer and its collator.
+    for holder in (evidence.run.tokenizer, tokenizer, trainer, treatment.user_collator):
+        if template := getattr(holder, "chat_template", None):
+            edits.set(holder, "chat_template", _rewritten(template, before, after))
+    for role, token in (("eos_token", tokens.eos), ("pad_token", tokens.pad)):
+        if token == old:
+            edits.set(tokenizer, role, after, "tokenizer")
+    config = text_config(evidence.model)
+    if as_ids(getattr(config, "eos_token_id", None)) == [old]:
+        edits.set(config, "eos_token_id", eos, "config")
+
+
+def _rewritten(template: Any, before: str, after: str) -> Any:
+    if isinstance(template, Mapping):
+        return {name: _rewritten(one, before, after) for name, one in template.items()}
+    return template.replace(before, after)
+
+
+def _stop_generation_at(treatment: Treatment, stop: int) -> None:
+    edits, trainer = treatment.edits, treatment.trainer
+    config = treatment.evidence.model.generation_config
+    if stop not in (stops := as_ids(config.eos_token_id)):
+        edits.set(config, "eos_token_id", [*stops, stop], "generation_config")
+    if treatment.evidence.run.settings.objective is Objective.ONLINE_RL:
+        # These trainers copy the stop ids when they are made. Older ones keep a single id.
+        rollout = treatment.evidence.run.settings.rollout_stops
+        stops = list(dict.fromkeys([*rollout, stop]))
+        if "eos_token_ids" in vars(trainer):
+            edits.set(trainer, "eos_token_ids", stops)
+        if "eos_token_id" in vars(trainer):
+            edits.set(trainer, "eos_token_id", stop)
+        if getattr(trainer, "generation_config", None) is not None:
+            edits.set(trainer.generation_config, "eos_token_id", stops, "trainer.generation_config")

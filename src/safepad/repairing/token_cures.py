@@ -1,0 +1,96 @@
+"""Cures that edit a trainer's tokenizer and configs: pad, EOS and the padding side."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from safepad.core.protocols import Tokenizer
+from safepad.evidence.stop_tokens import knows_generation
+from safepad.model.structure import configured_stops, is_transformers_model, text_config
+from safepad.model.tokens import Tokens, as_ids
+from safepad.repairing.pair import PairPlan, grow_embedding, spare_pad
+from safepad.repairing.treatment import Treatment
+
+_PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
+
+
+def set_special_tokens(treatment: Treatment) -> None:
+    """Use tokens that the model has rows for. Add rows only where no such token will do."""
+    evidence, edits = treatment.evidence, treatment.edits
+    tokens, tokenizer = evidence.tokens, evidence.tokens.tokenizer
+    rows = evidence.limits.input_rows or tokens.size
+    fault = treatment.fault.finding.code
+    if fault == "eos-missing":
+        known = sorted(token for token in tokens.configured & tokens.added if token < rows)
+        if known:
+            edits.set(tokenizer, "eos_token", tokens.text(known[0]), "tokenizer")
+        else:
+            _repair_with_new_rows(treatment)
+        return
+    past_the_rows = {token for token in tokens.added if token >= rows} - {tokens.pad}
+    eos = tokens.eos if tokens.eos is not None and tokens.eos < rows else None
+    spare = spare_pad(tokens, set(as_ids([tokens.unk, tokens.pad])), below=rows)
+    pad = eos if spare is None else spare
+    if pad is None or (fault == "id-out-of-range" and (past_the_rows or tokens.pad_is_stop)):
+        _repair_with_new_rows(treatment)
+        return
+    _set_pad(treatment, pad, _PAD_IS_EOS if spare is None else "")
+    if tokens.pad is not None and tokens.pad >= rows:  # Rows may have been padded with it already.
+        treatment.replace_id(tokens.pad, pad)
+
+
+def set_pooling_pad(treatment: Treatment) -> None:
+    occurrences, tokens = treatment.fault.verdict.occurrences, treatment.evidence.tokens
+    for pad in as_ids([occurrences[0].token if occurrences else tokens.pad]):
+        _set_pad(treatment, pad)
+
+
+def pad_prompts_left(treatment: Treatment) -> None:
+    edits, note = treatment.edits, "Training batches are padded on the left too."
+    edits.set(treatment.evidence.tokens.tokenizer, "padding_side", "left", "tokenizer", note)
+    if getattr(treatment.user_collator, "padding_side", None) is not None:
+        edits.set(treatment.user_collator, "padding_side", "left", "data_collator")
+
+
+def _set_pad(treatment: Treatment, pad: int, note: str = "") -> None:
+    evidence, edits = treatment.evidence, treatment.edits
+    tokens, model = evidence.tokens, evidence.model
+    edits.set(tokens.tokenizer, "pad_token", tokens.text(pad), "tokenizer", note)
+    if is_transformers_model(model):
+        edits.set(text_config(model), "pad_token_id", pad, "config")
+        if knows_generation(evidence):
+            edits.set(model.generation_config, "pad_token_id", pad, "generation_config")
+    # TRL's collators, and its older trainers, keep the id that the tokenizer had.
+    for holder in (treatment.user_collator, treatment.trainer):
+        if (
+            tokens.pad is not None
+            and getattr(holder, "__dict__", {}).get("pad_token_id") == tokens.pad
+        ):
+            edits.set(holder, "pad_token_id", pad)
+
+
+def _repair_with_new_rows(treatment: Treatment) -> None:
+    """Do what `repair(tokenizer, model)` does, unless another part of the run would miss it."""
+    evidence, edits = treatment.evidence, treatment.edits
+    if treatment.trainer.optimizer is not None or evidence.run.other_models:
+        return
+    plan = PairPlan(
+        Tokens(evidence.run.tokenizer, configured_stops(evidence.model)), evidence.run.model
+    )
+    try:
+        plan.make()
+    except ValueError:  # The embedding cannot grow. The finding stays, with its other remedy.
+        return
+    if plan.new_tokens:
+        tokenizer = evidence.tokens.tokenizer
+        edits.on_undo(partial(_put_back, tokenizer, copy.deepcopy(vars(tokenizer))))
+    if plan.rows is not None:
+        edits.on_undo(partial(grow_embedding, evidence.model, evidence.limits.input_rows))
+    plan.apply(edits.set)
+    edits.changes += plan.changes
+
+
+def _put_back(tokenizer: Tokenizer, state: dict[str, Any]) -> None:
+    """A tokenizer has no way to remove a token."""
+    vars(tokenizer).clear()
+    vars(tokenizer).update(state)

@@ -1,0 +1,33 @@
+"""A trainer while one cure is applied to it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from safepad.checks.judge import Fault
+from safepad.evidence.evidence import Evidence
+from safepad.repairing.correcting import CorrectingCollator, Corrections
+from safepad.repairing.edits import Edits
+
+
+@dataclass
+class Treatment:
+    """What a cure works on. It edits the trainer through `edits`, and leaves in `corrections` what
+    is to be done to each batch.
+    """
+
+    trainer: Any
+    evidence: Evidence
+    fault: Fault
+    corrections: Corrections
+    edits: Edits = field(default_factory=Edits)
+
+    @property
+    def user_collator(self) -> Any:
+        collator = self.trainer.data_collator
+        return collator.data_collator if isinstance(collator, CorrectingCollator) else collator
+
+    def replace_id(self, old: int, new: int) -> None:
+        """From now on, batches hold `new` wherever they would have held `old`."""
+        earlier = self.corrections.new_ids
+        new_ids = {key: new if value == old else value for key, value in earlier.items()}
+        self.corrections = replace(self.corrections, new_ids={**new_ids, old: new})
