@@ -33,9 +33,14 @@ def restore_prompt_mask(block: Block) -> None:
 
 def mask_padding(block: Block) -> None:
     marks, rows, tokens = block.marks, block.marks.rows, block.context.tokens
-    if rows.labels is None or not len(block.found(Fact.PAD_LABELLED)[0]):
+    if rows.labels is None:
         return
     padding = ~_real_positions(marks)
+    if rows.own is not None and rows.attended is not None:
+        # Where pad is a stop token, the first pad would pass for a stop, even after a cut.
+        past_own = (rows.offsets[:-1] + rows.own[:, 1])[rows.own[:, 0] >= 0]
+        past_own = past_own[past_own < marks.end[rows.own[:, 0] >= 0]]
+        padding[past_own[~rows.attended[past_own]]] = True
     # A prompt may have been padded before its answer was joined on.
     if not tokens.pad_has_other_uses:
         padding |= rows.ids == tokens.pad
