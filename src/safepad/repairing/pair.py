@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from safepad.core.objective import GENERATING
-from safepad.model.encoding import in_vocabulary
+from safepad.model.encoding import in_vocabulary, is_mistral_common
 from safepad.model.limits import limits_of
 from safepad.model.observing import random_state_kept
 from safepad.model.structure import (
@@ -89,6 +89,9 @@ class PairPlan:
             return tokens.pad
         if (spare := spare_pad(tokens, taken, below=tokens.size)) is not None:
             return spare
+        if is_mistral_common(tokens.tokenizer) and tokens.unk is not None:
+            # It takes no new token, and no text becomes its UNK.
+            return tokens.pad if is_real and tokens.pad is not None else tokens.unk
         return self._add(
             named if named and not is_real and named not in self.new_tokens else _NEW_PAD
         )

@@ -8,6 +8,7 @@ from safepad.core.objective import Objective
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.output_rows import distinctness, output_table
 from safepad.evidence.stop_tokens import knows_generation, trained_stop
+from safepad.model.encoding import is_mistral_common
 from safepad.model.structure import text_config
 from safepad.model.tokens import as_ids
 from safepad.repairing.change import Change
@@ -30,7 +31,8 @@ def make_stop_work(treatment: Treatment) -> None:
         return
     is_lost = saved is not None and stop not in saved.stop_ids
     if is_lost or fault.finding.code == "token-untrained":
-        if (eos := _base_eos(evidence, stop)) is None:
+        eos = _base_eos(evidence, stop)
+        if eos is None or is_mistral_common(evidence.tokens.tokenizer):  # Its format is fixed.
             return
         _end_turns_on(treatment, stop, eos)
         stop = eos
