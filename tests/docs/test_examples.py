@@ -44,3 +44,12 @@ def test_the_demo(run):
     assert "stopped the run after 0 steps" in printed
     assert printed.count("generations that stop") == 2
     assert Path("out/demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_base_model_to_chat(run):
+    tokenizer = kit.make_tokenizer("qwen", eos_token="<|endoftext|>", family_stops=None)
+    kit.make_model(tokenizer).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    printed = run("base_model_to_chat.py", "--model", "base", "--steps", "2", "--repair")
+    assert "end of turn: '<|im_end|>' -> '<|endoftext|>'" in printed
+    assert printed.count("of 32 stop") == 2

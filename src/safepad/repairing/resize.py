@@ -81,10 +81,9 @@ def _without_outer_padding(block: Block) -> tuple[list[tuple[int, int]], bool]:
     # Tokens that the attention mask hides are no padding, and must be kept.
     whole = line[block.found(Fact.REAL_TOKENS_HIDDEN)[0]]
     begins[whole], ends[whole] = first[whole], first[whole] + width
-    if (begins == first).all() and (ends == first + width).all():
-        on_the_left = block.prefix == "prompt_"
-    else:
-        on_the_left = bool((ends == first + width).all())
+    attended, last = marks.rows.attended, first + width - 1
+    pads_right = (ends <= last).any() if attended is None else not attended[last].all()
+    on_the_left = not pads_right and bool((begins > first).any() or block.prefix == "prompt_")
     if not on_the_left:
         begins = first
     return list(zip(begins.tolist(), ends.tolist(), strict=True)), on_the_left

@@ -49,12 +49,13 @@ def append_stop(block: Block, multiple: int, whole: WholeRows) -> None:
 
 
 def _extra_tokens(block: Block, fact: Fact) -> Ints:
-    (rows, places), marks = block.found(fact), block.marks
-    if fact is not Fact.BOS_DOUBLED:
-        return places
-    # The first of two stays, since a packed document is known by its first position.
-    following = np.minimum(places + 1, marks.end[rows] - 1)
-    extra: Ints = np.where(marks.rows.ids[following] == marks.rows.ids[places], following, places)
+    """Of two equal neighbours the second goes. A packed document is known by its first position,
+    and where pad is a stop token, the second stop already counts as padding.
+    """
+    (row, places), rows = block.found(fact), block.marks.rows
+    following = np.minimum(places + 1, rows.offsets[row + 1] - 1)
+    is_twin = (rows.ids[following] == rows.ids[places]) & (fact is not Fact.STOP_REPEATED)
+    extra: Ints = np.where(is_twin, following, places)
     return extra
 
 
