@@ -215,12 +215,15 @@ def test_the_audit_leaves_no_trace_on_a_dataset_inside_a_subset(tokenizer, model
     assert vars(inner) == {"rows": untouched, "cache": {}, "file": None}
 
 
-def test_an_iterator_inside_a_subset_is_a_stream(tokenizer, model):
-    inner = Stateful(kit.ended(tokenizer))
+def test_an_iterator_inside_a_dataset_is_not_used_up(tokenizer, model):
+    class Queue(Stateful):
+        def __getitem__(self, index):
+            return next(self.remaining)
+
+    inner = Queue(kit.ended(tokenizer))
     inner.remaining = iter(inner.rows)
-    assert "a stream is never read" in str(
-        audit(tokenizer, model, torch.utils.data.Subset(inner, [0]))
-    )
+    assert audit(tokenizer, model, inner).summary.startswith("32 rows checked, all end")
+    assert len(list(inner.remaining)) == 32
 
 
 CALLS = 0

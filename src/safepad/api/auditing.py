@@ -6,6 +6,7 @@ from typing import Any
 from safepad.checks.registry import known_codes
 from safepad.checks.summary import report_on
 from safepad.core.guard import Guard
+from safepad.core.protocols import Collator, Model
 from safepad.core.ranks import Ranks
 from safepad.evidence.gather import gather
 from safepad.report.findings import Report
@@ -16,17 +17,25 @@ def audit(
     trainer: Any = None,
     *,
     tokenizer: Any = None,
-    model: Any = None,
+    model: Model | None = None,
     dataset: Any = None,
-    collator: Any = None,
+    collator: Collator | None = None,
     ignore: Iterable[str] = (),
 ) -> Report:
     """Audit a run without training it. Nothing is changed, and no finding is raised.
 
-        print(audit(trainer))
-        print(audit(tokenizer=tokenizer, model=model, dataset=dataset, collator=collator))
+    Give a trainer, or any of its parts. A part that is given beside a trainer replaces the
+    trainer's own. `dataset` may be rows, a `DataLoader`, or a mapping of split names to either.
 
-    Any part may be left out, and one given beside a trainer replaces the trainer's own.
+    >>> from tokenizers import Tokenizer, models
+    >>> from transformers import PreTrainedTokenizerFast
+    >>> words = models.WordLevel({"<pad>": 0, "</s>": 1, "yes": 2, "no": 3, "?": 4}, "?")
+    >>> tokenizer = PreTrainedTokenizerFast(
+    ...     tokenizer_object=Tokenizer(words), pad_token="<pad>", eos_token="</s>"
+    ... )
+    >>> rows = [{"input_ids": [2, 3, 1], "labels": [2, 3, -100]}] * 8
+    >>> [finding.code for finding in audit(tokenizer=tokenizer, dataset=rows).findings]
+    ['stop-masked']
     """
     codes, guard = known_codes(ignore), Guard()
     run = read_run(trainer, tokenizer=tokenizer, model=model, dataset=dataset, collator=collator)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
 from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
-from safepad.core.run import TRAIN
 from safepad.core.saved_model import CHECKPOINT
 from safepad.report.findings import Finding
 from safepad.report.skip import Skip
@@ -48,8 +47,7 @@ def judge_run(
                     continue
                 if verdict is not None:
                     faults.append(Fault(_finding(rule, verdict, evidence), verdict))
-    causes = [fault for fault in faults if not any(_explains(other, fault) for other in faults)]
-    return causes, skipped
+    return _causes(faults, evidence.run.training_splits), skipped
 
 
 def judge_subject(
@@ -63,7 +61,7 @@ def judge_subject(
                 fix = verdict.remedy.worded(on_command_line=on_command_line)
                 finding = Finding(rule.code, verdict.severity, verdict.message, fix, verdict.split)
                 found.append(Fault(finding, verdict))
-    return [one.finding for one in found if not any(_explains(other, one) for other in found)]
+    return [fault.finding for fault in _causes(found, [])]
 
 
 def once_each(faults: list[Fault]) -> list[Finding]:
@@ -81,12 +79,42 @@ def once_each(faults: list[Fault]) -> list[Finding]:
     return kept
 
 
-def _explains(cause: Fault, effect: Fault) -> bool:
-    return (
-        cause.verdict.severity != "info"
-        and effect.finding.code in cause.verdict.explains
-        and cause.finding.split in (None, TRAIN, effect.finding.split)
-    )
+def _causes(faults: list[Fault], trained: list[str]) -> list[Fault]:
+    """The faults that follow from no other. Of two that explain each other, the first is kept."""
+
+    def hides(cause: int, effect: int) -> bool:
+        if cause >= effect and _explains(faults[effect], faults[cause], trained):
+            return False
+        return _explains(faults[cause], faults[effect], trained)
+
+    places = range(len(faults))
+    return [faults[one] for one in places if not any(hides(other, one) for other in places)]
+
+
+def _explains(cause: Fault, effect: Fault, trained: list[str]) -> bool:
+    if effect.finding.code not in cause.verdict.explains or cause.finding.severity == "info":
+        return False
+    if not cause.finding.reaches(effect.finding.severity):
+        return False
+    if cause.finding.split not in (None, effect.finding.split):
+        # A fault in the training set also explains a fault of the model, but none in other rows.
+        return cause.finding.split in trained and effect.verdict.count is None
+    return _covers(cause.verdict, effect.verdict)
+
+
+def _covers(cause: Verdict, effect: Verdict) -> bool:
+    """Whether each row that shows `effect` also shows `cause`, as far as rows are known."""
+    if cause.count is None or effect.count is None or cause.count.share >= 1:
+        return True
+    if effect.count.total == cause.count.total and effect.count.count > cause.count.count:
+        return False
+    return _known_rows(effect) <= _known_rows(cause)
+
+
+def _known_rows(verdict: Verdict) -> set[int]:
+    """Indices into the dataset. A row that has none is told by its place in the sample."""
+    rows = {one.index if one.index >= 0 else -1 - one.row for one in verdict.occurrences}
+    return rows.union(verdict.count.examples if verdict.count else ())
 
 
 def _subjects(rule: Rule, evidence: Evidence) -> list[Split | None]:
@@ -120,15 +148,16 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
             doubt = _OWN_LOSS
         elif split in uncertain and verdict.count is not None and verdict.count.share < 0.5:
             doubt = _OWN_SAMPLER
-        if doubt or split not in (None, TRAIN):
+        if doubt or split not in (None, *run.training_splits):
             severity = "warning"
     if rule.reads is Reads.SAVED and not run.on_command_line:
         split = CHECKPOINT
+    is_repaired = run.has_trainer and severity != "info"  # `repair` leaves an info alone.
     return Finding(
         rule.code,
         severity,
         verdict.message + doubt,
-        verdict.remedy.worded(has_trainer=run.has_trainer, on_command_line=run.on_command_line),
+        verdict.remedy.worded(has_trainer=is_repaired, on_command_line=run.on_command_line),
         split,
         rows=verdict.count.examples[:EXAMPLES] if verdict.count else [],
         excerpts=[excerpt(one, evidence.tokens) for one in verdict.occurrences[:_EXCERPTS]],

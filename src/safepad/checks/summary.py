@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from safepad.checks.judge import judge_run, once_each
 from safepad.core.guard import Guard
 from safepad.core.run import Run
+from safepad.evidence.closing_tokens import closing_tokens
 from safepad.report.console import counted
-from safepad.report.findings import Report, merge
+from safepad.report.findings import Report, mark_incomplete, merge
 from safepad.report.skip import Skip
 from safepad.rows.facts import Fact
 
@@ -31,11 +32,33 @@ def report_on(evidence: Evidence | None, run: Run, ignore: frozenset[str], guard
             report.coverage = [_coverage(split) for split in evidence.splits]
             faulty = any(finding.reaches("warning") for finding in findings)
             report.summary = _how_much(evidence) + ("" if faulty else _good_news(evidence)) + "."
+            merge(report, [], _interruptions(evidence))
     merge(report, [], run.skipped)
     if run.tokenizer is None:
         merge(report, [], [Skip("all checks", "no tokenizer was found; pass one as tokenizer=")])
     merge(report, [], guard.skipped)
+    if reason := _why_unread(evidence, run):
+        mark_incomplete(report, reason)
     return report
+
+
+def _why_unread(evidence: Evidence | None, run: Run) -> str | None:
+    """Why no row of a training set was read, although data was given."""
+    trained = run.training_splits
+    if run.lost_training_set:
+        return "the training set could not be opened"
+    if not trained:
+        return "there is no training set" if run.sources else None
+    read = {split.source.name for split in evidence.read_splits} if evidence else set()
+    return "the training set was not read" if read.isdisjoint(trained) else None
+
+
+def _interruptions(evidence: Evidence) -> list[Skip]:
+    return [
+        Skip(f"the rest of the {split.source.name} sample", split.sample.interrupted)
+        for split in evidence.splits
+        if split.sample.interrupted
+    ]
 
 
 def _coverage(split: Split) -> dict[str, Any]:
@@ -51,7 +74,8 @@ def _coverage(split: Split) -> dict[str, Any]:
 def _how_much(evidence: Evidence) -> str:
     parts = []
     for split in evidence.read_splits:
-        row = "row" if split is evidence.splits[0] else f"{split.source.name} row"
+        name = split.source.name
+        row = "row" if [name] == evidence.run.training_splits else f"{name} row"
         if split.size is None:
             parts.append(f"the first {split.sample.tried:,} {row}s")
         elif split.scan is not None or split.sample.tried == split.size:
@@ -68,11 +92,12 @@ def _good_news(evidence: Evidence) -> str:
         return ""
     split, news = evidence.splits[0], ""
     closed = split.count(Fact.CLOSED)
-    if occurrences := split.occurrences(Fact.CLOSED):
+    if stops := closing_tokens(split):
         share = "all" if closed.count == closed.total else f"{int(closed.share * 1000) / 10:g}%"
         if closed.partial and split.scan is not None:
             share += " of a sample"
-        news = f", {share} end on a supervised {evidence.tokens.text(occurrences[0].token)!r}"
+        names = " or ".join(repr(evidence.tokens.text(stop)) for stop in stops)
+        news = f", {share} end on a supervised {names}"
     is_collated = split.source.collator is not None and split.context.task is not None
     if is_collated and not split.count(Fact.PAD_LABELLED_LIKELY):
         news += "; padding is masked"

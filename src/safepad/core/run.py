@@ -1,5 +1,6 @@
 """A run as the audit sees it, whatever trainer or command it came from."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from safepad.core.settings import Settings
 from safepad.report.skip import Skip
 
 TRAIN = "train"
+_HELD_OUT = re.compile(r"test|val|dev|held")
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,23 @@ class Source:
     drop_last: bool = False
     #: The dataset before the trainer dropped columns from it.
     original: Any = None
+    #: The user's rows before the trainer prepared them, where they are at hand. Packing and
+    #: filtering mean that they need not line up with `dataset`.
+    unprepared: Any = None
     #: The trainer removes the columns that the model's `forward` does not take.
     drops_columns: bool = False
     #: The run reads it in worker processes, or by code of the user's own.
     read_differently: bool = False
     #: A sampler of the user's own may leave rows out.
     may_skip_rows: bool = False
-    #: One index of the dataset gives a whole batch, so it is read like a stream.
+    #: It gives whole batches and no single rows, so it is read like a stream.
     fetches_batches: bool = False
     #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
     own_batching: bool = False
     #: The model generates from these batches.
     generates: bool = False
+    #: Training is starting, so batches that cannot be read ahead can be read as they are used.
+    is_about_to_run: bool = False
 
     @property
     def own_collator(self) -> Collator | None:
@@ -66,3 +73,22 @@ class Run:
     on_command_line: bool = False
     #: The parts of the run that could not be read.
     skipped: tuple[Skip, ...] = ()
+    #: The run has a training set, but it is not among `sources` because it could not be opened.
+    lost_training_set: bool = False
+
+    @property
+    def training_splits(self) -> list[str]:
+        return training_splits([source.name for source in self.sources])
+
+
+def training_splits(names: list[str]) -> list[str]:
+    """The splits that are trained on, going by their names.
+
+    >>> training_splits(["test_sft", "train_sft"]), training_splits(["en", "fr", "validation"])
+    (['train_sft'], ['en', 'fr'])
+    """
+    if TRAIN in names:
+        return [TRAIN]
+    candidates = [name for name in names if not name.startswith("eval")]
+    named = [name for name in candidates if TRAIN in name.lower()]
+    return named or [name for name in candidates if not _HELD_OUT.search(name.lower())]

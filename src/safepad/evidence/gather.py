@@ -1,14 +1,17 @@
 """Collecting the evidence about a run."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
+from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
 from safepad.core.objective import Objective, Task
 from safepad.core.ranks import Ranks
 from safepad.core.run import Run
+from safepad.evidence.budget import choose_rows
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.marked_sample import with_sample
-from safepad.evidence.sample import Uncopyable, choose_rows, stored_names, take_sample
+from safepad.evidence.sample import stored_names, take_sample
 from safepad.evidence.scan import scan
 from safepad.evidence.split import Split
 from safepad.evidence.text import PromptEncoder
@@ -117,7 +120,8 @@ def _opened(split: Split) -> Split:
         return split
     # The scan needs the task, and one batch may show it.
     order = choose_rows(len(source.dataset), [])[: source.batch_size]
-    return replace(split, context=_with_rows(split, order, 0).context)
+    first = _with_rows(split, order, 0)
+    return first if first.live else replace(split, context=first.context)
 
 
 def _can_be_scanned(split: Split) -> bool:
@@ -127,7 +131,8 @@ def _can_be_scanned(split: Split) -> bool:
 
 
 def _sampled(split: Split, scans: list[Tally | None]) -> Split:
-    if not split.size:
+    size = split.size
+    if not size:
         return split
     nominated = []
     if None not in scans:
@@ -138,12 +143,30 @@ def _sampled(split: Split, scans: list[Tally | None]) -> Split:
             split = replace(split, scan=total)
             # The longest and the shortest row share a batch, so that it has padding.
             nominated = [*total.examples[Fact.LONGEST][:1], total.shortest[1]]
-            nominated += sorted({row for rows in total.examples.values() for row in rows})
-    return _with_rows(split, choose_rows(len(split.source.dataset), nominated), len(nominated) + 2)
+            # One example of each fact comes first, in case the budget ends the sample early.
+            for examples in zip_longest(*total.examples.values()):
+                nominated += sorted(row for row in examples if row is not None)
+    nominated = list(dict.fromkeys(nominated))
+    split = _with_rows(split, choose_rows(size, nominated), len(nominated) + 2)
+    return split if _shows_every_fact(split, nominated) else replace(split, scan=None)
+
+
+def _shows_every_fact(split: Split, nominated: list[int]) -> bool:
+    """A fact of the scan is reported only if the sample shows it too. So where the sample ended
+    before it reached an example of each, the report must not say that every row was checked.
+    """
+    if split.scan is None:
+        return False
+    tried = set(nominated[: split.sample.tried])
+    return all(not rows or tried.intersection(rows) for rows in split.scan.examples.values())
 
 
 def _with_rows(split: Split, order: list[int], at_least: int) -> Split:
+    """Where no sample can be had, the batches are left to be read as the run uses them."""
     try:
-        return with_sample(split, take_sample(split.source, split.run.settings, order, at_least))
-    except Uncopyable as error:
-        return replace(split, live=True, scan=None, unread=str(error))
+        sample = take_sample(split.source, split.run.settings, order, at_least)
+    except Unavailable as reason:
+        return replace(split, live=True, scan=None, unread=str(reason))
+    # The rows may need what only the run sets up, such as a dataloader's `worker_init_fn`.
+    needs_the_run = not sample.batches and (split.source.read_differently or not sample.failures)
+    return replace(with_sample(split, sample), live=needs_the_run)

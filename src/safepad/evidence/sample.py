@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import errno
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from safepad.core.errors import Unavailable
 from safepad.core.late import datasets
 from safepad.core.run import Source
 from safepad.core.schema import LOSS_MASKS
 from safepad.core.settings import Settings
+from safepad.evidence.budget import Budget
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
 from safepad.rows.ragged import Ragged
-from safepad.sources.isolation import collator_copy, dataset_copy, undisturbed
+from safepad.sources.child import portable
+from safepad.sources.isolation import isolated
 
-MAX_ROWS = 512
-MAX_TOKENS = 50_000
-_MIN_ROWS = 32
+Uncopyable = Unavailable
+
 _MAX_FAILURES = 16
-
-
-class Uncopyable(Exception):
-    """The collator cannot be tried without the run noticing."""
+#: What code raises for a fault of its own or of its data, wherever it is run.
+_PLAIN_ERRORS = (LookupError, TypeError, ValueError, AttributeError, NameError, FileNotFoundError)
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,14 @@ class Batch:
     #: The names of the batch's columns, and those of them that hold tokens.
     names: list[str]
     collated: Columns
+    #: Every key of the rows that the collator got. Empty for a live batch.
+    row_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Failure:
     index: list[int]
+    #: "Reading" or "Collating".
     stage: str
     error: Exception
 
@@ -50,20 +53,8 @@ class Sample:
     failures: tuple[Failure, ...] = ()
     #: How many rows were asked for, those that failed included.
     tried: int = 0
-
-
-@dataclass
-class _Draft:
-    batches: list[Batch] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    tried: int = 0
-
-
-def choose_rows(size: int, nominated: list[int]) -> list[int]:
-    """`nominated`, the first and the last row, then others in an order that stays well spread."""
-    generator = np.random.default_rng(0)
-    spread = generator.choice(size, min(size, MAX_ROWS), replace=False).tolist()
-    return list(dict.fromkeys([*nominated, 0, size - 1, *spread]))[: max(MAX_ROWS, len(nominated))]
+    #: Why reading had to be given up after these rows, if it had to.
+    interrupted: str | None = None
 
 
 def stored_names(source: Source, settings: Settings) -> list[str]:
@@ -75,59 +66,124 @@ def stored_names(source: Source, settings: Settings) -> list[str]:
 
 
 def take_sample(source: Source, settings: Settings, order: list[int], at_least: int) -> Sample:
-    """Collate the rows `order` in batches of the run's size, until the token budget is spent."""
+    """Collate the rows `order` in batches of the run's size, until the budget runs out.
+
+    Raises `Unavailable` if no row can be read without a risk to the run.
+    """
+    parts: list[Sample] = []
+    interrupted = None
+    reading = isolated(source, lambda own: _parts(own, settings, order, Budget(at_least)))
     try:
-        collator = collator_copy(source.collator)
-    except Exception as error:
-        raise Uncopyable(f"the collator cannot be copied ({error})") from error
-    sample, tokens = _Draft(), 0
-    with undisturbed(source.dataset, collator):
-        for index, rows in _groups(source, order, sample):
-            stored = _stored_columns(source, settings, index, rows)
-            if collator is None:
-                sample.batches.append(Batch(index, stored, column_names(rows[0]), stored))
-            else:
-                _collate(collator, source, index, rows, stored, sample)
-            if sample.batches:
-                columns = sample.batches[-1].collated.values()
-                tokens += max((len(column.values) for column in columns), default=10_000)
-            enough = tokens > MAX_TOKENS and sample.tried >= max(at_least, _MIN_ROWS)
-            if enough or len(sample.failures) >= _MAX_FAILURES:
-                break
-    return Sample(tuple(sample.batches), tuple(sample.failures), sample.tried)
+        with closing(reading):
+            for part in reading:
+                parts.append(part)
+    except Unavailable as reason:
+        interrupted = str(reason)
+    batches = tuple(batch for part in parts for batch in part.batches)
+    failures = tuple(failure for part in parts for failure in part.failures)
+    if interrupted is not None and not batches:
+        raise Unavailable(interrupted)
+    return Sample(batches, failures, sum(part.tried for part in parts), interrupted)
 
 
-def _groups(source: Source, order: list[int], sample: _Draft) -> Iterator[tuple[list[int], Any]]:
-    dataset, size = dataset_copy(source.dataset), source.batch_size
+def _parts(
+    source: Source, settings: Settings, order: list[int], budget: Budget
+) -> Iterator[Sample]:
+    """A sample of one batch at a time, so that a row that hangs does not cost the earlier ones."""
+    size, failed, has_read_a_row = source.batch_size, 0, False
     for begin in range(0, len(order), size):
         group = order[begin : begin + size]
-        if len(group) < size and begin and (source.drop_last or len(order) < len(dataset)):
+        if len(group) < size and begin and (source.drop_last or len(order) < len(source.dataset)):
             return  # The run makes no batch this small.
-        sample.tried += len(group)
-        rows = {}
-        for index in group:
-            try:
-                rows[index] = _read(dataset, index)
-            except Exception as error:
-                sample.failures.append(Failure([index], "Reading", error))
-        if rows:
-            yield list(rows), list(rows.values())
+        rows, failures = _read_rows(source.dataset, group, budget)
+        has_read_a_row = has_read_a_row or bool(rows)
+        tried = len(rows) + len(failures)
+        part = _collated(source, settings, rows, len(group), budget) if rows else Sample()
+        failures += part.failures
+        for failure in failures:
+            if _may_come_from_isolation(failure.error, has_read_a_row):
+                cause = f"{type(failure.error).__name__}: {failure.error!s:.160}"
+                raise Unavailable(f"the rows cannot be read outside the run's process ({cause})")
+        sent = tuple(replace(failure, error=portable(failure.error)) for failure in failures)
+        yield Sample(part.batches, sent, tried)
+        failed += len(failures)
+        if budget.has_enough or failed >= _MAX_FAILURES:
+            return
 
 
-def _read(dataset: Any, index: int) -> Any:
-    if isinstance(dataset, datasets.Dataset):
-        return dataset[index]
-    # Collators pop from rows and extend their lists, and these rows may be the dataset's own.
-    fetch = getattr(dataset, "__getitems__", None)
-    return _detached(fetch([index])[0] if fetch else dataset[index])
+def _may_come_from_isolation(error: BaseException, has_read_a_row: bool) -> bool:
+    """A child has no GPU, none of the run's connections, and cannot write to its open files."""
+    causes = [one for one in (error, error.__cause__, error.__context__) if one is not None]
+    is_cut_off = any(
+        getattr(one, "errno", None) in (errno.EBADF, errno.ENOTSOCK)
+        or isinstance(one, MemoryError)
+        or (isinstance(one, RuntimeError) and ("CUDA" in str(one) or "fork" in str(one)))
+        or type(one).__name__ == "OperationalError"  # Python's database drivers raise this.
+        for one in causes
+    )
+    return is_cut_off or not (has_read_a_row or isinstance(error, _PLAIN_ERRORS))
 
 
-def _detached(row: Any) -> Any:
-    if type(row) is dict:
-        return {name: _detached(value) for name, value in row.items()}
-    if isinstance(row, list) and row and type(row[0]) is int:
-        return list(row)
-    return copy.deepcopy(row)
+def _read_rows(
+    dataset: Any, group: list[int], budget: Budget
+) -> tuple[dict[int, Any], list[Failure]]:
+    rows, failures = {}, []
+    fetch = (
+        None if isinstance(dataset, datasets.Dataset) else getattr(dataset, "__getitems__", None)
+    )
+    for index in group:
+        try:
+            rows[index] = fetch([index])[0] if fetch else dataset[index]
+        except Exception as error:
+            failures.append(Failure([index], "Reading", error))
+        budget.count_row(rows.get(index))
+        if budget.has_run_out:
+            break
+    return rows, failures
+
+
+def _collated(
+    source: Source, settings: Settings, read: dict[int, Any], size: int, budget: Budget
+) -> Sample:
+    index, rows, collator = list(read), list(read.values()), source.collator
+    stored = _stored_columns(source, settings, index, rows)
+    row_names = tuple(rows[0]) if isinstance(rows[0], Mapping) else ()
+    if collator is None:
+        budget.count_batch(None, stored)
+        return Sample((Batch(index, stored, column_names(rows[0]), stored, row_names),))
+    try:
+        batch = collator([_editable(row) for row in rows])
+    except Exception as error:
+        return Sample(failures=tuple(_failures(source, read, size, error, budget)))
+    collated = token_columns(batch)
+    budget.count_batch(batch, collated)
+    return Sample((Batch(index, stored, column_names(batch), collated, row_names),))
+
+
+def _failures(
+    source: Source, read: dict[int, Any], size: int, error: Exception, budget: Budget
+) -> list[Failure]:
+    """The rows that fail by themselves, or else the batch, if it has the run's `size`."""
+    assert source.collator is not None
+    alone = []
+    for index, row in read.items():
+        try:
+            source.collator([_editable(row) for _ in range(size)])
+        except Exception as own_error:
+            alone.append(Failure([index], "Collating", own_error))
+        if budget.is_out_of_time:
+            break
+    is_the_runs = len(read) == size and not source.own_batching
+    return alone if alone or not is_the_runs else [Failure(list(read), "Collating", error)]
+
+
+def _editable(row: Any) -> Any:
+    """Collators pop keys and extend lists, and a row is collated again after a failure."""
+    if not isinstance(row, MutableMapping):
+        return list(row) if type(row) is list else row
+    twin = copy.copy(row)
+    twin.update({name: list(value) for name, value in row.items() if type(value) is list})
+    return twin
 
 
 def _stored_columns(source: Source, settings: Settings, index: list[int], rows: Any) -> Columns:
@@ -142,42 +198,3 @@ def _stored_columns(source: Source, settings: Settings, index: list[int], rows: 
     if settings.ignores_completion_mask:
         columns.pop("completion_mask", None)
     return token_columns(columns)
-
-
-def _collate(
-    collator: Any, source: Source, index: list[int], rows: Any, stored: Columns, sample: _Draft
-) -> None:
-    try:
-        batch = collator(_detached_all(rows))
-    except Exception as error:
-        alone = []
-        for one, row in zip(index, rows, strict=True):
-            try:
-                collator(_detached_all([row] * len(rows)))
-            except Exception as own_error:
-                alone.append(Failure([one], "Collating", own_error))
-        if alone or not source.own_batching:
-            sample.failures += alone or [Failure(index, "Collating", error)]
-        return
-    sample.batches.append(Batch(index, stored, column_names(batch), token_columns(batch)))
-
-
-def _detached_all(rows: list[Any]) -> list[Any]:
-    return [_detached(row) for row in rows]
-
-
-def needs_pad(source: Source) -> bool:
-    """Whether the collator refuses rows for want of a pad token, going by two made-up ones."""
-    rows = [{"input_ids": [1] * length, "attention_mask": [1] * length} for length in (2, 3)]
-    try:
-        collator = collator_copy(source.collator)
-        with undisturbed(collator):
-            collator(rows)
-    except Exception as error:
-        return blames_pad(error)
-    return False
-
-
-def blames_pad(error: Exception) -> bool:
-    text = str(error)
-    return "does not have a padding token" in text or "pad token" in text or "padding_value" in text

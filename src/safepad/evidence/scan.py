@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from safepad.core.progress import progress
 from safepad.core.settings import Settings
+from safepad.evidence.closing_tokens import closing_sums
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import Columns, read_rows
 from safepad.rows.marking import RowContext, mark
@@ -47,6 +48,7 @@ def scan(
                 marks = mark(rows, context)
                 if malformed.any():
                     marks.add_rows(Fact.MALFORMED, np.isin(rows.index, index[malformed]))
+                marks.sums.update(closing_sums(marks))
                 tally.absorb(Tally.of(marks))
         return tally, len(table)
 

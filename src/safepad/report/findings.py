@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from safepad.report.skip import Defect
+
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
@@ -85,7 +87,7 @@ class Report:
 
 
 def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> list[Finding]:
-    """Add to `report` in place, keeping the worst of each code and split. Return what is news."""
+    """Add to `report` in place, keeping the worst of each code and split. Return what is new."""
     known = {(finding.code, finding.split): finding for finding in report.findings}
     news = {}
     for finding in findings:
@@ -94,4 +96,19 @@ def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> li
             known[key] = news[key] = finding
     report.findings = sorted(known.values(), key=lambda one: SEVERITIES.index(one.severity))
     report.skipped = list(dict.fromkeys([*report.skipped, *skipped]))
+    if any(isinstance(entry, Defect) for entry in report.skipped):
+        mark_incomplete(report, "safepad itself failed")
     return list(news.values())
+
+
+def mark_incomplete(report: Report, reason: str) -> None:
+    """Open the summary with the first reason why the report is not complete.
+
+    >>> report = Report(summary="the tokenizer checked.")
+    >>> mark_incomplete(report, "the training set was not read")
+    >>> print(report)
+    safepad: incomplete, because the training set was not read; the tokenizer checked.
+    """
+    if report.complete:
+        report.complete = False
+        report.summary = f"incomplete, because {reason}; {report.summary}"

@@ -1,192 +1,30 @@
-"""Using a run's dataset, collator and model so that the run cannot tell."""
+"""Where a run's dataset and collator may be used without the run being able to tell."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import operator
-import random
-import types
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
 
-import numpy as np
-
-from safepad.core.late import datasets, torch, transformers
-from safepad.model.encoding import text_tokenizer
+from safepad.core.errors import Unavailable
+from safepad.core.late import datasets, torch
+from safepad.core.run import Source
+from safepad.model.encoding import settings_kept, text_tokenizer
 from safepad.model.observing import random_state_kept
+from safepad.sources import child
+from safepad.sources.holdings import collator_copy, tokenizer_of
 
-_DEPTH = 4
-_SMALL, _LARGE = 64, 2_000_000
+T = TypeVar("T")
 
-
-def _is_tokenizer(value: Any) -> bool:
-    return hasattr(type(value), "convert_tokens_to_ids")
-
-
-def _is_shared(value: Any) -> bool:
-    """Large things that collating only reads."""
-    heavy = (
-        torch.nn.Module,
-        transformers.ProcessorMixin,
-        transformers.Trainer,
-        datasets.Dataset,
-        torch.utils.data.Dataset,
-    )
-    return isinstance(value, heavy) or _is_tokenizer(value)
-
-
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, type | types.ModuleType):
-        return []
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, types.MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, types.FunctionType):
-        codes = [
-            value.__code__,
-            *filter(lambda c: hasattr(c, "co_names"), value.__code__.co_consts),
-        ]
-        named = [value.__globals__.get(name) for code in codes for name in code.co_names]
-        return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]
-    if isinstance(value, types.CellType):
-        return [] if value == types.CellType() else [value.cell_contents]
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(value) <= _SMALL else []
-    methods = [vars(type(value)).get(name) for name in ("__call__", "__getitem__")]
-    return [*getattr(value, "__dict__", {}).values(), *methods]
-
-
-def reachable(root: Any) -> list[Any]:
-    """What `root` holds or names, a few steps deep, short of the insides of shared things."""
-    level = [root]
-    if isinstance(root, datasets.Dataset):
-        level = [root.format["format_kwargs"].get("transform")]
-    found = {id(value): value for value in level}
-    for _ in range(_DEPTH):
-        opened = [
-            value
-            for value in level
-            if not _is_shared(value) or isinstance(value, torch.utils.data.Dataset)
-        ]
-        level = [part for value in opened for part in _parts(value) if id(part) not in found]
-        found.update((id(value), value) for value in level)
-    return list(found.values())
-
-
-def tokenizer_of(collator: Any) -> Any:
-    """The tokenizer or processor that a collator holds, if there is just one."""
-    for holder in (collator, getattr(collator, "data_collator", None)):
-        for name in ("processor", "tokenizer"):
-            if text_tokenizer(getattr(holder, name, None)) is not None:
-                return getattr(holder, name)
-    found = [value for value in reachable(collator) if _is_tokenizer(value)]
-    return found[0] if len(found) == 1 else None
+#: The collators of these libraries keep all of their state in themselves.
+_LIBRARIES = ("safepad", "transformers", "trl", "torch")
 
 
 def is_stream(dataset: Any) -> bool:
-    """Whether reading `dataset` may use rows up."""
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
-        return True
-    held = [part for value in getattr(dataset, "__dict__", {}).values() for part in _few(value)]
-    return not hasattr(dataset, "__getitem__") or any(
-        isinstance(one, Iterator)
-        or (_is_inner_dataset(one) and one is not dataset and is_stream(one))
-        for one in held
-    )
-
-
-def _few(value: Any) -> list[Any]:
-    return value if type(value) is list and len(value) <= _SMALL else [value]
-
-
-def _is_inner_dataset(value: Any) -> bool:
-    return isinstance(value, torch.utils.data.Dataset) and not isinstance(value, datasets.Dataset)
-
-
-def collator_copy(collator: Any) -> Any:
-    """A collator may count its calls or own a random generator."""
-    shared = {id(value): value for value in reachable(collator) if _is_shared(value)}
-    return copy.deepcopy(collator, shared)
-
-
-def dataset_copy(dataset: Any) -> Any:
-    """A dataset may count its reads, or open on the first a file that workers must not share."""
-    plain = isinstance(dataset, list | tuple | dict | datasets.Dataset) or hasattr(
-        dataset, "__del__"
-    )
-    if plain or not hasattr(dataset, "__dict__"):
-        return dataset
-    try:  # Not copy.copy, which a __getattr__ that forwards to an attribute sends into recursion.
-        twin = object.__new__(type(dataset))
-    except TypeError:  # Its rows live in compiled code.
-        return dataset
-    vars(twin).update({name: _shielded(value) for name, value in vars(dataset).items()})
-    return twin
-
-
-class _CopiesOnRead(list[Any]):
-    def __init__(self, items: list[Any]) -> None:
-        super().__init__(items)
-        self._copied: set[int] = set()
-
-    def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        if id(item) not in self._copied and not isinstance(index, slice):
-            self[index] = item = _shielded(item)
-            self._copied.add(id(item))
-        return item
-
-
-def _shielded(value: Any) -> Any:
-    """`value`, such that filling a cache or editing a row does not reach the run's own."""
-    if _is_inner_dataset(value):
-        return dataset_copy(value)
-    if type(value) not in (list, dict, set, deque) or len(value) > _LARGE:
-        return value
-    if type(value) is list and value and type(value[0]) not in (int, float, str):
-        return _CopiesOnRead(value)
-    if type(value) is dict and len(value) <= _SMALL:
-        return {key: _shielded(item) for key, item in value.items()}
-    return value.copy()
-
-
-def _restorer(value: Any) -> Callable[[], Any] | None:
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return functools.partial(value.setstate, value.getstate())
-    if isinstance(value, np.random.RandomState | torch.Generator):
-        generator: Any = value
-        return functools.partial(generator.set_state, generator.get_state())
-    if isinstance(value, np.random.Generator):
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, types.CellType) and _parts(value):
-        return functools.partial(setattr, value, "cell_contents", value.cell_contents)
-    if isinstance(value, types.FunctionType):
-        return _counter_restorer(value.__globals__, value.__code__.co_names)
-    if type(value) is dict and len(value) <= _SMALL:
-        return _counter_restorer(value, value)
-    if type(value) is list and 0 < len(value) <= _SMALL and type(value[0]) in (int, float):
-        return functools.partial(operator.setitem, value, slice(None), value.copy())
-    return None
-
-
-def _counter_restorer(holder: dict[Any, Any], names: Any) -> Callable[[], Any] | None:
-    counters = {name: holder[name] for name in names if type(holder.get(name)) in (int, float)}
-    return functools.partial(holder.update, counters) if counters else None
-
-
-@contextmanager
-def undisturbed(*holders: Any) -> Iterator[None]:
-    """Put back the global random state, and any state that `holders` reach."""
-    with random_state_kept(), ExitStack() as stack:
-        for holder in holders:
-            for restore in filter(None, map(_restorer, reachable(holder))):
-                stack.callback(restore)
-        yield
+    """Whether `dataset` can only be iterated over, which may use its rows up."""
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return isinstance(dataset, torch.utils.data.IterableDataset) or not is_indexed
 
 
 def is_arrow(dataset: Any) -> bool:
@@ -196,3 +34,58 @@ def is_arrow(dataset: Any) -> bool:
         and dataset.format["type"] != "custom"
         and type(dataset).__getitem__ is datasets.Dataset.__getitem__
     )
+
+
+def isolated(source: Source, read: Callable[[Source], Iterable[T]]) -> Generator[T, None, None]:
+    """The items of `read(source)`, made in a forked child, or on copies where there is no fork.
+
+    Raises `Unavailable` where neither can be done.
+    """
+    if child.CAN_FORK:
+        yield from child.iterate_in_child(lambda: read(source))
+        return
+    copied = _copy_of(source)
+    with random_state_kept(), settings_kept(text_tokenizer(tokenizer_of(source.collator))):
+        items = list(read(copied))
+    yield from items
+
+
+class _CopiedRows:
+    """A list's rows are the run's own objects, and a collator may edit them."""
+
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return copy.deepcopy(self._rows[index])
+
+
+def _copy_of(source: Source) -> Source:
+    """A copy isolates only plain rows and the libraries' collators. Any other collator is copied
+    just when the user asked for its batches, and they can be had in no other way.
+    """
+    dataset = source.dataset
+    if type(dataset) in (list, tuple):
+        dataset = _CopiedRows(dataset)
+    elif not is_arrow(dataset):
+        raise Unavailable(
+            "reading this dataset runs your own code, which this platform cannot keep apart from "
+            "the run; use SafePadCallback, or pass a list of rows as dataset="
+        )
+    if source.is_about_to_run and not _is_from_library(source.collator):
+        raise Unavailable("this platform cannot keep a collator of your own apart from the run")
+    try:
+        return replace(source, dataset=dataset, collator=collator_copy(source.collator))
+    except Exception as error:
+        raise Unavailable(f"the collator cannot be copied ({error})") from error
+
+
+def _is_from_library(collator: Any) -> bool:
+    """Whether this collator, and each one that it wraps, is a library's."""
+    if collator is None:
+        return True
+    library = str(getattr(collator, "__module__", "")).partition(".")[0]
+    return library in _LIBRARIES and _is_from_library(getattr(collator, "data_collator", None))

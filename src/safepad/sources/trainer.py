@@ -4,29 +4,33 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-from datasets import Dataset
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from safepad.core.run import TRAIN, Run, Source
+from safepad.core.protocols import Collator, Model
+from safepad.core.run import TRAIN, Run, Source, training_splits
 from safepad.core.settings import Settings
 from safepad.model.encoding import text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.report.skip import Skip
 from safepad.sources import upstream
 from safepad.sources.checkpoint import adapter_once_saved
-from safepad.sources.isolation import is_arrow, tokenizer_of
+from safepad.sources.holdings import tokenizer_of
+from safepad.sources.isolation import is_arrow
+from safepad.sources.loaders import source_of_loader
 
 #: Where a trainer's settings are unknown, neither its labels nor a forward pass can be trusted.
 _UNKNOWN_SETTINGS = Settings(own_loss=True, sharded=True)
 
 
-def read_run(trainer: Any, *, tokenizer: Any, model: Any, dataset: Any, collator: Any) -> Run:
+def read_run(
+    trainer: Any, *, tokenizer: Any, model: Model | None, dataset: Any, collator: Collator | None
+) -> Run:
     """What `audit` and `show` were given."""
     if trainer is not None and not isinstance(trainer, Trainer):
         raise TypeError(
             f"The first argument must be a Trainer, not {type(trainer).__name__}. Give parts by "
-            "name: tokenizer=, model=, dataset=, collator=."
+            "name: tokenizer=, model=, dataset= (which may be a DataLoader), collator=."
         )
     require_tokenizer(tokenizer)
     run = Run()
@@ -38,14 +42,12 @@ def read_run(trainer: Any, *, tokenizer: Any, model: Any, dataset: Any, collator
         raise ValueError("Give a trainer, or any of tokenizer=, model=, dataset= and collator=.")
     sources = list(run.sources)
     if dataset is not None:
-        first = sources[0] if sources else Source(TRAIN, None)
-        splits = dataset if _is_named_splits(dataset) else {TRAIN: dataset}
-        sources = [
-            _without_text(replace(first, name=str(name), dataset=rows, original=None))
-            for name, rows in sorted(splits.items(), key=lambda item: item[0] != TRAIN)
-        ]
+        sources = _given_sources(dataset, like=sources[0] if sources else Source(TRAIN, None))
+        run = replace(run, lost_training_set=False)
     if collator is not None:
         sources = [replace(source, collator=collator) for source in sources]
+    elif sources:
+        collator = sources[0].collator
     if model is not None:
         run = replace(run, model=model, saved=adapter_once_saved(model))
     tokenizer = first_tokenizer(tokenizer, run.tokenizer, tokenizer_of(collator))
@@ -65,26 +67,29 @@ def run_of_callback(trainer: Any, given: Mapping[str, Any]) -> Run:
     """From what a callback is `given`, and from its trainer if that was found."""
     loader = given.get("train_dataloader")
     if trainer is not None:
-        return run_of_trainer(trainer, loader)
-    collator = getattr(loader, "collate_fn", None)
-    lost = "the evaluation set, streams and the monitor"
-    return Run(
-        first_tokenizer(given.get("processing_class"), tokenizer_of(collator)),
-        given.get("model"),
-        () if loader is None else (source_of_loader(TRAIN, loader),),
-        _UNKNOWN_SETTINGS,
-        skipped=(Skip(lost, "the trainer was not found from the callback"),),
-    )
+        run = run_of_trainer(trainer, loader)
+    else:
+        collator = getattr(loader, "collate_fn", None)
+        lost = "the evaluation set, streams and the monitor"
+        run = Run(
+            first_tokenizer(given.get("processing_class"), tokenizer_of(collator)),
+            given.get("model"),
+            () if loader is None else (source_of_loader(TRAIN, loader),),
+            _UNKNOWN_SETTINGS,
+            skipped=(Skip(lost, "the trainer was not found from the callback"),),
+            lost_training_set=loader is None,
+        )
+    return replace(run, sources=tuple(replace(one, is_about_to_run=True) for one in run.sources))
 
 
 def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
-    sources, skipped = [], []
+    sources, skipped, lost = [], [], []
     try:
         settings = upstream.settings_of(trainer)
     except AttributeError as error:
         settings = _UNKNOWN_SETTINGS
         skipped.append(Skip("the trainer's settings", f"they could not be read ({error})"))
-    for name, key, dataset in _datasets(trainer):
+    for name, key, dataset in _datasets(trainer, has_train_loader=train_loader is not None):
         try:
             with random_state_kept():
                 loader = train_loader if name == TRAIN else None
@@ -94,6 +99,7 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
         except Exception as error:
             reason = f"the trainer makes no dataloader of it ({error})"
             skipped.append(Skip(f"the {name} set", reason))
+            lost.append(name)
             continue
         if name != TRAIN:
             source = replace(
@@ -109,48 +115,17 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
         trainer.model,
         tuple(sources),
         settings,
+        other_models=upstream.other_models(trainer),
         saved=adapter_once_saved(trainer.model),
         has_trainer=True,
         skipped=tuple(skipped),
+        lost_training_set=TRAIN in lost,
     )
 
 
-def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
-    dataset, sampler = loader.dataset, loader.batch_sampler
-    # accelerate wraps the sampler to share it among ranks.
-    sampler = getattr(sampler, "batch_sampler", sampler)
-    same_rows = (
-        isinstance(original, Dataset)
-        and isinstance(dataset, Dataset)
-        and len(original) == len(dataset)
-        and set(dataset.column_names) < set(original.column_names)
-    )
-    collator = loader.collate_fn
-    return Source(
-        name,
-        dataset,
-        collator,
-        batch_size=getattr(sampler, "batch_size", None) or loader.batch_size or 1,
-        drop_last=getattr(sampler, "drop_last", False),
-        original=original if same_rows else None,
-        drops_columns=same_rows or hasattr(collator, "signature_columns"),
-        read_differently=loader.num_workers > 0,
-        may_skip_rows=not _draws_every_row(getattr(sampler, "sampler", sampler)),
-        fetches_batches=sampler is None,
-        own_batching=type(sampler) is not torch.utils.data.BatchSampler,
-    )
-
-
-def _draws_every_row(sampler: Any) -> bool:
-    library = type(sampler).__module__.partition(".")[0]
-    partial = (torch.utils.data.SubsetRandomSampler, torch.utils.data.WeightedRandomSampler)
-    known = library in ("torch", "transformers", "accelerate", "trl")
-    return sampler is None or (known and not isinstance(sampler, partial))
-
-
-def _datasets(trainer: Any) -> Iterator[tuple[str, str | None, Any]]:
+def _datasets(trainer: Any, has_train_loader: bool) -> Iterator[tuple[str, str | None, Any]]:
     """Each split's name, its key among the evaluation sets, and its rows."""
-    if trainer.train_dataset is not None:
+    if trainer.train_dataset is not None or has_train_loader or _makes_own_loader(trainer):
         yield TRAIN, None, trainer.train_dataset
     if isinstance(trainer.eval_dataset, dict):
         for key, dataset in trainer.eval_dataset.items():
@@ -159,12 +134,25 @@ def _datasets(trainer: Any) -> Iterator[tuple[str, str | None, Any]]:
         yield "eval", None, trainer.eval_dataset
 
 
-def _is_named_splits(dataset: Any) -> bool:
+def _makes_own_loader(trainer: Any) -> bool:
+    return upstream.overrides(trainer, "get_train_dataloader")
+
+
+def _given_sources(dataset: Any, like: Source) -> list[Source]:
+    """From rows, a DataLoader, or a mapping of names to either. Training splits come first."""
     if isinstance(dataset, Mapping) and "input_ids" in dataset:
         raise TypeError("dataset must hold rows, not columns. Wrap it: Dataset.from_dict(dataset).")
     if isinstance(dataset, str):
         raise TypeError("dataset must hold rows. For a file, run: safepad check MODEL --data FILE")
-    return isinstance(dataset, Mapping)
+    named = dataset if isinstance(dataset, Mapping) else {TRAIN: dataset}
+    sources = [
+        source_of_loader(str(name), rows)
+        if isinstance(rows, DataLoader)
+        else _without_text(replace(like, name=str(name), dataset=rows, original=None))
+        for name, rows in named.items()
+    ]
+    trained = training_splits([source.name for source in sources])
+    return sorted(sources, key=lambda source: source.name not in trained)
 
 
 def _without_text(source: Source) -> Source:
