@@ -1,0 +1,188 @@
+"""Whether the chat template writes all that the rows hold."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check
+from safepad.core.remedy import Remedy
+from safepad.evidence.drops import Drop, Renderer, sampled_drops
+from safepad.evidence.openings import empty_answers
+from safepad.evidence.tracers import REASONING_KEYS, Kind
+from safepad.report.findings import Severity
+from safepad.rows.tally import Count
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+    from safepad.evidence.split import Split
+
+_USUAL_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
+    "developer": "system",
+}
+_A_CALL = {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}
+_WRITE_CALLS = (
+    "set tokenizer.chat_template to one that writes tool_calls, or write each call into the "
+    "turn's content"
+)
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.CHAT,
+    level="error where nothing of an answer is left in 5% of rows; else warning; info for the "
+    "reasoning of earlier turns, which templates drop on purpose",
+    harm="""A chat template writes the fields and the roles that it knows, and skips the others
+        without a word. SmolLM2's drops tool_calls, DeepSeek-R1's the <think> block, and Qwen3's
+        every turn whose role is human or gpt. The loss looks normal, and the model never sees that
+        part.""",
+    bad="""
+        from datasets import Dataset
+        tokenizer.chat_template = (
+            "{% for m in messages if m.role in ('user', 'assistant') %}"
+            "{{ m.content }}</s>{% endfor %}"
+        )
+        question = {"role": "user", "content": "Tell me."}
+        chats = [[question, {"role": "gpt", "content": text}] for text in texts]
+        ids = tokenizer.apply_chat_template(chats, return_dict=False)
+        data = Dataset.from_dict({"messages": chats, "input_ids": ids})
+        report = safepad.audit(tokenizer=tokenizer, model=model, dataset=data)""",
+    good="""
+        from datasets import Dataset
+        tokenizer.chat_template = (
+            "{% for m in messages if m.role in ('user', 'assistant') %}"
+            "{{ m.content }}</s>{% endfor %}"
+        )
+        question = {"role": "user", "content": "Tell me."}
+        chats = [[question, {"role": "assistant", "content": text}] for text in texts]
+        ids = tokenizer.apply_chat_template(chats, return_dict=False)
+        data = Dataset.from_dict({"messages": chats, "input_ids": ids})
+        report = safepad.audit(tokenizer=tokenizer, model=model, dataset=data)""",
+    known_problems="""It reads up to 64 rows, and needs their conversations. Packing, streams and
+        remove_columns leave only tokens, and in those it can find only answers that came out empty;
+        safepad check reads the conversations before they are packed. It does not follow images or
+        audio.""",
+)
+def template_drops(evidence: Evidence) -> Verdict | None:
+    """The chat template leaves out a turn, a tool call or the reasoning that a row holds."""
+    if not evidence.tokens.has_template:
+        return None
+    verdicts = [verdict for split in evidence.splits if (verdict := _in_split(split))]
+    return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
+
+
+def _in_split(split: Split) -> Verdict | None:
+    drops, sampled = sampled_drops(split)
+    if not sampled:
+        return _in_tokens(split)
+    if not drops:
+        return None
+    worst = min(drops, key=_rank)
+    alike = [drop for drop in drops if _rank(drop) == _rank(worst)]
+    rows = sorted({drop.conversation.index for drop in alike})
+    count = Count(len(rows), sampled, rows, partial=sampled != split.size)
+    what, fix = _cause(worst, drops, Renderer.of(split))
+    severity: Severity = "warning"
+    harm, explains = "The model is never trained on it.", []
+    if worst.is_on_purpose:
+        severity, what = "info", f"{worst.part.kind.value} of earlier answers"
+        harm = "Templates do that on purpose, but the model is not trained on it."
+        fix = "to train on it, make one row for each answer, which ends on that answer"
+    elif worst.loses_answer:
+        severity = "error" if count.at_least(SYSTEMATIC) else "warning"
+        harm = "Nothing of that answer is left to train on."
+        explains = ["no-labels", "stop-absent", "stop-masked", "prompt-mismatch"]
+    elif not worst.is_in_answer:
+        harm = "The model is trained to answer without seeing it."
+    elif worst.part.kind is Kind.REASONING:
+        explains = ["prompt-mismatch"]
+    return Verdict(
+        severity,
+        f"In {count}, the chat template leaves out {what}, such as {_start(worst.part.text)!r} in "
+        f"row {worst.conversation.index}. {harm}",
+        Remedy(fix),
+        count,
+        explains=tuple(explains),
+        split=split.source.name,
+    )
+
+
+def _rank(drop: Drop) -> tuple[bool, bool, bool, int]:
+    """The smallest is the worst."""
+    kind = list(Kind).index(drop.part.kind)
+    return drop.is_on_purpose, not drop.loses_answer, not drop.is_in_answer, kind
+
+
+def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]:
+    """What is left out, and the remedy."""
+    kind, role = drop.part.kind, str(drop.message.get("role"))
+    if kind is Kind.TOOLS:
+        fix = "describe the tools in the system prompt, or use a template that writes them"
+        return kind.value, fix
+    if drop.is_whole_turn and role not in ("user", "assistant"):
+        lost = dict.fromkeys(str(one.message.get("role")) for one in drops if one.is_whole_turn)
+        renamed = [f"{one!r} to {_USUAL_ROLES[one]!r}" for one in lost if one in _USUAL_ROLES]
+        fix = f"rename the roles: {', '.join(renamed)}"
+        if role not in _USUAL_ROLES:
+            fix = "put that text in a 'user' or 'assistant' turn, or use a template with this role"
+        return f"the turns whose role is {role!r}", fix
+    if kind is Kind.CALL:
+        if renderer.keeps({**drop.message, "content": None}, Kind.CALL) and drop.is_whole_turn:
+            return kind.value, "give the turns that call a tool None as their content"
+        if renderer.keeps({**_A_CALL, "content": None}, Kind.CALL):
+            fix = "give each call a turn of its own, under 'tool_calls', with None as its content"
+            return "some of the tool calls", fix
+        return kind.value, _WRITE_CALLS
+    if kind is Kind.ARGUMENTS:
+        return kind.value, "give each call's arguments as a dict, and not as a string of JSON"
+    if kind is Kind.REASONING:
+        return kind.value, _where_reasoning_is_kept(renderer)
+    if drop.message.get("tool_calls"):
+        return "the text beside a tool call", "remove that text, or use a template that writes it"
+    if isinstance(drop.message.get("content"), list):
+        return "content that is a list of parts", "give each turn's content as one string"
+    if renderer.tokens.template.needs_typed_content and not renderer.types_content:
+        return "content that is a string", "give each content as [{'type': 'text', 'text': ...}]"
+    return f"the text of a turn of the {role}", "use a template that writes it, or remove it"
+
+
+def _where_reasoning_is_kept(renderer: Renderer) -> str:
+    forms = {
+        f"under the turn's key {key!r}": {key: "Hm", "content": "Yes"} for key in REASONING_KEYS
+    }
+    forms["in the content, between <think> and </think>"] = {"content": "<think>Hm</think>Yes"}
+    for where, answer in forms.items():
+        if renderer.keeps(answer, Kind.REASONING):
+            return f"put the reasoning {where}, where this template keeps it"
+    for where, answer in forms.items():
+        if renderer.keeps(answer, Kind.REASONING, enable_thinking=True):
+            column = "a column chat_template_kwargs of {'enable_thinking': True}"
+            return f"put the reasoning {where}, and give the rows {column}"
+    return (
+        "edit tokenizer.chat_template so that it writes the last answer whole, or write the rows "
+        "out as text yourself"
+    )
+
+
+def _in_tokens(split: Split) -> Verdict | None:
+    """With no conversations to read, an empty answer is the trace that a dropped call leaves."""
+    if split.holds_prompts or split.context.task != "causal":
+        return None
+    empty, count = empty_answers(split)
+    if not count.at_least(SYSTEMATIC) or Renderer.of(split).keeps(_A_CALL, Kind.CALL):
+        return None
+    return Verdict(
+        "warning",
+        f"{count} hold an answer that is empty, and teach the model to stop at once. This chat "
+        "template leaves out tool calls, so a turn that has only a call comes out that way.",
+        Remedy(f"{_WRITE_CALLS}; or drop these rows if their answers really are empty"),
+        count,
+        empty,
+        split=split.source.name,
+    )
+
+
+def _start(text: str) -> str:
+    return text if len(text) <= 40 else text[:40] + "…"

@@ -1,0 +1,116 @@
+"""Conversations of several kinds, and tokenizers for the chat templates that TRL ships."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+from datasets import Dataset
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+import kit
+import safepad
+from safepad.model.rendering import with_typed_content
+from safepad.model.tokens import Tokens
+
+_TRL = importlib.util.find_spec("trl")
+TRL_TEMPLATES = {
+    path.stem: path for path in sorted(Path(_TRL.origin).parent.glob("chat_templates/*.jinja"))
+}
+_MARKER = re.compile(r"""<[^<>\s{}'"\\]{1,40}>|\[/?[A-Z_]{3,}\]""")
+CHAT_CODES = ("template-drops", "prompt-mismatch")
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Tells the weather.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Where."}},
+            "required": ["city"],
+        },
+    },
+}
+CALL = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Oslo"}},
+}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+RESULT = {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": "It rains."}
+THOUGHT = "Let me look at it."
+
+
+def thinking_aloud(answer):
+    return {**answer, "content": f"<think>\n{THOUGHT}\n</think>\n\n{answer['content']}"}
+
+
+#: Each makes a row from a question and its answer.
+KINDS = {
+    "plain": lambda q, a: {"messages": [q, a]},
+    "multi-turn": lambda q, a: {"messages": [*kit.CHATS[-1], q, a]},
+    "tool": lambda q, a: {"messages": [q, CALLING, RESULT, a], "tools": [WEATHER]},
+    "reasoning-field": lambda q, a: {"messages": [q, {**a, "reasoning_content": THOUGHT}]},
+    "reasoning-text": lambda q, a: {"messages": [q, thinking_aloud(a)]},
+}
+
+
+def rows_of(kind, count=8):
+    return [KINDS[kind](*chat) for chat in kit.CHATS[:count]]
+
+
+@functools.cache
+def _backend():
+    """As in Qwen's and Llama 3's tokenizers, two newlines are one token."""
+    backend = Tokenizer(models.BPE())
+    words = pre_tokenizers.Split(Regex(r"\n+| ?\w+| ?[^\w\s]+| +"), "isolated")
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.Sequence([words, letters]),
+        decoders.ByteLevel(),
+    )
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([*kit.TEXTS, "user", "assistant", "system", "\n\n"], trainer)
+    return backend.to_str()
+
+
+def tokenizer_for(template):
+    """Whatever looks like a marker in the template's source is a special token."""
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_backend()),
+        bos_token="<BOS>",
+        eos_token="<|endoftext|>",
+        pad_token="<PAD>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    tokenizer.chat_template = template
+    tokenizer.add_tokens(sorted(set(_MARKER.findall(template))), special_tokens=True)
+    return tokenizer
+
+
+def trls_tokenizer(name):
+    return tokenizer_for(TRL_TEMPLATES[name].read_text(encoding="utf-8"))
+
+
+def templated(tokenizer, rows):
+    """The rows with their ids beside them, as SFTTrainer leaves them."""
+    typed = Tokens(tokenizer).template.needs_typed_content
+    made = []
+    for row in rows:
+        messages = with_typed_content(row["messages"]) if typed else row["messages"]
+        options = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {})}
+        ids = tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
+        made.append({**row, "messages": messages, "input_ids": ids})
+    # Arrow would give each turn every other turn's keys, as None.
+    return Dataset.from_list(made, on_mixed_types="use_json")
+
+
+def chat_findings(report):
+    return {one.code: one for one in report.findings if one.code in CHAT_CODES}
+
+
+def audited(tokenizer, rows):
+    return safepad.audit(tokenizer=tokenizer, dataset=templated(tokenizer, rows))
