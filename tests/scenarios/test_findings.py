@@ -124,7 +124,8 @@ def test_a_template_whose_marker_is_no_token():
 def test_stop_truncated_from_five_percent(tokenizer, model, long_rows, level):
     texts = [text * 4 for text in kit.TEXTS[:long_rows]] + kit.TEXTS[long_rows:]
     report = audit(tokenizer, model, kit.ended(tokenizer, texts, truncation=True, max_length=30))
-    assert [(one.code, one.severity) for one in report.findings] == [("stop-truncated", level)]
+    found = [(one.code, one.severity) for one in report.findings]
+    assert found == [("stop-truncated", level), ("padding-waste", "info")]
     assert report.findings[0].rows == list(range(min(long_rows, 5)))
 
 

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
-from safepad.checks.remedies import use_safepad_collator
+from safepad.checks.levels import by_rows
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import collator_or
 from safepad.core.remedy import Cure, Remedy
-from safepad.evidence.lengths import holds_blocks
+from safepad.evidence.lengths import continues_documents, holds_blocks
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
     from safepad.evidence.split import Split
+
+_EVALUATES_BY_GENERATING = """
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    args = Seq2SeqTrainingArguments(
+        predict_with_generate=True, eval_strategy="epoch", save_strategy="no", report_to=[]
+    )
+    collator = SafePadCollator(tokenizer, padding_side="%s")
+    trainer = Seq2SeqTrainer(model, args, collator, rows, rows, compute_metrics=lambda _: {})
+    report = safepad.audit(trainer)"""
 
 
 @check(
@@ -32,22 +43,24 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     if count := split.count(Fact.PADDING_ATTENDED):
         masked = "attention_mask" in split.batch_names
         cause = "Their attention_mask is 1 there." if masked else "There is no attention_mask."
+        occurrences, tokens = split.occurrences(Fact.PADDING_ATTENDED), evidence.tokens
+        is_certain = occurrences[0].token == tokens.pad and not tokens.pad_has_other_uses
+        fix = "give each batch an attention_mask that is 0 on padding"
+        if occurrences[0].token == tokens.pad or not split.is_stored(Fact.PADDING_ATTENDED):
+            fix = collator_or(split, fix)
+        if masked and split.is_stored(Fact.PADDING_ATTENDED):
+            fix = f"tokenize without padding; {fix}"
         return Verdict(
-            by_share(count, "error") if evidence.tokens.pad_has_other_uses else "error",
+            "error" if is_certain else by_rows(split, count, "error"),
             f"In {count}, the text attends to padding, so the model reads it as words. {cause}",
-            Remedy(
-                use_safepad_collator(split)
-                if not masked
-                else f"tokenize without padding; {use_safepad_collator(split)}",
-                cure=Cure.CORRECT_ATTENTION,
-            ),
+            Remedy(fix, cure=Cure.CORRECT_ATTENTION),
             count,
-            split.occurrences(Fact.PADDING_ATTENDED),
+            occurrences,
             explains=("padding-leaks", "special-doubled", "bos-missing"),
         )
     if count := split.count(Fact.REAL_TOKENS_HIDDEN):
         return Verdict(
-            by_share(count, "error"),
+            by_rows(split, count, "error"),
             f"In {count}, attention_mask is 0 on real tokens, so the rest of the row cannot see "
             "them. Only labels should leave a prompt out, and only padding should be hidden.",
             Remedy(
@@ -66,39 +79,57 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     topic=Topic.BATCHES,
     level="warning from 5% of rows, else info",
     harm="""The model is trained on a start or an end that it will not meet when it generates.
-        It happens when a chat template writes BOS and the tokenizer then adds its own.""",
+        It happens when a chat template writes BOS and the tokenizer then adds its own, and when a
+        prompt and its answer are tokenized apart, each with BOS.""",
     bad="""
         ended = [tokenizer.bos_token + text + tokenizer.eos_token for text in texts]
         rows = [tokenizer(text) for text in ended]""",
     good="""
         ended = [tokenizer.bos_token + text + tokenizer.eos_token for text in texts]
         rows = [tokenizer(text, add_special_tokens=False) for text in ended]""",
+    known_problems="""A BOS inside a row is not reported where it may keep packed documents apart,
+        or where the tokenizer also uses that token as pad, as a stop token or to open a turn.""",
 )
 def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
-    """Rows start with two BOS tokens, end with two stop tokens, or repeat the decoder's start."""
-    once = "leave it out of the text, or tokenize with add_special_tokens=False"
-    verdicts = []
+    """A row holds a second BOS, ends a turn on two stop tokens, or repeats the decoder's start."""
+    settings, verdicts = evidence.run.settings, []
+    bos = (
+        "start with {} twice",
+        "leave it out of the text, or tokenize with add_special_tokens=False",
+    )
+    first = split.occurrences(Fact.BOS_DOUBLED)[:1]
+    if first and first[0].position > first[0].marks.start[first[0].row]:
+        fix = "tokenize each part of a row but the first with add_special_tokens=False"
+        bos = "hold a second {} inside their text", fix
+    once = "add it only to text that does not end on it"
     for fact, seen, fix in (
-        (Fact.BOS_DOUBLED, "start with {} twice", once),
+        (Fact.BOS_DOUBLED, *bos),
         (
             Fact.DECODER_START_DOUBLED,
             "have labels that start with {}, which the model puts before them again",
             "drop the first token of each row's labels",
         ),
-        (Fact.STOP_DOUBLED, "end on {} twice", "add it only to text that does not end on it"),
-        (Fact.STOP_REPEATED, "end on {} twice, whitespace aside", "strip the text's last newline"),
+        (Fact.STOP_DOUBLED, "end a turn on {} twice", once),
+        (
+            Fact.STOP_REPEATED,
+            "end a turn on {} twice, with whitespace between",
+            "strip the text's last newline"
+            if settings.appends_eos
+            else f"{once}, whitespace aside",
+        ),
     ):
         if count := split.count(fact):
             occurrences = split.occurrences(fact)
-            # TRL itself adds these second stops, after which nothing is ever generated.
-            harmless = fact is Fact.STOP_REPEATED or (
-                fact is Fact.STOP_DOUBLED and evidence.run.settings.objective.compares_answers
+            # TRL adds these second stop tokens itself, to data that is as its docs ask.
+            by_trainer = (fact is Fact.STOP_REPEATED and settings.appends_eos) or (
+                fact is Fact.STOP_DOUBLED and settings.objective.compares_answers
             )
             message = (
                 f"{count} {seen.format(evidence.tokens.name(occurrences[0].token))}. The model "
                 "will not meet that when it is used."
             )
-            severity = "info" if harmless or holds_blocks(split) else by_share(count, "warning")
+            harmless = by_trainer or holds_blocks(split)
+            severity = "info" if harmless else by_rows(split, count, "warning")
             verdicts.append(
                 Verdict(severity, message, Remedy(fix, cure=Cure.DROP_DOUBLED), count, occurrences)
             )
@@ -119,12 +150,14 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
 def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
     """The tokenizer or the chat template starts a text with BOS, and the rows do not."""
     count, tokens, settings = split.count(Fact.BOS_MISSING), evidence.tokens, evidence.run.settings
-    if not count.at_least(0.5) or holds_blocks(split) or settings.splits_documents:
+    if not count.at_least(0.5) or holds_blocks(split) or continues_documents(split):
         return None
     assert tokens.bos is not None
-    fix = "tokenize with add_special_tokens=True, or put tokenizer.bos_token before each text"
+    fix = "put tokenizer.bos_token before each text"
     if settings.keeps_end and split.count(Fact.LONGEST).share >= count.share:
         fix = f"raise max_length above {split.longest}: keeping a row's end cuts off its start"
+    elif tokens.adds_bos and not settings.appends_eos:  # Otherwise the trainer tokenizes.
+        fix = f"tokenize with add_special_tokens=True, or {fix}"
     return Verdict(
         "warning",
         f"{count} do not start with {tokens.name(tokens.bos)}, which the "
@@ -139,26 +172,30 @@ def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
 @check(
     Reads.ROWS,
     topic=Topic.BATCHES,
-    level="warning",
+    level="warning if the run generates when it evaluates, else info",
     harm="""A decoder continues from the last position. If that is padding, the generations and
         the metrics computed from them are noise.""",
-    bad="""
-        args["predict_with_generate"] = True
-        collator = SafePadCollator(tokenizer, padding_side="right")""",
-    good="""
-        args["predict_with_generate"] = True
-        collator = SafePadCollator(tokenizer, padding_side="left")""",
+    bad=_EVALUATES_BY_GENERATING % "right",
+    good=_EVALUATES_BY_GENERATING % "left",
 )
 def padding_side(evidence: Evidence, split: Split) -> Verdict | None:
     """A decoder-only model generates from prompts that are padded on the right."""
     count = split.count(Fact.PADDED_RIGHT)
     if not count or not split.source.generates or split.context.task != "causal":
         return None
+    if split.is_stored(Fact.PADDED_RIGHT):
+        fix = "tokenize these rows without padding, and have the collator pad them on the left"
+    elif evidence.tokens.tokenizer.padding_side == "left":
+        fix = f"have {split.source.collator_name} pad on the left, as the tokenizer does"
+    else:
+        fix = 'tokenizer.padding_side = "left"'
+    in_training = evidence.run.settings.generates_in_training
+    when = "The model generates" if in_training else "After training, predict() would generate"
     return Verdict(
-        "warning",
-        f"The model generates from these batches, and {count} are padded on the right. It will "
+        "warning" if in_training else "info",
+        f"{when} from these batches, and {count} are padded on the right. The model will "
         "continue from padding instead of from the prompt.",
-        Remedy('tokenizer.padding_side = "left"', cure=Cure.PAD_PROMPTS_LEFT),
+        Remedy(fix, cure=Cure.PAD_PROMPTS_LEFT),
         count,
         split.occurrences(Fact.PADDED_RIGHT),
     )

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import use_safepad_collator
+from safepad.checks.remedies import safepad_collator
 from safepad.core.errors import Unavailable
 from safepad.core.remedy import Remedy
 from safepad.evidence.pad_needs import other_failures
 from safepad.evidence.text import original_rows, unknown_characters
+from safepad.model.encoding import encode
+from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
@@ -22,9 +25,13 @@ _UNKNOWN_SHARE = 0.01
 _TOKENS_A_WORD = 3
 #: Longer "words" mean a script that is written without spaces.
 _LETTERS_A_WORD = 15
+_PLAIN_ENGLISH = "the old man is at the door and the sky is very dark"
 _QUOTE = r"""\s*\\?['"]\s*"""
 _SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")
 _SPEECH = re.compile(rf"(value|content){_QUOTE}:")
+#: Python prints a list of dicts with single quotes, which JSON in a text does not have.
+_CONTENT_PARTS = re.compile(r"[{,] ?'type' ?: ?'(text|image|image_url|video|audio)' ?[,}]")
+_DECODED_ROWS = 32
 
 
 @check(
@@ -51,9 +58,11 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
         if first.stage == "Reading" and isinstance(first.error, IndexError):
             fix = "make the dataset's __len__ count the rows that __getitem__ can return"
         elif len(first.index) > 1 or not split.sample.batches:
-            fix = f"mend what the error names, or use {use_safepad_collator(split)}"
+            fix = "correct what the error names"
+            if line := safepad_collator(split):
+                fix += f", or use {line}"
         else:
-            fix = "mend or drop these rows"
+            fix = "correct or drop these rows"
         which = f"row {first.index[0]}" if len(first.index) == 1 else f"rows {first.index[:4]}"
         return Verdict(
             "error",
@@ -91,13 +100,29 @@ def unk_heavy(evidence: Evidence, split: Split) -> Verdict | None:
         f"{unknown.share:.1%} of the tokens, in {count}, are the unknown token. The model cannot "
         "read or write what they stood for."
         + (f" The tokenizer lacks {', '.join(map(repr, characters))}." if characters else ""),
-        Remedy(
-            f"tokenizer.add_tokens({characters or '[...]'}) and "
-            "model.resize_token_embeddings(len(tokenizer)), or choose a model for this language"
-        ),
+        Remedy(_make_known(split, characters)),
         count,
         split.occurrences(Fact.UNKNOWN_TOKEN),
     )
+
+
+def _make_known(split: Split, characters: list[str]) -> str:
+    tokens = split.context.tokens
+    add = f"tokenizer.add_tokens({characters or '[...]'})"
+    if split.context.task != "ctc":
+        return (
+            f"{add} and model.resize_token_embeddings(len(tokenizer)), or choose a model for this "
+            "language"
+        )
+    add += ", and load the model with vocab_size=len(tokenizer), ignore_mismatched_sizes=True"
+    cases = [case for case in ("upper", "lower") if _knows(tokens, getattr("e", case)())]
+    if len(cases) == 1 and all(_knows(tokens, one.swapcase()) for one in characters[:1]):
+        return f"the vocabulary is {cases[0]} case, so tokenize text.{cases[0]}(); or {add}"
+    return add
+
+
+def _knows(tokens: Tokens, text: str) -> bool:
+    return tokens.unk not in encode(tokens.tokenizer, text)
 
 
 @check(
@@ -111,20 +136,36 @@ def unk_heavy(evidence: Evidence, split: Split) -> Verdict | None:
         tokenizer.add_tokens(["zqxj", "vkwz"])
         model.resize_token_embeddings(len(tokenizer))
         rows = [tokenizer("zqxj vkwz " * 2 + tokenizer.eos_token) for _ in texts]""",
+    known_problems="""Scripts that are written without spaces are not judged. Nor are tokenizers
+        that spell out every language, such as those of characters or bytes.""",
 )
 def fragmented(evidence: Evidence, split: Split) -> Verdict | None:
     """The text takes more than three tokens a word."""
-    words = [word for text in split.texts for word in text.words.split()]
-    tokens = sum(text.ordinary_tokens for text in split.texts)
-    if not words or sum(map(len, words)) > _LETTERS_A_WORD * len(words):
+    # Numbers, punctuation and a template's line breaks take many tokens in any language.
+    passages = [one.strip(".,;:!?\"'()") for text in split.texts for one in text.words.split()]
+    words = [passage for passage in passages if _is_word(passage)]
+    if not words or 2 * len(words) < len(passages):
         return None
-    if tokens <= _TOKENS_A_WORD * len(words):
+    tokenizer = evidence.tokens.tokenizer
+    rate, english = (
+        len(encode(tokenizer, " ".join(sample))) / len(sample)
+        for sample in (words, _PLAIN_ENGLISH.split())
+    )
+    if rate <= _TOKENS_A_WORD or english > _TOKENS_A_WORD:
         return None
     return Verdict(
         "info",
-        f"{len(split.texts)} sampled rows take {tokens / len(words):.1f} tokens a word, where "
-        "English takes under 2. That costs time and context.",
+        f"{len(split.texts)} sampled rows take {rate:.1f} tokens a word, where English takes "
+        "under 2. That costs time and context.",
         Remedy("consider a model whose tokenizer knows this language"),
+    )
+
+
+def _is_word(text: str) -> bool:
+    """Letters and their accents only. Wide letters are those of Chinese, Japanese and Korean."""
+    return 0 < len(text) <= _LETTERS_A_WORD and all(
+        unicodedata.category(letter)[0] in "LM" and unicodedata.east_asian_width(letter) != "W"
+        for letter in text
     )
 
 
@@ -133,7 +174,8 @@ def fragmented(evidence: Evidence, split: Split) -> Verdict | None:
     topic=Topic.DATA,
     level="warning from half of the sampled rows",
     harm="""The model learns to write JSON with braces and role names, and does not learn the turns
-        that the chat template will give it at inference.""",
+        that the chat template will give it at inference. A template that expects a string does
+        the like to content that is a list of parts: it prints the list.""",
     bad="""
         chats = [[{"role": "user", "content": text}] for text in texts]
         rows = [tokenizer(str(chat) + tokenizer.eos_token) for chat in chats]""",
@@ -143,14 +185,40 @@ def fragmented(evidence: Evidence, split: Split) -> Verdict | None:
         rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
 )
 def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
-    """A conversation was tokenized as JSON text, without the chat template."""
+    """A conversation, or a message's list of content parts, was tokenized as printed data."""
+    if not evidence.generates:
+        return None
+    return _printed_conversation(split) or _printed_parts(split)
+
+
+def _printed_parts(split: Split) -> Verdict | None:
+    tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)[:_DECODED_ROWS]
+    known = [[token for token in row.real_ids if 0 <= token < tokens.size] for row in rows]
+    texts = map(tokens.tokenizer.decode, known)
+    raw = [row.index for row, text in zip(rows, texts, strict=True) if _CONTENT_PARTS.search(text)]
+    count = Count(len(raw), len(rows), [row for row in raw if row >= 0], True)
+    if count.share < 0.5:
+        return None
+    return Verdict(
+        "warning",
+        f"{count} hold a message's content parts printed as a Python list, as in [{{'type': "
+        "'text', ...}]. The model will learn to read and write those brackets.",
+        Remedy(
+            "make each message's content a string, or use a template that takes a list of parts"
+        ),
+        count,
+        explains=("fragmented", "unk-heavy"),
+    )
+
+
+def _printed_conversation(split: Split) -> Verdict | None:
     raw = [
         text.index
         for text in split.texts
         if not text.templated and _SPEAKER.search(text.words) and _SPEECH.search(text.words)
     ]
     count = Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
-    if count.share < 0.5 or not evidence.generates:
+    if count.share < 0.5:
         return None
     return Verdict(
         "warning",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
-from safepad.checks.remedies import use_safepad_collator
+from safepad.checks.levels import by_rows
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import STOP_CODES, collator_or, raise_max_length
 from safepad.core.errors import Unavailable
 from safepad.core.objective import GENERATING
 from safepad.core.remedy import Cure, Remedy
@@ -15,8 +16,6 @@ from safepad.rows.facts import Fact
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
     from safepad.evidence.split import Split
-
-_STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configured")
 
 
 @check(
@@ -33,6 +32,9 @@ _STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configu
     good="""
         rows = [tokenizer(text + tokenizer.eos_token) for text in texts]
         collator = SafePadCollator(tokenizer)""",
+    known_problems="""With no attention mask, padding by another id than the pad id is told by four
+        copies of it at a row's edge. An ordinary token counts only after a stop token, or if its
+        id is 0.""",
 )
 def pad_in_loss(evidence: Evidence, split: Split) -> Verdict | None:
     """Padding has labels other than -100, or a target is closed with pad in place of EOS."""
@@ -41,23 +43,28 @@ def pad_in_loss(evidence: Evidence, split: Split) -> Verdict | None:
         return None
     count = max(split.count(Fact.PAD_LABELLED), sure, key=lambda one: one.share)
     fact = Fact.PAD_LABELLED_SURELY if sure else Fact.PAD_LABELLED_LIKELY
+    tokens, token = evidence.tokens, split.occurrences(fact)[0].token
     explains: tuple[str, ...] = ("attention-mismatch", "special-doubled", "unk-heavy")
-    fix = use_safepad_collator(split)
-    if not sure and not evidence.tokens.pad_has_other_uses:
+    fix = collator_or(split, "give padding the label -100")
+    if token != tokens.pad and split.is_stored(Fact.PAD_LABELLED):
+        cause = f"The rows arrive filled up with {tokens.name(token)}, and their labels cover it."
+        fix = "give those positions the label -100, or leave the padding to the collator"
+    elif token == tokens.pad and not (sure or tokens.pad_has_other_uses) and evidence.generates:
         cause = "They end on one pad token where EOS belongs, and generation does not stop at pad."
-        fix, explains = "close each target with tokenizer.eos_token_id", (*explains, *_STOP_CODES)
+        fix, explains = "close each target with tokenizer.eos_token_id", (*explains, *STOP_CODES)
     elif split.is_stored(Fact.PAD_LABELLED):
         cause = "The rows arrive padded, and their labels cover that padding."
     else:
         cause = f"{split.source.collator_name} does not give its padding the label -100."
     return Verdict(
-        "error" if sure else by_share(likely, "error"),
+        "error" if sure else by_rows(split, likely, "error"),
         f"Padding is in the labels of {count}. The loss will look better than it is, and the "
         f"model will learn to write padding. {cause}",
         Remedy(fix, cure=Cure.MASK_PADDING),
         count,
-        split.occurrences(fact),
-        explains,
+        # The plainest cases come first, since those are shown.
+        [*split.occurrences(fact), *split.occurrences(Fact.PAD_LABELLED)],
+        (*explains, "padding-waste"),
     )
 
 
@@ -80,7 +87,7 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
             f"The batches of {split.source.collator_name} have no labels, only "
             f"{split.batch_names}. The model returns no loss without them, so the first step "
             "would crash.",
-            Remedy(use_safepad_collator(split)),
+            Remedy(collator_or(split, "have the collator return labels, with -100 on padding")),
         )
     count = split.count(Fact.UNLABELLED)
     if not count:
@@ -90,14 +97,13 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
         cause, fix = "They are empty.", "drop the empty rows"
     elif all(len(occurrence.real_ids) == split.longest for occurrence in occurrences):
         cause = f"Their prompts fill all {split.longest:,} tokens, so the answer was cut off."
-        fix = f"raise max_length above {split.longest}, or drop these rows"
+        fix = f"{raise_max_length(split, split.longest)}drop these rows"
     else:
         cause = "Whatever marks the answer finds none in them."
         fix = "make the response marker match as it is tokenized in context, or drop these rows"
-    if count.at_least(0.5):
-        severity = by_share(count, "error")
-    else:
-        severity = "info" if evidence.run.settings.drops_unlabelled else by_share(count, "warning")
+    severity = by_rows(split, count, "error" if count.at_least(0.5) else "warning")
+    if severity == "warning" and evidence.run.settings.drops_unlabelled:
+        severity = "info"
     return Verdict(
         severity,
         f"{count} have no label but -100. They teach nothing, and a batch of them logs a loss of "
@@ -124,20 +130,25 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
         collator = SafePadCollator(tokenizer)""",
 )
 def mask_lost(evidence: Evidence, split: Split) -> Verdict | None:
-    """The rows leave their prompt out of the loss, and the batches put it back in."""
-    if split.live and split.context.task == "causal":
-        raise Unavailable("a stream's rows are seen only once they are collated")
-    count = split.count(Fact.MASK_LOST)
-    if not count or split.context.task != "causal":
+    """The rows or the settings leave the prompt out of the loss, and the batches train on it."""
+    if split.context.task != "causal":
         return None
-    fix = use_safepad_collator(split)
+    count = split.count(Fact.MASK_LOST)
+    if not count:
+        verdict = _mask_was_never_made(split)
+        if verdict is None and split.live:
+            raise Unavailable("a stream's rows are seen only once they are collated")
+        return verdict
     if "labels" in split.stored_names:
         cause = f"{split.source.collator_name} replaces the rows' labels with their ids."
+        fix = collator_or(split, "have the collator pad the rows' own labels with -100")
     elif split.source.drops_columns:
         cause = "Trainer drops the mask column before the collator sees it."
-        fix = f"TrainingArguments(remove_unused_columns=False), with {fix}"
+        collator = collator_or(split, "a collator that applies the mask")
+        fix = f"TrainingArguments(remove_unused_columns=False), with {collator}"
     else:
         cause = f"{split.source.collator_name} does not apply the mask column."
+        fix = collator_or(split, "have the collator set the labels to -100 where the mask is 0")
     return Verdict(
         "error",
         f"{count} mask their prompt, but the batches train on it. The model will learn to write "
@@ -148,61 +159,28 @@ def mask_lost(evidence: Evidence, split: Split) -> Verdict | None:
     )
 
 
-@check(
-    Reads.LABELS,
-    topic=Topic.LABELS,
-    level="error; warning where the labels merely differ from the ids",
-    harm="""A causal model shifts its labels itself. Shifted twice, it learns to predict the token
-        after next, and generates text with every other word missing.""",
-    bad="""
-        rows = [{**row, "labels": row["input_ids"][1:] + [-100]} for row in rows]
-        collator = DataCollatorForSeq2Seq(tokenizer)""",
-    good="""
-        rows = [{**row, "labels": row["input_ids"]} for row in rows]
-        collator = DataCollatorForSeq2Seq(tokenizer)""",
-)
-def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
-    """A causal model's labels do not line up with its ids: shifted by hand, or another text."""
-    explains = (*_STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
-    joined = "put prompt and answer together in input_ids, and copy them to labels"
-    if split.context.task == "causal" and getattr(split.source.own_collator, "mlm", None) is True:
-        return Verdict(
-            "error",
-            f"{split.source.collator_name} hides tokens at random, since its mlm is True, but "
-            "this is a causal model. It will learn only a few tokens of a corrupted text.",
-            Remedy(use_safepad_collator(split)),
-            explains=(*explains, "unk-heavy"),
-        )
-    for fact, seen, fix in (
-        (
-            Fact.LABELS_SHIFTED,
-            "are their ids shifted by one. The model shifts them again, so it will learn to "
-            "predict the token after next.",
-            "set labels to input_ids, unshifted",
-        ),
-        (
-            Fact.LABELS_UNEQUAL,
-            "are not as many as their ids. A causal model needs one label for each id.",
-            joined,
-        ),
-        (
-            Fact.LABELS_UNRELATED,
-            "are another text than their ids. A causal model learns each next token of its own "
-            "input, so it will learn noise.",
-            joined,
-        ),
-    ):
-        if count := split.count(fact):
-            severity = by_share(count, "warning" if fact is Fact.LABELS_UNRELATED else "error")
-            return Verdict(
-                "error" if fact is Fact.LABELS_UNEQUAL else severity,
-                f"The labels of {count} {seen}",
-                Remedy(fix),
-                count,
-                split.occurrences(fact),
-                explains,
-            )
-    return None
+def _mask_was_never_made(split: Split) -> Verdict | None:
+    """There is no cure, since nothing in the rows says where their answers are."""
+    setting, count = split.run.settings.asks_for_mask, split.count(Fact.LABELLED)
+    if setting is None or not count or split.count(Fact.PROMPT_MASKED):
+        return None
+    if setting == "assistant_only_loss":
+        fix = "give the trainer conversations to prepare, or rows with an assistant_masks column"
+    else:
+        fix = "give the trainer prompt and completion columns, or rows with a completion_mask"
+    if split.stored is None and not split.live:
+        cause = f"{split.source.collator_name} makes the labels, and does not apply that setting."
+        fix = "have the collator give the prompt the label -100"
+    else:
+        cause = "The rows hold no mask that says where their answers are."
+    return Verdict(
+        "error",
+        f"{setting} is set, but every token is trained in {count}. The model will learn to write "
+        f"prompts as well as answers. {cause}",
+        Remedy(fix),
+        count,
+        split.occurrences(Fact.LABELLED),
+    )
 
 
 def _lacks_labels(evidence: Evidence, split: Split) -> bool:

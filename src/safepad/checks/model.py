@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import fix_command, repair_pair
+from safepad.checks.remedies import OWN_TOKENIZER, fix_command, repair_pair
 from safepad.core.errors import Unavailable
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.saved_model import SavedModel
 from safepad.evidence.pad_needs import split_that_needs_pad
-from safepad.model.structure import special_ids, text_config
+from safepad.model.structure import text_config
 from safepad.rows.facts import Fact, Occurrence
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from safepad.evidence.split import Split
 
 _RESIZE = "model.resize_token_embeddings(len(tokenizer))"
-_OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and tokenize again"
+_NEW_CTC_HEAD = "load the model with vocab_size=len(tokenizer), ignore_mismatched_sizes=True"
 
 
 @check(
@@ -33,28 +33,26 @@ _OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and 
         model.resize_token_embeddings(len(tokenizer))""",
 )
 def id_out_of_range(evidence: Evidence) -> Verdict | None:
-    """An id in the data, or the pad id, has no row in the model's embedding."""
-    tokens, rows = evidence.tokens, evidence.limits.input_rows
+    """An id in the data, or the pad id, has no row in the embedding of a model of the run."""
+    tokens, rows = evidence.tokens, evidence.limits.input_rows or evidence.limits.output_rows
     if evidence.run.model is None or rows is None:
         raise Unavailable("no model with a token embedding was given")
     for split in evidence.read_splits:
         if count := split.count(Fact.OUT_OF_RANGE):
             occurrences = split.occurrences(Fact.OUT_OF_RANGE)
             token = _offender(occurrences[0], rows)
-            if token < 0:
-                fix = "keep -100 out of input_ids, and use no other negative label"
-            else:
-                fix = _RESIZE if token in tokens.added else _OWN_TOKENIZER
             return Verdict(
                 "error",
                 f"{count} hold an id that the model's {rows:,} embedding rows do not have, such as "
                 f"{tokens.name(token)}. The run would crash on reaching one.",
-                Remedy(fix, cure=Cure.SET_SPECIAL_TOKENS if token in tokens.added else None),
+                _make_room(evidence, token),
                 count,
                 occurrences,
                 explains=("tokenizer-mismatch", "padding-leaks", "pooling-pad-mismatch"),
                 split=split.source.name,
             )
+    if evidence.task == "ctc":  # Its labels hold neither pad nor EOS.
+        return None
     for role, special in (("pad", tokens.pad), ("EOS", tokens.eos)):
         if special is not None and special >= rows:
             return Verdict(
@@ -63,7 +61,7 @@ def id_out_of_range(evidence: Evidence) -> Verdict | None:
                 "rows. The first batch that holds it will crash.",
                 Remedy(_RESIZE, fix_command(evidence.run.saved), Cure.SET_SPECIAL_TOKENS)
                 if tokens.tokenizer.vocab_size <= rows
-                else Remedy(_OWN_TOKENIZER),
+                else Remedy(OWN_TOKENIZER),
                 explains=("tokenizer-mismatch", "stop-not-configured"),
             )
     return None
@@ -80,6 +78,16 @@ def pad_is_out_of_range_on_reload(evidence: Evidence, saved: SavedModel) -> Verd
         "rows. The first padded batch will crash.",
         Remedy(command, command),
     )
+
+
+def _make_room(evidence: Evidence, token: int) -> Remedy:
+    if token < 0:
+        return Remedy("keep -100 out of input_ids, and use no other negative label")
+    if evidence.task == "ctc" and token < evidence.tokens.size:
+        return Remedy(_NEW_CTC_HEAD)
+    if token in evidence.tokens.added:
+        return Remedy(_RESIZE, cure=Cure.SET_SPECIAL_TOKENS)
+    return Remedy(OWN_TOKENIZER)
 
 
 def _offender(occurrence: Occurrence, rows: int) -> int:
@@ -106,65 +114,20 @@ def too_long(evidence: Evidence, split: Split) -> Verdict | None:
     for fact, verb in ((Fact.TOO_LONG, "are longer than"), (Fact.TOO_WIDE, "are padded past")):
         if count := split.count(fact):
             occurrences, limits = split.occurrences(fact), evidence.limits
-            limit = (
-                limits.positions if occurrences[0].marks is split.marks else limits.source_positions
-            )
+            is_source = occurrences[0].marks is not split.marks
+            limit = limits.source_positions if is_source else limits.positions
+            fix = f"max_length={limit}, or drop the longer rows"
+            if split.context.task == "seq2seq" and not is_source:
+                fix = f"drop the rows that have more than {limit} labels"
             return Verdict(
                 "error",
                 f"{count} {verb} the {limit:,} positions that the model has. The run would crash "
                 "on reaching one.",
-                Remedy(f"max_length={limit}, or drop the longer rows"),
+                Remedy(fix),
                 count,
                 occurrences,
             )
     return None
-
-
-@check(
-    Reads.RUN,
-    topic=Topic.MODEL,
-    level="warning",
-    harm="""Every id means another word to the model than to the tokenizer, so what it learned in
-        pretraining is lost. Trainer hides the sign of it by overwriting the config's ids.""",
-    bad="""
-        model.resize_token_embeddings(len(tokenizer) + 1000)
-        model.config.eos_token_id = len(tokenizer) + 999""",
-    good="model.resize_token_embeddings(len(tokenizer) + 1000)",
-)
-def tokenizer_mismatch(evidence: Evidence) -> Verdict | None:
-    """The model's config and embedding were made for another tokenizer."""
-    tokens, rows = evidence.tokens, evidence.limits.input_rows
-    if rows is None:
-        raise Unavailable("no model with a token embedding was given")
-    # A config made from scratch keeps its class's default ids, which prove nothing.
-    pretrained = bool(evidence.model.name_or_path)
-    ids = [
-        token
-        for token in (evidence.run.settings.original_ids or special_ids(evidence.model))
-        if 0 <= token < rows
-    ]
-    ordinary = [token for token in ids if token < tokens.size and token not in tokens.special]
-    if beyond := [token for token in ids if token >= tokens.size]:
-        seen = (
-            f"The model's config names id {beyond[0]} as a special token, but the tokenizer has "
-            f"only {tokens.size:,} tokens."
-        )
-    elif ordinary and pretrained and rows != tokens.size and len(ordinary) == len(ids):
-        seen = (
-            f"The model's config names id {ordinary[0]} as a special token, but to the tokenizer "
-            f"that is {tokens.name(ordinary[0])}, and it has {tokens.size:,} tokens for {rows:,} "
-            "embedding rows."
-        )
-    elif tokens.size - len(tokens.added) > rows:
-        seen = f"The tokenizer has {tokens.size:,} tokens, and the model {rows:,} embedding rows."
-    else:
-        return None
-    return Verdict(
-        "warning",
-        f"{seen} This looks like another model's tokenizer, whose ids mean other words.",
-        Remedy(_OWN_TOKENIZER),
-        explains=("stop-not-configured", "token-untrained"),
-    )
 
 
 @check(
@@ -185,7 +148,9 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
     pooled = getattr(text_config(evidence.model), "pad_token_id", None)
     if settings.will_align_ids and tokens.pad is not None:
         pooled = tokens.pad
-    fix = "model.config.pad_token_id = tokenizer.pad_token_id"
+    is_nested = text_config(evidence.model) is not evidence.model.config
+    setting = f"model.config{'.get_text_config()' if is_nested else ''}.pad_token_id"
+    fix = f"{setting} = tokenizer.pad_token_id"
     if pooled is None:
         sizes = [split.source.batch_size for split in evidence.splits] or [2]
         if max(sizes) == 1 and not settings.objective.compares_answers:
@@ -209,7 +174,7 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
                 "error",
                 f"{count} are padded with {tokens.name(pad_id)}, but the model {harm}",
                 Remedy(
-                    fix if pad_id == tokens.pad else f"model.config.pad_token_id = {pad_id}",
+                    fix if pad_id == tokens.pad else f"{setting} = {pad_id}",
                     cure=Cure.SET_POOLING_PAD,
                 ),
                 count,

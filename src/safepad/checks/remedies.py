@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import TYPE_CHECKING
 
+from safepad.core.objective import Objective
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.run import Run
 from safepad.core.saved_model import SavedModel
@@ -12,11 +13,61 @@ from safepad.core.saved_model import SavedModel
 if TYPE_CHECKING:
     from safepad.evidence.split import Split
 
+APPEND_EOS = "tokenize text + tokenizer.eos_token"
+OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and tokenize again"
+STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configured")
+_MEDIA_COLUMNS = {
+    *("input_features", "input_values"),
+    *("pixel_values", "pixel_values_videos", "flattened_patches"),
+}
 
-def use_safepad_collator(split: Split) -> str:
-    """The line that puts `SafePadCollator` in the place of this split's collator."""
-    model = "" if split.context.task in (None, "causal") else ", model"
-    return f"data_collator=SafePadCollator(tokenizer{model})"
+
+def collator_or(split: Split, by_hand: str) -> str:
+    """`SafePadCollator` where it can replace this split's collator, else the remedy `by_hand`."""
+    line = safepad_collator(split)
+    if line is None:
+        return by_hand
+    return line if _rows_were_seen(split) else f"{by_hand}; or {line}"
+
+
+def safepad_collator(split: Split) -> str | None:
+    """The line that uses `SafePadCollator`. None if it is in use already, or refuses the rows."""
+    is_in_use = type(split.source.own_collator).__module__.startswith("safepad")
+    if is_in_use or split.run.settings.objective is not Objective.LABELS or _is_packed(split):
+        return None
+    media = _MEDIA_COLUMNS.intersection(split.batch_names)
+    if media or split.run.tokenizer is not split.context.tokens.tokenizer:
+        line = "data_collator=SafePadCollator(processor, model)"
+    elif split.context.task in (None, "causal"):
+        line = "data_collator=SafePadCollator(tokenizer)"
+    else:
+        line = "data_collator=SafePadCollator(tokenizer, model)"
+    if not _rows_were_seen(split):
+        return f"{line}, if the rows are tokenized already"
+    # It only pads, so it cannot replace a collator that tokenizes text or loads images.
+    stored = {*split.stored_names, *getattr(split.sample.batches[0], "row_names", ())}
+    needed = {*media, "input_ids" if "input_ids" in split.batch_names else "labels"}
+    return line if needed <= stored else None
+
+
+def _rows_were_seen(split: Split) -> bool:
+    return bool(split.sample.batches) and not split.live
+
+
+def _is_packed(split: Split) -> bool:
+    """TRL refuses another collator for packed rows, and other code keeps them apart its own way."""
+    has_documents = split.marks is not None and len(split.marks.rows) > split.sample.tried
+    return has_documents or "position_ids" in split.batch_names
+
+
+def raise_max_length(split: Split, length: int) -> str:
+    """The first of two choices, as in "raise max_length above 512, or ". It may be empty."""
+    positions = split.context.limits.positions
+    if positions is not None and length >= positions:
+        return ""
+    if length == split.run.settings.max_length:
+        return f"raise max_length above {length}, or "
+    return f"raise the max_length that cut them above {length}, or "
 
 
 def repair_pair(

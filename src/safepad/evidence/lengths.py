@@ -1,9 +1,15 @@
 """What the lengths of a split's rows say about how the rows were made."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from safepad.evidence.split import Split
-from safepad.rows.facts import Fact
+from safepad.evidence.text import original_rows, uncut_lengths
+from safepad.model.tokens import Tokens
+from safepad.rows.facts import Fact, Occurrence
+
+_NEVER_FIRST = tuple(" .,;:!?)，。")
 
 
 def holds_blocks(split: Split) -> bool:
@@ -22,6 +28,66 @@ def holds_blocks(split: Split) -> bool:
     closed = split.count(Fact.CLOSED)
     closed_shorter = closed.count - round(closed.total * (longest.share - cut.share))
     return has_inner_stops or (cut.share >= 0.5 and closed_shorter <= 1)
+
+
+def continues_documents(split: Split) -> bool:
+    """Whether a document that fills a row goes on in another row, so that nothing is lost.
+
+    Each such full row has one row that continues it, and that row starts in mid-text. Truncation
+    makes no rows of that kind. Shares are compared, since the rows may have been shuffled.
+    """
+    if split.run.settings.splits_documents:
+        return True
+    full = split.count(Fact.OPEN_LONGEST).share
+    if not full or split.context.task != "causal" or split.count(Fact.PROMPT_MASKED).share >= 0.95:
+        return False
+    tokens, first_ids = split.context.tokens, split.tally_for(Fact.OPEN_LONGEST).outline.first_ids
+    has_bos = first_ids[:, 0] == tokens.bos
+    if has_bos.any() and not has_bos.all():
+        continued = 1 - has_bos.mean()
+    else:
+        words, counts = np.unique(first_ids[:, int(has_bos.all())], return_counts=True)
+        in_mid_text = [_is_mid_text(tokens, word) for word in words.tolist()]
+        continued = counts[in_mid_text].sum() / counts.sum()
+    return bool(continued >= full / 2 and 1 - continued >= (1 - full) / 2 and continued <= 2 * full)
+
+
+def _is_mid_text(tokens: Tokens, token: int) -> bool:
+    if not 0 <= token < tokens.size or tokens.is_marker(token):
+        return token in tokens.stops
+    text = tokens.tokenizer.decode([token])
+    return bool(text.startswith(_NEVER_FIRST) or text[:1].islower())
+
+
+def is_cut_before_padding(split: Split) -> bool:
+    """Whether what looks like a masked stop token is only the padding after a row that was cut.
+
+    With no attention mask the two look the same where pad is a stop token. A collator that masks
+    by id would hit rows of every length, and would leave none that end on a supervised stop.
+    """
+    longest = split.occurrences(Fact.PAD_MASKED_LONGEST)
+    only_longest = len(longest) == len(split.occurrences(Fact.STOP_MASKED))
+    return bool(longest) and only_longest and bool(split.count(Fact.CLOSED))
+
+
+def lacks_stops_at_any_length(split: Split) -> bool:
+    """Whether rows end on no stop token for another reason than truncation."""
+    if split.count(Fact.OPEN_SHORTER).share > split.count(Fact.CLOSED).share:
+        return True
+    rows = original_rows(split.source, split.count(Fact.OPEN_LONGEST).examples)
+    lengths = uncut_lengths(split.context.tokens, rows, split.run.settings.text_column)
+    return set(lengths or ()) == {split.longest}
+
+
+def pairs_cut_alike(split: Split) -> list[Occurrence]:
+    """The sampled preference pairs of which truncation leaves the same tokens twice."""
+    if not split.run.settings.objective.compares_answers:
+        return []
+    answers = defaultdict(list)
+    for row in split.occurrences(Fact.LONGEST):
+        answers[row.index].append(row)
+    pairs = [pair for index, pair in answers.items() if index >= 0 and len(pair) == 2]
+    return [chosen for chosen, rejected in pairs if chosen.real_ids == rejected.real_ids]
 
 
 def length_that_keeps(split: Split, share: float) -> int | None:

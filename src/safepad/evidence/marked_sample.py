@@ -10,7 +10,7 @@ from safepad.evidence.sample import Batch, Sample
 from safepad.evidence.split import Split
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
-from safepad.rows.layouts import infer_task, read_rows
+from safepad.rows.layouts import TARGET_TASKS, infer_task, read_rows
 from safepad.rows.marking import mark
 from safepad.rows.ragged import Rows, outer_bounds
 
@@ -68,7 +68,7 @@ def _collated_and_stored(split: Split, batch: Batch) -> tuple[Rows | None, Rows 
         source = rows.source
         if source is not None and stored.source is not None:
             source = locate(source, stored.source, tokens, targets=False)
-        rows = replace(locate(rows, stored, tokens, targets=task == "seq2seq"), source=source)
+        rows = replace(locate(rows, stored, tokens, targets=task in TARGET_TASKS), source=source)
     return rows, stored
 
 
@@ -84,7 +84,11 @@ def _without_padding_documents(rows: Rows) -> Rows:
 
 
 def locate(rows: Rows, stored: Rows, tokens: Tokens, targets: bool) -> Rows:
-    """Find each stored row within its collated one, where a collator only padded it."""
+    """Find each stored row within its collated one, so that the rest is known to be padding.
+
+    A row that the collator changed in another way is left as it is. `targets` says that the rows
+    are the labels of an encoder-decoder or of a CTC model.
+    """
     if len(rows) != len(stored):
         return rows
     begins, ends = stored.offsets[:-1], stored.offsets[1:]

@@ -65,10 +65,13 @@ class Split:
         return Count(tally.counts[fact], tally.counts[Fact.ROW], examples, partial)
 
     def tally_for(self, fact: Fact) -> Tally:
+        """The scan, if the sample shows `fact` in the same rows before and after collation."""
         assert self.marks is not None
-        if self.scan is not None and self.stored is not None:
+        if self.scan is not None and self.stored is not None and self.scan.counts[Fact.ROW]:
             before, after = (m.rows.index[m.rows_with(fact)] for m in (self.stored, self.marks))
-            if np.array_equal(np.sort(before), np.sort(after)) and self.scan.counts[Fact.ROW]:
+            # The scan's examples are sampled. If none shows the fact, the batches do not have it.
+            is_confirmed = len(after) > 0 or not self.scan.counts[fact]
+            if is_confirmed and np.array_equal(np.sort(before), np.sort(after)):
                 return self.scan
         return self._sample_tally
 

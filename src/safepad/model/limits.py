@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from safepad.core.protocols import Model
 from safepad.model.structure import (
     computes_own_loss,
     embedding_layers,
@@ -15,6 +16,9 @@ from safepad.model.structure import (
 
 _POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
 _MEDIA = ("image", "video", "audio", "vision", "visual", "boi_", "eoi_", "boa_", "eoa_")
+_MEDIA_TOKENS = [
+    f"{medium}_token_{name}" for medium in ("image", "video", "audio") for name in ("id", "index")
+]
 
 
 @dataclass(frozen=True)
@@ -28,23 +32,37 @@ class ModelLimits:
     source_positions: int | None = None
     #: RoBERTa numbers only the tokens that are not pad, so its batches may be any width.
     padding_takes_positions: bool = True
+    #: The ids that stand for media or mark where they begin and end. They need no embedding row.
     placeholders: frozenset[int] = frozenset()
+    #: Those of them that the model replaces with features, and so never has to write.
+    media_tokens: frozenset[int] = frozenset()
     multimodal: bool = False
     bidirectional: bool = False
     pools_by_pad: bool = False
     decoder_start: int | None = None
     #: BART's and XLNet's causal heads, among others, want labels that are shifted already.
     takes_shifted_labels: bool = False
+    #: An encoder-decoder that shifts its labels as a causal model does.
+    shifts_targets: bool = False
+    #: Parakeet's CTC loss leaves out the labels that equal its blank, in place of -100.
+    ignored_label: int | None = None
 
 
-def limits_of(model: Any) -> ModelLimits:
+def limits_of(model: Model | None) -> ModelLimits:
+    """The limits of a transformers model. Any other model has none that are known."""
     from torch import Tensor
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     model = unwrap(model)
-    if not is_transformers_model(model):
+    if model is None or not is_transformers_model(model):
         return ModelLimits()
     config, task = model.config, task_of(model)
+    if task == "ctc":
+        ignores_blank = "labels != self.config.pad_token_id" in _loss_source(model)
+        return ModelLimits(
+            output_rows=config.vocab_size,
+            ignored_label=config.pad_token_id if ignores_blank else None,
+        )
     inputs, outputs = map(plain_layer, embedding_layers(model))
     tables = _position_tables(model)
     two_sided = task == "seq2seq"
@@ -64,6 +82,8 @@ def limits_of(model: Any) -> ModelLimits:
         and isinstance(value, int)
         and any(medium in key for medium in _MEDIA)
     )
+    # A model with an audio codec, such as CSM, is trained to write its audio tokens.
+    read_only = [] if hasattr(config, "codec_config") else _MEDIA_TOKENS
     bidirectional = config.is_encoder_decoder or (
         task != "causal" and config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     )
@@ -74,32 +94,42 @@ def limits_of(model: Any) -> ModelLimits:
         source_positions=min(map(_usable_positions, source), default=None),
         padding_takes_positions=all(table.padding_idx is None for _, table in tables),
         placeholders=placeholders,
+        media_tokens=placeholders.intersection(vars(config).get(key) for key in read_only),
         multimodal=any(medium in key for key in vars(config) for medium in (*_MEDIA, "img_")),
         bidirectional=bidirectional,
         pools_by_pad=task == "classification" and not bidirectional and hasattr(model, "score"),
         decoder_start=getattr(config, "decoder_start_token_id", None) if two_sided else None,
         takes_shifted_labels=task == "causal" and _takes_shifted_labels(model),
+        shifts_targets=two_sided and "self.loss_function(" in _loss_source(model),
     )
 
 
 def _rows(layer: Any, rows: str, width: str) -> int | None:
-    """Tying a weight leaves the layer's own count stale; sharding or packing hides its shape."""
+    """The weight's shape comes first, since tying a weight leaves the layer's own count stale.
+
+    A weight that is sharded or quantized has another shape, and then the count is used.
+    """
     shape: Any = getattr(getattr(layer, "weight", None), "shape", ())
     is_whole = len(shape) == 2 and shape[1] == getattr(layer, width, None)
     return int(shape[0]) if is_whole else getattr(layer, rows, None)
 
 
-def _takes_shifted_labels(model: Any) -> bool:
-    """No config says so, and nothing else can without running the model."""
+def _loss_source(model: Model) -> str:
+    """The code that computes the loss. No config says how a model reads its labels."""
     try:
-        source = inspect.getsource(type(model).forward).partition("if labels is not None")[2]
+        forward = inspect.getattr_static(type(model), "forward")
+        return inspect.getsource(forward).partition("if labels is not None")[2]
     except (OSError, TypeError):
-        return False
+        return ""
+
+
+def _takes_shifted_labels(model: Model) -> bool:
+    source = _loss_source(model)
     shifts = any(sign in source for sign in ("shift", ":-1", "loss_function"))
     return "CrossEntropyLoss" in source and not shifts and not computes_own_loss(model)
 
 
-def _position_tables(model: Any) -> list[tuple[str, Any]]:
+def _position_tables(model: Model) -> list[tuple[str, Any]]:
     if getattr(model.config, "position_embedding_type", None) not in (None, "absolute"):
         return []
     return [

@@ -1,5 +1,6 @@
 """How the spans of rows end."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -12,7 +13,7 @@ _FAR = 2**62
 
 
 class Stops:
-    """The stop tokens among `ids`. Positions are flat, and "beside" means whitespace aside."""
+    """The stop tokens among `ids`. Whitespace between a stop and a range's edge is ignored."""
 
     def __init__(self, ids: Ints, tokens: Tokens) -> None:
         self.ids, self.tokens = ids, tokens
@@ -42,11 +43,14 @@ class Stops:
 
     def opens_reply(self, positions: Ints) -> Flags:
         """Whether the template's passage from a user's words to the reply starts there."""
-        header = self.tokens.template.reply_header[:4]
-        if not header:
+        return self.spell(self.tokens.template.reply_header[:4], positions)
+
+    def spell(self, passage: Sequence[int], positions: Ints) -> Flags:
+        """Whether the ids of `passage` start there. An empty passage is found nowhere."""
+        if not passage:
             return np.zeros(len(positions), bool)
-        matching = (positions >= 0) & (positions + len(header) <= len(self.ids))
-        for step, token in enumerate(header):
+        matching = (positions >= 0) & (positions + len(passage) <= len(self.ids))
+        for step, token in enumerate(passage):
             matching[matching] = self.ids[positions[matching] + step] == token
         return matching
 
@@ -82,12 +86,13 @@ def mark_stops(
         # The token that closes a user's turn may be masked: the model never has to write it.
         masked = (after >= 0) & ~supervised[after] & ~stops.opens_reply(after)
         marks.add(Fact.STOP_MASKED, row[unclosed[masked]], after[masked])
+        _mark_masked_pad(marks, stops)
 
     last_end, last_closer = marks.end.copy(), np.full(count, -1)
     last_end[row], last_closer[row] = ends, closer
     closed = (last_closer >= 0) & supervised[last_closer]
     marks.add_rows(Fact.CLOSED, closed, last_closer)
-    _mark_doubled(marks, np.flatnonzero(closed), last_closer, supervised, stops, given_end)
+    _mark_doubled(marks, last_closer[closed], supervised, stops, given_end)
     all_configured = tokens.stops <= tokens.configured
     if all_configured and closed.all():
         return
@@ -108,6 +113,15 @@ def mark_stops(
         marks.add(Fact.STOP_UNCONFIGURED, owner[unheeded], trained[unheeded])
 
 
+def _mark_masked_pad(marks: Marks, stops: Stops) -> None:
+    if Fact.STOP_MASKED not in marks.found:
+        return
+    row, position = marks.found[Fact.STOP_MASKED]
+    is_last = (position == marks.end[row] - 1) & marks.flags(Fact.LONGEST)[row]
+    is_last &= stops.ids[position] == stops.tokens.pad
+    marks.add(Fact.PAD_MASKED_LONGEST, row[is_last], position[is_last])
+
+
 def _mark_open(
     marks: Marks, is_open: Flags, last_trained: Ints, last_end: Ints, stops: Stops
 ) -> None:
@@ -116,6 +130,7 @@ def _mark_open(
     stopless = is_open & ((last_trained < 0) | reply_left_open)
     longest = marks.flags(Fact.LONGEST)
     marks.add_rows(Fact.OPEN_LONGEST, is_open & longest, last_end - 1)
+    marks.add_rows(Fact.OPEN_SHORTER, is_open & ~longest, last_end - 1)
     marks.add_rows(Fact.STOPLESS_LONGEST, stopless & longest, last_end - 1)
     marks.add_rows(Fact.STOPLESS_SHORTER, stopless & ~longest, last_end - 1)
     _mark_unlisted_markers(marks, np.flatnonzero(stopless), last_end, stops.tokens)
@@ -135,16 +150,24 @@ def _mark_unlisted_markers(marks: Marks, row: Ints, last_end: Ints, tokens: Toke
 
 
 def _mark_doubled(
-    marks: Marks, row: Ints, closer: Ints, supervised: Flags, stops: Stops, given_end: Ints
+    marks: Marks, closers: Ints, supervised: Flags, stops: Stops, given_end: Ints
 ) -> None:
-    if len(stops.positions) == len(row):  # Each stop closes a row, so none is a second one.
+    """`closers` are the supervised stop tokens that rows end on."""
+    if len(stops.positions) == len(closers):  # Each stop closes a row, so none is a second one.
         return
-    last = closer[row]
-    earlier = stops.closing(marks.start[row] + 1, last)
-    same = (earlier >= 0) & (stops.ids[earlier] == stops.ids[last])
-    adjacent = same & (earlier == last - 1)
-    # Where pad is the stop, the second one was shed as padding.
-    shed = (given_end[row] == last + 2) & (marks.end[row] == last + 1)
-    shed[shed] = supervised[last[shed] + 1] & (stops.ids[last[shed] + 1] == stops.ids[last[shed]])
-    marks.add(Fact.STOP_DOUBLED, row[adjacent | shed], last[adjacent | shed])
-    marks.add(Fact.STOP_REPEATED, row[same & ~adjacent], last[same & ~adjacent])
+    tokens, ids = stops.tokens, stops.ids
+    second = stops.positions[supervised[stops.positions]]
+    row = row_at(second, marks.rows.offsets)
+    # Inside a row, a stop token that is also BOS or pad has a good reason to follow itself.
+    has_other_uses = (ids[second] == tokens.bos) | (ids[second] == tokens.pad)
+    judged = (second < marks.end[row]) & (~has_other_uses | np.isin(second, closers))
+    second, row = second[judged], row[judged]
+    earlier = stops.closing(marks.start[row] + 1, second)
+    same = (earlier >= 0) & (ids[earlier] == ids[second])
+    adjacent = same & (earlier == second - 1)
+    # Where pad is the stop token, the second one was taken for padding.
+    stripped = (given_end[row] == second + 2) & (marks.end[row] == second + 1)
+    after = second[stripped] + 1
+    stripped[stripped] = supervised[after] & (ids[after] == ids[after - 1])
+    marks.add(Fact.STOP_DOUBLED, row[adjacent | stripped], second[adjacent | stripped])
+    marks.add(Fact.STOP_REPEATED, row[same & ~adjacent], second[same & ~adjacent])

@@ -29,7 +29,7 @@ class Fact(Enum):
     TOO_WIDE = auto()
     #: The row holds UNK, in the loss if the model generates.
     UNKNOWN_TOKEN = auto()
-    #: The row starts with BOS twice.
+    #: The row starts with BOS twice, or holds a second BOS inside its text.
     BOS_DOUBLED = auto()
     #: The row does not start with BOS, although the tokenizer or the template puts it first.
     BOS_MISSING = auto()
@@ -65,22 +65,39 @@ class Fact(Enum):
     LABELS_UNRELATED = auto()
     #: The row has more labels than ids, or fewer.
     LABELS_UNEQUAL = auto()
+    #: A run of different tokens has one label, such as 0, where -100 was meant.
+    LABELS_BLANKED = auto()
+    #: A target's `decoder_input_ids` are its labels, with no shift.
+    LABELS_GIVEN_TO_DECODER = auto()
+    #: An answer is in the loss from its second token on.
+    ANSWER_START_MASKED = auto()
+
+    #: The row holds a token that stands in for an image, a video or a sound.
+    HAS_PLACEHOLDER = auto()
+    #: Such a token has a label.
+    PLACEHOLDER_LABELLED = auto()
+    #: Such a token is the row's last, as when truncation cuts through an image.
+    ENDS_ON_PLACEHOLDER = auto()
 
     #: The last span ends on a stop token that is in the loss.
     CLOSED = auto()
     #: A span ends just before a stop token whose label is -100.
     STOP_MASKED = auto()
+    #: One of the longest rows, whose masked last stop token has the pad id. It may be padding.
+    PAD_MASKED_LONGEST = auto()
     #: One of the longest rows, whose last span ends on no stop token.
     OPEN_LONGEST = auto()
-    #: The same, and no earlier answer of the row ends on one either.
+    #: A shorter row whose last span ends on no stop token, so truncation is not the cause.
+    OPEN_SHORTER = auto()
+    #: One of the longest rows, in which no answer at all ends on a stop token.
     STOPLESS_LONGEST = auto()
-    #: A shorter row in which no answer ends on a stop token, so truncation is not the cause.
+    #: A shorter row in which no answer at all ends on a stop token.
     STOPLESS_SHORTER = auto()
     #: The last span ends on a special token that nothing names as a stop token.
     ENDS_ON_MARKER = auto()
-    #: The row ends on the same stop token twice in a row.
+    #: A turn ends on the same stop token twice in a row.
     STOP_DOUBLED = auto()
-    #: The row ends on the same stop token twice, with whitespace between.
+    #: A turn ends on the same stop token twice, with whitespace between.
     STOP_REPEATED = auto()
     #: A turn ends on a stop token at which generation does not stop.
     STOP_UNCONFIGURED = auto()
@@ -95,9 +112,12 @@ class Marks:
     end: Ints
     found: dict[Fact, tuple[Ints, Ints]] = field(default_factory=dict)
     sums: Counter[str] = field(default_factory=Counter)
+    highest_id: int = -1
+    #: The marks of an encoder-decoder's input.
     source: Marks | None = None
 
     def add(self, fact: Fact, row: Ints, position: Ints) -> None:
+        """Each row keeps only the first position at which it shows a fact."""
         if fact in self.found:
             row = np.concatenate([self.found[fact][0], row])
             position = np.concatenate([self.found[fact][1], position])
@@ -116,7 +136,7 @@ class Marks:
         self.add(fact, row_at(position, self.rows.offsets), position)
 
     def rows_with(self, fact: Fact) -> Ints:
-        """Of either side of an encoder-decoder's rows."""
+        """For an encoder-decoder, a row counts if its input or its target shows the fact."""
         own = self.found[fact][0] if fact in self.found else np.zeros(0, np.int64)
         return own if self.source is None else np.union1d(own, self.source.rows_with(fact))
 

@@ -11,7 +11,9 @@ from safepad.core.run import Run
 from safepad.core.schema import IGNORE, LOSS_MASKS
 from safepad.core.settings import Settings
 from safepad.model.tokens import Tokens
+from safepad.rows.attention_masks import document_numbers, document_starts
 from safepad.rows.ragged import (
+    Flags,
     Ints,
     Ragged,
     Rows,
@@ -23,10 +25,13 @@ from safepad.rows.ragged import (
 
 Columns = dict[str, Ragged]
 
+#: The tasks whose labels are a sequence of their own, and do not line up with the input.
+TARGET_TASKS = ("seq2seq", "ctc")
 _ANSWERS = ("chosen_", "rejected_", "completion_")
 TOKEN_COLUMNS = frozenset(
     [
         *("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *LOSS_MASKS),
+        "decoder_input_ids",
         *(
             part + name
             for part in ("prompt_", *_ANSWERS)
@@ -37,14 +42,26 @@ TOKEN_COLUMNS = frozenset(
 
 
 def column_names(batch: Any) -> list[str]:
-    """DataCollatorForSeq2Seq gives rows that have no labels a column of None."""
+    """A column of None is left out: DataCollatorForSeq2Seq gives one to rows with no labels."""
     return [name for name in batch if batch[name] is not None] if isinstance(batch, Mapping) else []
 
 
 def token_columns(batch: Any) -> Columns:
-    """The columns of `batch` that hold tokens. Empty if its attention mask cannot be read."""
-    given = [name for name in column_names(batch) if name in TOKEN_COLUMNS]
-    columns = {name: found for name in given if (found := Ragged.of(batch[name])) is not None}
+    """The columns of `batch` that hold tokens. Empty if its attention mask cannot be read.
+
+    A mask of queries by keys becomes one number for each token: that of its document, or 0.
+
+    >>> list(token_columns({"input_ids": [[5, 2]], "text": ["a"]}))
+    ['input_ids']
+    """
+    given = {name: batch[name] for name in column_names(batch) if name in TOKEN_COLUMNS}
+    if "input_ids" not in given:
+        given.pop("attention_mask", None)  # It covers the audio.
+    elif "attention_mask" in given:
+        shape = tuple(getattr(given["input_ids"], "shape", ()))
+        if (numbers := document_numbers(given["attention_mask"], shape)) is not None:
+            given["attention_mask"] = numbers
+    columns = {name: found for name in given if (found := Ragged.of(given[name])) is not None}
     if "attention_mask" in given and "input_ids" in columns:
         mask = columns.get("attention_mask")
         if mask is None or not mask.lines_up_with(columns["input_ids"]):
@@ -53,8 +70,9 @@ def token_columns(batch: Any) -> Columns:
 
 
 def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settings) -> Rows | None:
-    """None for a layout that is not known."""
-    if task == "seq2seq":
+    """The rows that `columns` hold, or None if their layout is not known."""
+    columns = {name: _signed(column) for name, column in columns.items()}
+    if task in TARGET_TASKS:
         return _targets(columns, index)
     if "input_ids" in columns:
         rows = _plain(columns, index, task)
@@ -76,6 +94,8 @@ def infer_task(
     ids, labels = columns.get("input_ids"), columns.get("labels")
     if "decoder_input_ids" in names:
         return "seq2seq"
+    if ids is None and labels is not None and hasattr(tokens.tokenizer, "word_delimiter_token"):
+        return "ctc"
     if labels is None and names & {"label", "labels", "start_positions"} and ids is not None:
         return "classification"
     if ids is None or tokens.is_encoder:
@@ -90,6 +110,13 @@ def infer_task(
     if run.model is None:  # A model of the user's own may well want them shifted.
         matches = max(matches, (labels.values == np.roll(ids.values, -1))[supervised].sum())
     return "causal" if matches >= 0.8 * supervised.sum() else None
+
+
+def _signed(column: Ragged) -> Ragged:
+    """Datasets store ids unsigned to save room, and such an array cannot hold -100."""
+    if column.values.dtype.kind != "u":
+        return column
+    return replace(column, values=column.values.astype(np.int64))
 
 
 def _spread(index: Ints, count: int) -> Ints:
@@ -119,10 +146,13 @@ def _plain(columns: Columns, index: Ints, task: Task | None) -> Rows:
         return _documents(rows, offsets_of(columns["seq_lengths"].values))
     if positions is not None and mask is None and len(positions):
         return _documents(rows, np.flatnonzero(positions == positions.min()))
+    if task == "causal" and mask is not None and mask.max(initial=0) > 1:
+        return _documents(rows, document_starts(mask, ids.offsets))
     return rows
 
 
-def _labels(columns: Columns, ids: Ragged, task: Task | None) -> tuple[Ints | None, Any]:
+def _labels(columns: Columns, ids: Ragged, task: Task | None) -> tuple[Ints | None, Flags | None]:
+    """A label for each id, and the rows that came with another number of labels than ids."""
     labels = columns.get("labels")
     if task in (None, "classification"):
         return None, None
@@ -148,22 +178,42 @@ def _documents(rows: Rows, starts: Ints) -> Rows:
 
 
 def _targets(columns: Columns, index: Ints) -> Rows | None:
-    if "labels" not in columns:
-        return None
-    labels = columns["labels"]
+    """The labels as rows. Under a preference trainer, each answer is a target of its prompt."""
+    if "labels" in columns:
+        return _target(columns["labels"], columns, index)
+    prompt, found = _named(columns, "prompt_"), []
+    for part in _ANSWERS:
+        if (labels := columns.get(f"{part}labels")) is not None:
+            found.append(_target(labels, prompt, index))
+        elif (answer := _part(columns, part, index, None)) is not None:
+            found.append(_target(Ragged(answer.ids, answer.offsets), prompt, index))
+    return Rows.joined(found) if found else None
+
+
+def _target(labels: Ragged, inputs: Columns, index: Ints) -> Rows:
+    supervised, given = labels.values != IGNORE, None
+    if (decoder_ids := _lined_up(inputs, "decoder_input_ids", labels)) is not None:
+        same = np.diff(offsets_of(decoder_ids == labels.values)[labels.offsets])
+        given = (same > 1) & (same == np.diff(offsets_of(supervised)[labels.offsets]))
     return Rows(
         ids=labels.values,
         offsets=labels.offsets,
         index=_spread(index, len(labels.lengths)),
         labels=labels.values,
-        attended=labels.values != IGNORE,
-        source=_plain(columns, index, None) if "input_ids" in columns else None,
+        attended=supervised,
+        given_to_decoder=given,
+        source=_plain(inputs, index, None) if "input_ids" in inputs else None,
     )
 
 
+def _named(columns: Columns, part: str) -> Columns:
+    """The columns whose names start with `part`, under the rest of their names."""
+    return {name.removeprefix(part): columns[name] for name in columns if name.startswith(part)}
+
+
 def _part(columns: Columns, part: str, index: Ints, task: Task | None) -> Rows | None:
-    """The columns named `part...`, without their padding."""
-    own = {name.removeprefix(part): columns[name] for name in columns if name.startswith(part)}
+    """The rows of a prompt or of one of its answers, without their padding."""
+    own = _named(columns, part)
     ids = own.get("input_ids") or own.get("ids")
     if ids is None:
         return None

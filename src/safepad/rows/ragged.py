@@ -14,6 +14,10 @@ Flags = NDArray[np.bool_]
 
 
 def offsets_of(lengths: Any) -> Ints:
+    """
+    >>> offsets_of([2, 0, 3]).tolist()
+    [0, 2, 2, 5]
+    """
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
@@ -43,11 +47,15 @@ def runs(flags: Flags, offsets: Ints) -> tuple[Ints, Ints, Ints]:
 
 
 def row_at(positions: Ints, offsets: Ints) -> Ints:
+    """
+    >>> row_at(np.array([0, 2, 4]), np.array([0, 2, 5])).tolist()
+    [0, 1, 1]
+    """
     return np.searchsorted(offsets, positions, "right") - 1
 
 
 def outer_bounds(flags: Flags, offsets: Ints) -> tuple[Ints, Ints]:
-    """Per row, from its first True to just past its last. Empty where it has none."""
+    """For each row, the range from its first True to its last. It is empty if there is none."""
     row, begins, ends = runs(flags, offsets)
     start, end = offsets[:-1].copy(), offsets[:-1].copy()
     start[row[::-1]] = begins[::-1]
@@ -74,13 +82,13 @@ class Ragged:
         """From a tensor or a list of rows. None if it holds anything but sequences of integers."""
         try:
             if hasattr(column, "shape"):
-                matrix = _as_array(column)
+                matrix = as_array(column)
                 if matrix.ndim < 2:
                     return None
                 count = int(np.prod(matrix.shape[:-1]))
                 values, lengths = matrix.ravel(), [matrix.shape[-1]] * count
             else:
-                rows = [_as_array(row) for row in column]
+                rows = [as_array(row) for row in column]
                 lengths = [len(row) for row in rows]
                 values = np.concatenate([row for row in rows if len(row)] or [np.zeros(0, int)])
         except (TypeError, ValueError):
@@ -93,8 +101,12 @@ class Ragged:
         return Ragged(values.astype(np.int64), offsets_of(lengths))
 
 
-def _as_array(value: Any) -> Ints:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+def as_array(value: Any) -> Ints:
+    """From a tensor on any device, or from a list."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value  # NumPy has no bfloat16.
+    return np.asarray(value)
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,8 @@ class Rows:
     attended: Flags | None = None
     #: Rows whose labels were not as many as their ids.
     unequal: Flags | None = None
+    #: Targets whose `decoder_input_ids` are their labels, with no shift.
+    given_to_decoder: Flags | None = None
     #: Within each row, where the dataset's own tokens begin and end, or -1 if that is not known.
     own: Ints | None = None
     source: Rows | None = None
@@ -147,6 +161,7 @@ class Rows:
             labels=optional("labels", lambda part: part.ids),
             attended=optional("attended", lambda part: np.ones(len(part.ids), bool)),
             unequal=optional("unequal", lambda part: np.zeros(len(part), bool)),
+            given_to_decoder=optional("given_to_decoder", lambda part: np.zeros(len(part), bool)),
             own=optional("own", lambda part: np.full((len(part), 2), -1)),
             source=Rows.joined(sources) if sources else None,
         )

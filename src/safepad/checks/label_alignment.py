@@ -1,0 +1,101 @@
+"""Labels that do not line up with the tokens that the model is given."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.levels import by_rows
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import STOP_CODES, collator_or
+from safepad.core.remedy import Remedy
+from safepad.report.findings import Severity
+from safepad.rows.facts import Fact
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+    from safepad.evidence.split import Split
+
+_EXPLAINS = (*STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
+_JOIN = "put prompt and answer together in input_ids, and copy them to labels"
+#: Each fact with its level, what is said of the rows' labels, and its remedy.
+_CAUSES: dict[Fact, tuple[Severity, str, str]] = {
+    Fact.LABELS_SHIFTED: (
+        "error",
+        "are their ids shifted by one. The model shifts them again, so it will learn to predict "
+        "the token after next.",
+        "set labels to input_ids, unshifted",
+    ),
+    Fact.LABELS_UNEQUAL: (
+        "error",
+        "are not as many as their ids. A causal model needs one label for each id.",
+        _JOIN,
+    ),
+    Fact.LABELS_GIVEN_TO_DECODER: (
+        "error",
+        "are also their decoder_input_ids. The decoder is shown each token that it is to predict, "
+        "so the loss will fall to 0 while it learns only to copy.",
+        "leave decoder_input_ids out, so that the model makes them from the labels",
+    ),
+    Fact.LABELS_BLANKED: (
+        "warning",
+        "repeat one id over a whole passage. Only -100 leaves a token out of the loss, so the "
+        "model will learn to write that id.",
+        "give the tokens that are not to be trained the label -100",
+    ),
+    Fact.LABELS_UNRELATED: (
+        "warning",
+        "are another text than their ids. A causal model learns each next token of its own input, "
+        "so it will learn noise.",
+        _JOIN,
+    ),
+}
+
+
+@check(
+    Reads.LABELS,
+    topic=Topic.LABELS,
+    level="error; warning where the labels merely differ from the ids, or start one token late",
+    harm="""A model shifts its labels itself. Shifted twice, a causal model learns to predict the
+        token after next, and generates text with every other word missing. Given its labels as
+        decoder_input_ids, an encoder-decoder learns to copy them. Under a loss mask that is off by
+        one, the first token of an answer is never trained.""",
+    bad="""
+        rows = [{**row, "labels": row["input_ids"][1:] + [-100]} for row in rows]
+        collator = DataCollatorForSeq2Seq(tokenizer)""",
+    good="""
+        rows = [{**row, "labels": row["input_ids"]} for row in rows]
+        collator = DataCollatorForSeq2Seq(tokenizer)""",
+    known_problems="A loss mask that starts late is seen only after a chat template's prompt.",
+)
+def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
+    """The labels do not line up with the ids: they are shifted by hand, or are another text."""
+    if split.context.task == "causal" and getattr(split.source.own_collator, "mlm", None) is True:
+        return Verdict(
+            "error",
+            f"{split.source.collator_name} hides tokens at random, since its mlm is True, but "
+            "this is a causal model. It will learn only a few tokens of a corrupted text.",
+            Remedy(collator_or(split, "give the collator mlm=False")),
+            explains=(*_EXPLAINS, "unk-heavy"),
+        )
+    verdicts = [
+        Verdict(
+            # One row of unequal length is enough to crash the run.
+            severity if fact is Fact.LABELS_UNEQUAL else by_rows(split, count, severity),
+            f"The labels of {count} {seen}",
+            Remedy(fix),
+            count,
+            split.occurrences(fact),
+            _EXPLAINS,
+        )
+        for fact, (severity, seen, fix) in _CAUSES.items()
+        if (count := split.count(fact))
+    ]
+    if (late := split.count(Fact.ANSWER_START_MASKED)).at_least(0.5):
+        message = (
+            f"In {late}, the labels start at an answer's second token. The model will not learn "
+            "how to begin an answer. The loss mask is probably shifted by one."
+        )
+        remedy = Remedy("mask only the prompt: the model shifts the labels itself")
+        occurrences = split.occurrences(Fact.ANSWER_START_MASKED)
+        verdicts.append(Verdict("warning", message, remedy, late, occurrences))
+    return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)

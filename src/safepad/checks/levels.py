@@ -1,0 +1,23 @@
+"""How severe a fault is, going by the rows that show it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import by_share
+from safepad.core.run import TRAIN
+from safepad.report.findings import Severity
+from safepad.rows.tally import Count
+
+if TYPE_CHECKING:
+    from safepad.evidence.split import Split
+
+
+def is_trained_on(split: Split) -> bool:
+    return split.source.name == TRAIN
+
+
+def by_rows(split: Split, count: Count, severity: Severity) -> Severity:
+    """As `by_share`, but one row is no pattern in an evaluation set, however small that is."""
+    is_lone_row = count.count == 1 and count.total > 1
+    return "info" if is_lone_row and not is_trained_on(split) else by_share(count, severity)
