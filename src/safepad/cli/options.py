@@ -6,15 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from safepad.checks.registry import known_codes
 from safepad.core.errors import BadInput, blamed_on
+from safepad.render.page import reading_note
 from safepad.report.as_text import report_text
 from safepad.report.console import printable, say
 from safepad.report.findings import Report
+
+if TYPE_CHECKING:
+    from safepad.sources.files import DataFiles
 
 
 class Level(str, Enum):
@@ -23,13 +27,85 @@ class Level(str, Enum):
     none = "none"
 
 
-DATA_HELP = "JSON Lines, JSON, CSV, Parquet or text; a save_to_disk folder; or a hub name."
+class TrlTrainer(str, Enum):
+    sft = "sft"
+    dpo = "dpo"
+    kto = "kto"
+    reward = "reward"
+    grpo = "grpo"
+
+
 ModelName = Annotated[
     str, typer.Argument(help="A hub id, a saved folder or a LoRA adapter folder.")
 ]
-MaxLength = Annotated[int, typer.Option(min=1, help="Where SFTTrainer will cut rows.")]
-TextColumn = Annotated[str | None, typer.Option(help="The column of text or of conversations.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
+
+DATA_HELP = (
+    "JSON Lines, JSON, CSV, Parquet or text; a folder or a glob of them; a save_to_disk folder; or "
+    "a hub name. It may be given several times."
+)
+DataNames = Annotated[list[str] | None, typer.Option("--data", metavar="FILE", help=DATA_HELP)]
+#: A shell turns `--data *.jsonl` into one file for the option and the others as arguments.
+MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
+SplitName = Annotated[
+    str | None, typer.Option("--split", metavar="NAME", help="The split to read, if not train.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="NEW=OLD", help="Read a column under TRL's name for it."),
+]
+TextColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Read only this column, of text or of turns.")
+]
+Encoding = Annotated[
+    str | None, typer.Option("--encoding", metavar="NAME", help="The encoding, if not UTF-8.")
+]
+
+TrainerChoice = Annotated[
+    TrlTrainer | None, typer.Option("--trainer", help="By default it follows from the columns.")
+]
+ConfigPath = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="The YAML file that TRL's own command takes."),
+]
+ChatTemplate = Annotated[
+    str | None,
+    typer.Option(metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
+]
+MaxLength = Annotated[
+    int | None,
+    typer.Option(min=1, help="Where rows are cut. By default the config's, or TRL's 1024."),
+]
+
+
+def all_data(data: list[str] | None, more_data: list[str] | None) -> list[str]:
+    if more_data and not data:
+        raise BadInput(f"Only one model is taken. If {more_data[0]} is data, put --data before it.")
+    return [*(data or ()), *(more_data or ())]
+
+
+def data_files(
+    data: list[str] | None,
+    split: str | None,
+    columns: list[str] | None,
+    text_column: str | None,
+    encoding: str | None,
+) -> "DataFiles":
+    """This imports datasets, which takes a second."""
+    from safepad.sources.files import DataFiles
+
+    renamed = {}
+    for pair in columns or ():
+        new, _, old = pair.partition("=")
+        if not new or not old or new in renamed:
+            raise BadInput(
+                f"Cannot use --column {pair}. Give each new name once, as in --column "
+                "prompt=question."
+            )
+        renamed[new] = old
+    if renamed and text_column is not None:
+        raise BadInput("--text-column reads one column only, so --column has no use. Drop one.")
+    return DataFiles(tuple(data or ()), split, renamed, text_column, encoding)
 
 
 def checked_codes(codes: list[str]) -> frozenset[str]:
@@ -83,4 +159,6 @@ def finish(report: Report, as_json: bool, fail_on: Level) -> NoReturn:
         print(json.dumps(report.to_dict(), indent=2))
     else:
         say(report_text(report, notes=True))
+        if note := reading_note(report):
+            say(f"\n{printable(note)}")
     raise typer.Exit(exit_status(report, fail_on))

@@ -13,7 +13,7 @@ from safepad.rows.pieces import Piece, folded_row
 from safepad.sources.isolation import is_stream
 
 
-def collated_rows(run: Run, count: int) -> list[tuple[str, list[Piece]]]:
+def collated_rows(run: Run, count: int, full: bool = False) -> list[tuple[str, list[Piece]]]:
     if count < 1:
         raise ValueError(f"rows must be at least 1, not {count}.")
     if run.tokenizer is None or not run.sources:
@@ -55,7 +55,8 @@ def collated_rows(run: Run, count: int) -> list[tuple[str, list[Piece]]]:
         seen[name] += 1
         if index < count:  # A pair of answers, or a packed row's documents, share an index.
             part = f", part {seen[name]}" if seen[name] > 1 else ""
-            titled.append((f"{name}{part}: {_counts(row)}", folded_row(row, evidence.tokens)))
+            pieces = folded_row(row, evidence.tokens, full)
+            titled.append((f"{name}{part}: {_counts(row)}", pieces))
     return titled
 
 

@@ -12,11 +12,19 @@ from safepad.report.findings import Report
 _PLOT_WIDTH, _PLOT_HEIGHT, _MARGIN, _BINS = 760, 180, 56, 40
 
 
+def reading_note(report: Report) -> str:
+    """A sentence on how `safepad check` read its data. Empty for any other report."""
+    read_as = report.coverage[0].get("read_as") if report.coverage else None
+    return f"The data was read as {read_as}." if read_as else ""
+
+
 def report_page(
     title: str, report: Report, lengths: Mapping[int, int], max_length: int | None
 ) -> str:
     """A self-contained page. `lengths` counts the rows of each length before truncation."""
     plot = _histogram(lengths, max_length) if lengths else ""
+    if note := reading_note(report):
+        plot = f"<p>{escaped(note)}</p>{plot}"
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><meta name="color-scheme" '

@@ -30,8 +30,8 @@ class Piece:
     span: range = range(0)
 
 
-def folded_row(row: Occurrence, tokens: Tokens) -> list[Piece]:
-    """The whole row, but for the middle of a long text and of a long run of padding."""
+def folded_row(row: Occurrence, tokens: Tokens, full: bool = False) -> list[Piece]:
+    """The row. Unless `full`, the middle of a long text or of long padding is left out."""
     marks = row.marks
     first, last = marks.rows.offsets[row.row : row.row + 2].tolist()
     start, end = int(marks.start[row.row]), int(marks.end[row.row])
@@ -41,7 +41,7 @@ def folded_row(row: Occurrence, tokens: Tokens) -> list[Piece]:
         (start, end, _HEAD, _TAIL, "tokens"),
         (end, last, _PADS, 0, "padding"),
     ):
-        if stop - begin <= head + tail + _PADS:
+        if full or stop - begin <= head + tail + _PADS:
             shown += _pieces(row, tokens, begin, stop)
             continue
         hidden = range(begin + head, stop - tail)
@@ -62,7 +62,8 @@ def excerpt(occurrence: Occurrence, tokens: Tokens) -> str:
         for piece in _pieces(occurrence, tokens, begin, end)
     ]
     place = f"row {occurrence.index}" if occurrence.index >= 0 else "a live row"
-    return f"{place}   {'… ' * (begin > first)}{' '.join(words)}{' …' * (end < last)}"
+    before, after = "… " if begin > first else "", " …" if end < last else ""
+    return f"{place}   {before}{' '.join(words)}{after}"
 
 
 def drawn(pieces: list[Piece]) -> Iterator[tuple[str, str]]:
@@ -76,7 +77,8 @@ def drawn(pieces: list[Piece]) -> Iterator[tuple[str, str]]:
         for place, piece in enumerate(run):
             word = f"⟦{piece.text}⟧" if piece.kind == "stop" else _glyph(piece)
             if ignored:
-                word = "‹" * (place == 0) + word + "›" * (place == len(run) - 1)
+                word = f"‹{word}" if place == 0 else word
+                word = f"{word}›" if place == len(run) - 1 else word
             if piece.kind == "text":
                 yield word, "trained" if piece.trained else "ignored"
             elif piece.kind == "stop":

@@ -1,49 +1,42 @@
 """`safepad check`."""
 
-from typing import Annotated
-
-import typer
-
-from safepad.cli.options import (
-    DATA_HELP,
-    AsJson,
-    FailOn,
-    Ignore,
-    Level,
-    MaxLength,
-    ModelName,
-    Page,
-    TextColumn,
-    Trust,
-    checked_codes,
-    finish,
-    require_page_path,
-    working,
-    write_page,
-)
+from safepad.cli import options
+from safepad.cli.options import Level, checked_codes, data_files, finish, working
 from safepad.render.page import report_page
 
 
 def check(
-    model: ModelName,
-    data: Annotated[str | None, typer.Option(help=DATA_HELP)] = None,
-    max_length: MaxLength = 1024,
-    text_column: TextColumn = None,
-    as_json: AsJson = False,
-    page: Page = None,
-    fail_on: FailOn = Level.error,
-    ignore: Ignore = None,
-    trust_remote_code: Trust = False,
+    model: options.ModelName,
+    more_data: options.MoreData = None,
+    data: options.DataNames = None,
+    trainer: options.TrainerChoice = None,
+    config: options.ConfigPath = None,
+    chat_template: options.ChatTemplate = None,
+    max_length: options.MaxLength = None,
+    split: options.SplitName = None,
+    column: options.Columns = None,
+    text_column: options.TextColumn = None,
+    encoding: options.Encoding = None,
+    as_json: options.AsJson = False,
+    page: options.Page = None,
+    fail_on: options.FailOn = Level.error,
+    ignore: options.Ignore = None,
+    trust_remote_code: options.Trust = False,
 ) -> None:
-    """Audit a model, and data as SFTTrainer would prepare it, without loading the weights."""
+    """Audit a model, and data as TRL's trainer prepares it, without loading the weights."""
     with working():
         codes = checked_codes(ignore or [])
-        require_page_path(page)
-        from safepad.cli.checking import checked, opened
+        options.require_page_path(page)
+        names = options.all_data(data, more_data)
+        from safepad.api.checking import checked
+        from safepad.sources.job import Job
 
-        with opened(model, data, max_length, text_column, trust_remote_code) as run:
-            report, lengths = checked(run, codes)
+        files = data_files(names, split, column, text_column, encoding)
+        name = None if trainer is None else trainer.value
+        job = Job(model, files, config, name, chat_template, max_length, trust_remote_code)
+        report, preparation = checked(job, codes)
         if page is not None:
-            title = f"{model} on {data}" if data else model
-            write_page(page, report_page(title, report, lengths, max_length))
+            title = f"{model} on {', '.join(names)}" if names else model
+            html = report_page(title, report, preparation.lengths, preparation.max_length)
+            options.write_page(page, html)
     finish(report, as_json, fail_on)

@@ -4,24 +4,40 @@ from typing import Annotated
 
 import typer
 
-from safepad.cli.options import DATA_HELP, MaxLength, ModelName, TextColumn, Trust, working
+from safepad.cli import options
+from safepad.cli.options import data_files, working
+from safepad.core.errors import BadInput
 from safepad.render.row_text import rows_text
-from safepad.report.console import say
+from safepad.report.console import printable, say
 
 
 def show(
-    model: ModelName,
-    data: Annotated[str, typer.Option(help=DATA_HELP)],
+    model: options.ModelName,
+    more_data: options.MoreData = None,
+    data: options.DataNames = None,
     rows: Annotated[int, typer.Option(min=1, help="How many rows to print.")] = 3,
-    max_length: MaxLength = 1024,
-    text_column: TextColumn = None,
-    trust_remote_code: Trust = False,
+    full: Annotated[bool, typer.Option("--full", help="Print every token of a long row.")] = False,
+    trainer: options.TrainerChoice = None,
+    config: options.ConfigPath = None,
+    chat_template: options.ChatTemplate = None,
+    max_length: options.MaxLength = None,
+    split: options.SplitName = None,
+    column: options.Columns = None,
+    text_column: options.TextColumn = None,
+    encoding: options.Encoding = None,
+    trust_remote_code: options.Trust = False,
 ) -> None:
     """Print rows token by token, as the model would be trained on them."""
     with working():
-        from safepad.cli.checking import opened
-        from safepad.render.collated import collated_rows
+        names = options.all_data(data, more_data)
+        if not names and config is None:
+            raise BadInput("There are no rows to show. Pass --data, or a --config that names some.")
+        from safepad.api.checking import shown
+        from safepad.sources.job import Job
 
-        with opened(model, data, max_length, text_column, trust_remote_code, rows) as run:
-            titled = collated_rows(run, rows)
+        files = data_files(names, split, column, text_column, encoding)
+        name = None if trainer is None else trainer.value
+        job = Job(model, files, config, name, chat_template, max_length, trust_remote_code, rows)
+        titled, note = shown(job, full)
     say(rows_text(titled))
+    say(printable(note), to_errors=True)

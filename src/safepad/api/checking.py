@@ -1,0 +1,63 @@
+"""What `safepad check` and `safepad show` do, apart from their arguments and exit statuses."""
+
+from safepad.checks.registry import Reads, rules_that_read
+from safepad.checks.summary import report_on
+from safepad.core.errors import BadInput
+from safepad.core.guard import Guard
+from safepad.core.preparation import Preparation, preparation_of
+from safepad.core.ranks import Ranks
+from safepad.core.run import Run
+from safepad.evidence.gather import gather
+from safepad.render.collated import collated_rows
+from safepad.report.exceptions import brief
+from safepad.report.findings import Report
+from safepad.report.skip import Skip
+from safepad.rows.pieces import Piece
+from safepad.sources.job import Job
+from safepad.sources.job_run import opened
+
+
+def checked(job: Job, ignore: frozenset[str]) -> tuple[Report, Preparation]:
+    with opened(job) as run:
+        return _report(run, ignore), preparation_of(run)
+
+
+def shown(job: Job, full: bool) -> tuple[list[tuple[str, list[Piece]]], str]:
+    """The job's first rows, and a sentence on how they were read."""
+    assert job.first_rows is not None
+    with opened(job) as run:
+        preparation = preparation_of(run)
+        if _has_no_rows(run):
+            errors = [one for one in _report(run, frozenset()).findings if one.reaches("error")]
+            raise BadInput(" ".join(["There are no rows to show.", *map(brief, errors)]))
+        try:
+            rows = collated_rows(run, job.first_rows, full)
+        except ValueError as error:
+            raise BadInput(f"{error} Run safepad check on it to see why.") from None
+    note = f"Read as {_read_as(preparation)}."
+    for dropped in preparation.dropped:
+        note += f" It drops {dropped.count} of the first {dropped.total}; the rest are numbered anew."
+    return rows, note
+
+
+def _report(run: Run, ignore: frozenset[str]) -> Report:
+    guard, preparation = Guard(), preparation_of(run)
+    report = report_on(gather(run, Ranks(), guard), run, ignore, guard)
+    dropped = {one.split: one.count for one in preparation.dropped}
+    for entry in report.coverage:
+        entry |= {"read_as": _read_as(preparation), "dropped": dropped.get(entry["split"], 0)}
+    if _has_no_rows(run):  # Each of these checks would say that the dataset is empty.
+        codes = {rule.code for rule in rules_that_read(Reads.ROWS, Reads.LABELS)}
+        others = [one for one in report.skipped if getattr(one, "what", None) not in codes]
+        report.skipped = [Skip("every check of the rows", "the trainer prepared none"), *others]
+    return report
+
+
+def _has_no_rows(run: Run) -> bool:
+    return bool(run.sources) and not len(run.sources[0].dataset)
+
+
+def _read_as(preparation: Preparation) -> str:
+    if preparation.trainer is None:
+        return f"{preparation.read_as}, tokenized with the tokenizer's defaults"
+    return f"{preparation.read_as}, for TRL's {preparation.trainer}"

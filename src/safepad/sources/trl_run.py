@@ -1,0 +1,113 @@
+"""One of TRL's real trainers, built around a model that has no weights."""
+
+import copy
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+import trl
+from datasets import Dataset
+
+from safepad.core.errors import blamed_on
+from safepad.core.protocols import Model, Tokenizer
+from safepad.core.run import TRAIN
+
+TrainerName = Literal["sft", "dpo", "kto", "reward", "grpo"]
+
+EVAL = "eval"
+_PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
+
+
+class _NeedsNoWeights:
+    """Comes before the trainer among a class's bases, and keeps its models on the meta device."""
+
+    accelerator: Any
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        self.accelerator.device_placement = False  # Or it would move the reference model.
+
+    def _send_telemetry(self) -> None:
+        """TRL reports each trainer to the Hub, and this one will never train."""
+
+
+def trainer_for(columns: tuple[str, ...], is_classifier: bool) -> TrainerName:
+    """
+    >>> trainer_for(("prompt", "chosen", "rejected"), is_classifier=False)
+    'dpo'
+    """
+    if "chosen" in columns:
+        return "reward" if is_classifier else "dpo"
+    if "label" in columns:
+        return "kto"
+    return "grpo" if columns == ("prompt",) else "sft"
+
+
+def class_name(name: TrainerName) -> str:
+    return f"{_PREFIXES[name]}Trainer"
+
+
+def config_class(name: TrainerName) -> type:
+    kind: type = getattr(trl, f"{_PREFIXES[name]}Config")
+    return kind
+
+
+def as_reward_model(model: Model, trust_remote_code: bool) -> Any:
+    """The model with the head that `RewardTrainer` gives it when it is named by its path."""
+    config = copy.deepcopy(model.config)
+    config.num_labels = 1
+    with blamed_on("Cannot make a reward model of it", "Pass another --trainer."):
+        with torch.device("meta"):
+            return transformers.AutoModelForSequenceClassification.from_config(
+                config, trust_remote_code=trust_remote_code
+            )
+
+
+def use_chat_template(source: str, tokenizer: Tokenizer, model: Any) -> list[int]:
+    """Take the template from a file or another model, as TRL does. Return the new tokens' ids."""
+    remedy = "Give a Jinja file, or a model that has a chat template."
+    with blamed_on(f"Cannot take a chat template from {source}", remedy):
+        if Path(source).is_file() or source.endswith((".jinja", ".j2")):
+            template = Path(source).read_text(encoding="utf-8-sig")
+            setattr(tokenizer, "chat_template", template)  # noqa: B010
+            return []
+        # New rows start from the mean of the old ones, and there are no values to take it of.
+        model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
+        try:
+            return list(trl.clone_chat_template(model, tokenizer, source)[2])
+        finally:
+            del model.resize_token_embeddings
+
+
+def build_trainer(
+    name: TrainerName,
+    tokenizer: Any,
+    model: Model,
+    arguments: Any,
+    splits: dict[str, Dataset],
+    peft_config: Any,
+) -> Any:
+    """Raises whatever TRL raises."""
+    extra: dict[str, Any] = {}
+    if name in ("dpo", "kto") and peft_config is None:
+        extra["ref_model"] = copy.deepcopy(model)  # Otherwise TRL would load one.
+    if name == "grpo":
+        extra["reward_funcs"] = _no_reward
+    if name == "kto" and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token  # In TRL 0.x the script does this.
+    kind = getattr(trl, class_name(name))
+    return type(kind.__name__, (_NeedsNoWeights, kind), {})(
+        model=model,
+        args=arguments,
+        train_dataset=splits[TRAIN],
+        eval_dataset=splits.get(EVAL),
+        processing_class=tokenizer,
+        peft_config=peft_config,
+        **extra,
+    )
+
+
+def _no_reward(completions: list[Any], **_: Any) -> list[float]:
+    """GRPOTrainer refuses to be built without a reward function. This one is never called."""
+    return [0.0] * len(completions)
