@@ -18,8 +18,10 @@ app = typer.Typer(
 )
 
 
-for module in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))]):
-    app.command()(getattr(import_module(f"{__package__}.commands.{module.name}"), module.name))
+for found in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))]):
+    module = import_module(f"{__package__}.commands.{found.name}")
+    settings = getattr(module, "CONTEXT_SETTINGS", None)
+    app.command(context_settings=settings)(getattr(module, found.name))
 
 
 def _print_version(asked: bool) -> None:

@@ -79,7 +79,6 @@ def _with_data(
     if name == "reward":
         model = trl_run.as_reward_model(run.model, job.trust_remote_code)
         run = replace(run, model=model, output_rows=None)
-    original_ids = tuple(special_ids(run.model))
     uses_trl = task == "causal" or name != "sft"
     steps = MapSteps({split: one.rows for split, one in data.items()})
     max_length, failure = job.max_length or config.values.get("max_length", _MAX_LENGTH), None
@@ -105,6 +104,7 @@ def _with_data(
         run = _as_trained(run, run_of_trainer(trainer))
     else:
         run = replace(run, sources=sources, settings=Settings(max_length=max_length))
+    original_ids = tuple(special_ids(run.model))
     lengths = Counter(steps.lengths[TRAIN].tolist() if TRAIN in steps.lengths else ())
     preparation = Preparation(
         trl_run.class_name(name) if uses_trl else None,

@@ -1,0 +1,79 @@
+"""`safepad run`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from safepad.cli.options import Ignore, Level, checked_codes, exit_status, working
+from safepad.core.errors import BadInput, blamed_on
+from safepad.launch.command import Outcome, end_by_signal, run_command
+from safepad.launch.exchange import Orders
+from safepad.report.console import printable, say
+from safepad.report.findings import Report
+
+#: The first word that is no option of ours starts the command, so `--` may be left out.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+_NO_TRAINER = (
+    "no trainer started, so nothing was checked. The command must call train() of a transformers "
+    "Trainer, in a Python on this machine that inherits PYTHONPATH."
+)
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(help="Such as: -- python train.py")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="End after the audit, before any weight changes.")
+    ] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Call safepad.repair(trainer) before training.")
+    ] = False,
+    fail_on: Annotated[
+        Level | None, typer.Option(help="Stop the run at this level. By default, error.")
+    ] = None,
+    ignore: Ignore = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Write the report there.")
+    ] = None,
+) -> None:
+    """Run a training command, and give each of its trainers the callback."""
+    with working():
+        codes = sorted(checked_codes(ignore or []))
+        if json_path is not None:
+            _require_json_path(json_path)
+        level = None if fail_on is None else fail_on.value
+        outcome = run_command(command, Orders(dry_run, repair, level, codes))
+        if json_path is not None:
+            report = outcome.report or Report(summary=_NO_TRAINER, complete=False)
+            with blamed_on(f"Cannot write {json_path}", "Give --json another file."):
+                json_path.write_text(f"{json.dumps(report.to_dict(), indent=2)}\n", "utf-8")
+        if outcome.lacks_safepad is not None:
+            raise BadInput(f"{outcome.lacks_safepad}. Run pip install safepad with that Python.")
+    if outcome.status < 0:
+        end_by_signal(-outcome.status)
+        raise typer.Exit(128 - outcome.status)
+    status, note = _ending(outcome, dry_run, fail_on or Level.error)
+    if note:
+        say(printable(f"safepad: {note}"), to_errors=True)
+    raise typer.Exit(status)
+
+
+def _require_json_path(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadInput(f"Cannot write {path}. Give --json a file in a folder that exists.")
+    if path.is_file() and path.suffix.lower() != ".json":
+        raise BadInput(f"--json would overwrite {path}, which is no report. Give it a .json file.")
+
+
+def _ending(outcome: Outcome, dry_run: bool, fail_on: Level) -> tuple[int, str]:
+    """The exit status, and what to say about it."""
+    if outcome.report is None:
+        return outcome.status or 3, _NO_TRAINER
+    status = exit_status(outcome.report, fail_on)
+    if dry_run:
+        return status if status == 1 else outcome.status or status, "this was a dry run."
+    if outcome.status and status == 1:
+        return outcome.status, "to train despite a finding, pass --ignore CODE or --fail-on none."
+    return outcome.status, ""
