@@ -10,6 +10,7 @@ import transformers as hf
 import kit
 import safepad
 from kit import run, save
+from kit_check import lines, write
 from safepad.checks.registry import all_checks
 
 TEXTS = [{"text": text + " café" * (number % 9)} for number, text in enumerate(kit.TEXTS)]
@@ -22,15 +23,6 @@ SHAREGPT = [
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return save(tmp_path_factory.mktemp("llama3"), "llama3")
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def write(path, content):
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def report(model, data, *options):
@@ -145,8 +137,6 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"body": "a"}', "the columns ['body'], and none is known"),
-        ("a.csv", "prompt;completion\na;b\n", "separated by semicolons"),
-        ("a.csv", "prompt;completion\na, b;c, d\ne;f\n", "semicolons"),
         ("a.jsonl", "", "is empty"),
         ("a.json", "[]", "is empty"),
         ("a.csv", "text\n", "is empty"),
@@ -169,7 +159,8 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
         ("a.jsonl", '{"messages": [{"role": "user", "content": null}]}', "a list of turns"),
         ("a.csv", 'input_ids\n"[1, 2]"\n', "list of integers"),
         ("a.parquet", "not parquet", "Cannot read"),
-        ("a.xlsx", "x", "Cannot tell the format"),
+        ("a.xlsx", "x", "Export its sheet as CSV"),
+        ("a.docx", "x", "Cannot tell the format"),
         pytest.param("a.txt", "a" * 17_000_000, "limit of 16 MB", id="too large"),
     ],
 )
@@ -251,6 +242,10 @@ def test_json_text_is_read_as_it_is_written(saved, tmp_path):
     out = run("show", saved, "--data", write(tmp_path / "a.json", lines(rows)))[1]
     assert "2 0 2 4 - 0 1 - 0 2 ⟦" in out
     assert "row 1: 1,024 tokens" in out
+
+
+def test_version():
+    assert run("--version")[:2] == (0, f"safepad {safepad.__version__}\n")
 
 
 def test_explain():

@@ -1,0 +1,48 @@
+"""Running `safepad check` on rows that a test holds."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import yaml
+
+import kit
+import safepad
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def check(model, rows, *options, **config):
+    """The exit status and the report. `config` becomes the YAML file given to --config."""
+    folder = Path(tempfile.mkdtemp(dir=kit.SCRATCH.name))
+    if rows is not None:
+        options += ("--data", write(folder / "rows.jsonl", lines(rows)))
+    if config:
+        options += ("--config", write(folder / "config.yaml", yaml.safe_dump(config)))
+    status, out, errors = kit.run("check", model, "--json", *options)
+    assert out, errors
+    return status, report_in(out)
+
+
+def report_in(text):
+    written = json.loads(text)
+    findings = [safepad.Finding(**one) for one in written["findings"]]
+    rest = (written[key] for key in ("skipped", "summary", "coverage", "complete"))
+    return safepad.Report(findings, *rest)
+
+
+def report_of_example(names):
+    """For the example of a finding that only `check` can make. `args` may name the trainer."""
+    folder = tempfile.mkdtemp(dir=kit.SCRATCH.name)
+    names["model"].save_pretrained(folder)
+    names["tokenizer"].save_pretrained(folder)
+    config = dict(names["args"])
+    return check(folder, names["rows"], "--trainer", config.pop("trainer", "sft"), **config)[1]

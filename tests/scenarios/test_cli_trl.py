@@ -1,0 +1,229 @@
+"""`check` and `show` through TRL's real trainers, with the user's own settings."""
+
+import json
+import os
+
+import pytest
+import transformers as hf
+
+import kit
+import safepad
+from kit_check import check, lines, write
+from safepad.sources import map_steps
+
+TEXTS = [{"text": text} for text in kit.TEXTS]
+CHATS = [{"messages": chat} for chat in kit.CHATS]
+SHAREGPT = [[{"from": one["role"], "value": one["content"]} for one in chat] for chat in kit.CHATS]
+KTO = [{**row, "label": bool(number % 2)} for number, row in enumerate(kit.COMPLETIONS)]
+#: The end of the assistant's turn is outside the template's {% generation %} block.
+MASKS_THE_END = kit.chat_template("<|im_start|>%s\n", "<|im_end|>\n", masked_end=True)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return kit.save(tmp_path_factory.mktemp("plain"), "plain")
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return kit.save(tmp_path_factory.mktemp("qwen"), "qwen")
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "name"),
+    [
+        (kit.COMPLETIONS, [], "SFT"),
+        (kit.PREFERENCES, [], "DPO"),
+        (KTO, [], "KTO"),
+        (kit.PROMPTS, [], "GRPO"),
+        (kit.PREFERENCES, ["--trainer", "reward"], "Reward"),
+    ],
+    ids=["sft", "dpo", "kto", "grpo", "reward"],
+)
+def test_each_trainer_gives_what_an_audit_of_the_real_run_gives(plain, rows, options, name):
+    status, report = check(plain, rows, *options)
+    assert (status, kit.faults(report)) == (0, {})
+    assert report.coverage[0]["read_as"].endswith(f"{name}Trainer")
+    tokenizer = kit.make_tokenizer()
+    head = {"head": "SequenceClassification", "num_labels": 1} if name == "Reward" else {}
+    trainer = kit.trl_trainer(name, tokenizer, kit.make_model(tokenizer, **head), rows)
+    assert report.summary == safepad.audit(trainer).summary
+
+
+def test_a_text_column_takes_the_eos_from_the_completion(plain):
+    rows = [{**row, "text": "a note"} for row in kit.COMPLETIONS]
+    _, report = check(plain, rows)
+    assert kit.faults(report) == {"stop-absent": "warning"}
+    assert "remove the text column" in kit.finding(report, "stop-absent").fix
+
+
+@pytest.mark.parametrize(
+    ("rows", "option"),
+    [
+        ([{**row, "prompt": "Hi"} for row in CHATS], "--text-column messages"),
+        ([{"conversations": chat} for chat in kit.CHATS], "--column messages=conversations"),
+        ([{"messages": chat} for chat in SHAREGPT], None),
+    ],
+    ids=["prompt beside messages", "roles in conversations", "ShareGPT in messages"],
+)
+def test_rows_on_which_trl_fails_are_a_finding_that_says_why(qwen, rows, option):
+    status, report = check(qwen, rows)
+    found = kit.finding(report, "trainer-fails")
+    assert (status, report.complete, found.rows) == (1, False, [0])
+    assert "TRL " in found.message.partition("It raises")[0]
+    assert found.fix.endswith(option or "the roles user and assistant")
+    status, report = check(qwen, rows, *option.split()) if option else check(qwen, CHATS)
+    assert (status, kit.faults(report)) == (0, {})
+
+
+def test_the_row_that_a_template_refuses_is_named(qwen, tmp_path):
+    refusal = "{% if 'hat is green' in messages[1].content %}{{ raise_exception('No hats') }}"
+    template = write(tmp_path / "a.jinja", f"{refusal}{{% endif %}}{kit.CHATML}")
+    options = ["--chat-template", template]
+    found = kit.finding(check(qwen, CHATS, *options)[1], "trainer-fails")
+    assert (found.rows, "No hats" in found.message) == ([20], True)
+    assert check(qwen, CHATS[:20], *options, "--ignore", "trainer-fails")[0] == 0
+    assert check(qwen, CHATS, *options, "--ignore", "trainer-fails")[0] == 3
+
+
+def test_a_base_model_takes_the_chat_template_of_another(plain, qwen):
+    assert "--chat-template" in kit.finding(check(plain, CHATS)[1], "trainer-fails").fix
+    status, report = check(plain, CHATS, "--chat-template", qwen)
+    assert (status, kit.faults(report)) == (0, {})
+    assert "all end on a supervised '<|im_end|>'" in report.summary
+
+
+def test_assistant_only_loss_with_the_configs_template(qwen, tmp_path):
+    template = str(write(tmp_path / "a.jinja", MASKS_THE_END))
+    assert check(qwen, CHATS, chat_template_path=template)[0] == 0
+    status, report = check(qwen, CHATS, chat_template_path=template, assistant_only_loss=True)
+    assert (status, kit.faults(report)) == (1, {"stop-masked": "error"})
+
+
+def test_a_config_for_other_hardware_with_its_own_data_and_evaluation(qwen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", kit.SCRATCH.name)
+    write(tmp_path / "data/train.jsonl", lines(CHATS))
+    write(tmp_path / "data/validation.jsonl", lines(CHATS[:5]))
+    status, report = check(
+        qwen,
+        None,
+        **{"dataset_name": "data", "dataset_test_split": "validation", "eval_strategy": "steps"},
+        **{"packing": True, "eval_packing": False, "max_length": 128, "learning_rate": "2e-5"},
+        **{"bf16": True, "tf32": True, "deepspeed": "zero3.json", "use_liger_kernel": True},
+        **{"push_to_hub": True, "report_to": "wandb", "output_dir": "out", "load_in_4bit": True},
+        **{"use_peft": True, "attn_implementation": "flash_attention_2", "max_lenght": 9},
+        env={"SET_BY_THE_CONFIG": 1},
+    )
+    assert (status, kit.faults(report)) == (0, {})
+    sizes = {entry["split"]: entry["rows"] for entry in report.coverage}
+    assert sizes["eval"] == 5 and 1 < sizes["train"] < 16
+    assert "max_lenght: SFTConfig has no such setting" in report.skipped
+    assert (os.listdir(), "SET_BY_THE_CONFIG" in os.environ) == (["data"], False)
+
+
+def test_a_grpo_config_needs_no_vllm_and_no_reference_model(plain):
+    config = {"use_vllm": True, "beta": 0.1, "num_generations": 7, "reward_funcs": ["no.such"]}
+    status, report = check(plain, kit.PROMPTS, **config)
+    assert (status, report.coverage[0]["sampled"]) == (0, 32)
+
+
+def test_a_flag_overrides_the_config(plain):
+    assert kit.faults(check(plain, TEXTS, max_length=13)[1]) == {"stop-truncated": "warning"}
+    assert kit.faults(check(plain, TEXTS, "--max-length", 99, max_length=13)[1]) == {}
+
+
+def test_pairs_that_the_reward_trainer_drops_are_counted(plain, tokenizer):
+    lengths = [len(tokenizer(text)["input_ids"]) + 1 for text in kit.TEXTS]
+    long = [number for number, length in enumerate(lengths) if length > 14]
+    rows = [{"chosen": text, "rejected": "No."} for text in kit.TEXTS]
+    _, report = check(plain, rows, "--trainer", "reward", max_length=14)
+    found = kit.finding(report, "rows-dropped")
+    assert (found.severity, found.rows) == ("warning", long[:5])
+    assert found.message.startswith(f"{len(long)} of 32 rows")
+    assert report.coverage[0]["dropped"] == len(long)
+    needed = int(found.fix.split()[0].removeprefix("max_length="))
+    assert check(plain, rows, "--trainer", "reward", max_length=needed)[1].findings == []
+    assert check(plain, rows, "--trainer", "reward", max_length=2)[0] == 1
+
+
+@pytest.mark.parametrize(("max_length", "severity"), [(5, "error"), (8, "info")])
+def test_rows_with_no_label_are_reported_whether_or_not_trl_drops_them(plain, max_length, severity):
+    rows = [row for row in kit.COMPLETIONS if "apple" in row["prompt"] or "sky" in row["prompt"]]
+    _, report = check(plain, [*rows * 4, kit.COMPLETIONS[3]], "--max-length", max_length)
+    assert kit.finding(report, "no-labels").severity == severity
+
+
+def test_several_processes_give_the_same_report(plain, monkeypatch):
+    expected = check(plain, TEXTS, "--max-length", 13)
+    monkeypatch.setattr(map_steps, "_BYTES_A_PROCESS", 800)
+    assert check(plain, TEXTS, "--max-length", 13) == expected
+
+
+def test_an_encoder_decoder_and_a_classifier(tmp_path, tokenizer):
+    for name, model in {
+        "t5": kit.make_model(tokenizer, "t5"),
+        "classifier": kit.make_model(tokenizer, head="SequenceClassification"),
+    }.items():
+        model.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    # This tokenizer adds no EOS, and only SFTTrainer would append one.
+    assert "stop-absent" in kit.faults(check(tmp_path / "t5", kit.COMPLETIONS)[1])
+    ended = [{**row, "completion": row["completion"] + "</s>"} for row in kit.COMPLETIONS]
+    assert "32 rows checked, all end" in check(tmp_path / "t5", ended)[1].summary
+    status, report = check(tmp_path / "classifier", [{**row, "label": 1} for row in TEXTS])
+    assert (status, kit.faults(report), report.coverage[0]["scanned"]) == (0, {}, 32)
+    pairs = check(tmp_path / "classifier", kit.PREFERENCES)[1]
+    assert pairs.coverage[0]["read_as"].endswith("RewardTrainer")
+
+
+def test_the_report_says_how_the_rows_were_read(qwen, tmp_path, monkeypatch):
+    monkeypatch.delattr(hf.PreTrainedModel, "from_pretrained")
+    rows = [{"instruction": question, "output": answer} for question, answer in kit.PAIRS]
+    first, second = (write(tmp_path / name, json.dumps(rows)) for name in ("a.json", "b.json"))
+    # As a shell passes --data *.json, and then one more.
+    status, out, _ = kit.run("check", qwen, "--data", first, second, "--data", first)
+    assert (status, "96 rows checked" in out) == (0, True)
+    assert "read as Alpaca rows" in out.splitlines()[-1]
+
+
+def test_show_folds_nothing_when_asked(plain, tmp_path):
+    data = write(tmp_path / "a.jsonl", lines([{"text": "red " * 200}]))
+    assert kit.run("show", plain, "--data", data)[1].count("red") < 100
+    out = kit.run("show", plain, "--data", data, "--full")[1]
+    assert (out.count("red "), "more tokens" in out) == (200, False)
+
+
+def test_show_says_why_there_is_nothing_to_show(plain, tmp_path):
+    status, _, errors = kit.run("show", plain, "--data", write(tmp_path / "a.json", lines(CHATS)))
+    assert (status, "has no chat template" in errors) == (2, True)
+
+
+@pytest.mark.parametrize("limit", [2_000, 40_000], ids=["reading", "tokenizing"])
+def test_a_full_scratch_disk_gets_a_message(plain, tmp_path, limit):
+    resource = pytest.importorskip("resource")
+    data = write(tmp_path / "a.jsonl", lines([{"text": "a b " * 5_000}]))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        status, _, errors = kit.run("check", plain, "--data", data)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (status, "TMPDIR" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "config", "message"),
+    [
+        (["--column", "prompt"], "{}", "--column prompt=question"),
+        (["--encoding", "klingon"], "{}", "unknown encoding"),
+        (["--chat-template", "no.jinja"], "{}", "Cannot take a chat template from no.jinja"),
+        ([], "- a list", "holds no settings"),
+        ([], "a: [", "Cannot read"),
+        ([], "max_length: long", "invalid int value: 'long'"),
+    ],
+)
+def test_bad_settings(plain, tmp_path, options, config, message):
+    data, path = write(tmp_path / "a.txt", "Hi"), write(tmp_path / "a.yaml", config)
+    status, _, errors = kit.run("check", plain, "--data", data, "--config", path, *options)
+    assert (status, message in errors) == (2, True), errors
