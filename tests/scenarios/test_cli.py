@@ -6,11 +6,11 @@ import datasets
 import pandas as pd
 import pytest
 import transformers as hf
+from kit_check import lines, write
 
 import kit
 import safepad
 from kit import run, save
-from kit_check import lines, write
 from safepad.checks.registry import all_checks
 
 TEXTS = [{"text": text + " café" * (number % 9)} for number, text in enumerate(kit.TEXTS)]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from kit_check import lines, report_in, write
 
 import kit
-from kit_check import lines, report_in, write
 
 SCRIPT = Path(__file__).with_name("unedited_script.py")
 RUN = [sys.executable, "-m", "safepad", "run"]
@@ -141,7 +141,10 @@ def test_a_signal_is_passed_on_and_ends_both(environment, name, last):
     process = subprocess.Popen([*RUN, sys.executable, "-c", WAITS], env=environment, **options)
     assert process.stdout.readline() == "ready\n"
     process.send_signal(getattr(signal, name))
-    assert (process.communicate(timeout=30)[0], process.returncode) == (last, -getattr(signal, name))
+    assert (process.communicate(timeout=30)[0], process.returncode) == (
+        last,
+        -getattr(signal, name),
+    )
 
 
 @posix_only

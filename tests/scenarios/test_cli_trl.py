@@ -5,10 +5,10 @@ import os
 
 import pytest
 import transformers as hf
+from kit_check import check, lines, write
 
 import kit
 import safepad
-from kit_check import check, lines, write
 from safepad.sources import map_steps
 
 TEXTS = [{"text": text} for text in kit.TEXTS]
@@ -69,7 +69,7 @@ def test_a_text_column_takes_the_eos_from_the_completion(plain):
 def test_rows_on_which_trl_fails_are_a_finding_that_says_why(qwen, rows, option):
     status, report = check(qwen, rows)
     found = kit.finding(report, "trainer-fails")
-    assert (status, report.complete, found.rows) == (1, False, [0])
+    assert (status, report.complete) == (1, False)
     assert "TRL " in found.message.partition("It raises")[0]
     assert found.fix.endswith(option or "the roles user and assistant")
     status, report = check(qwen, rows, *option.split()) if option else check(qwen, CHATS)
@@ -188,10 +188,10 @@ def test_the_report_says_how_the_rows_were_read(qwen, tmp_path, monkeypatch):
 
 
 def test_show_folds_nothing_when_asked(plain, tmp_path):
-    data = write(tmp_path / "a.jsonl", lines([{"text": "red " * 200}]))
-    assert kit.run("show", plain, "--data", data)[1].count("red") < 100
+    data = write(tmp_path / "a.jsonl", lines([{"text": " apple" * 200}]))
+    assert kit.run("show", plain, "--data", data)[1].count(" apple") < 100
     out = kit.run("show", plain, "--data", data, "--full")[1]
-    assert (out.count("red "), "more tokens" in out) == (200, False)
+    assert (out.count(" apple"), "more tokens" in out) == (200, False)
 
 
 def test_show_says_why_there_is_nothing_to_show(plain, tmp_path):

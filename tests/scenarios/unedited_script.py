@@ -29,7 +29,9 @@ for stage in stages:
         f"{folder}/out", max_steps=2, use_cpu=True, save_strategy="no", report_to=[]
     )
     model = hf.AutoModelForCausalLM.from_pretrained(folder)
-    trainer = hf.Trainer(model, args, collator, rows, processing_class=tokenizer, callbacks=callbacks)
+    trainer = hf.Trainer(
+        model, args, collator, rows, processing_class=tokenizer, callbacks=callbacks
+    )
     trainer.train()
     names = [type(one).__name__ for one in trainer.callback_handler.callbacks]
     print(f"{stage} has {names.count('SafePadCallback')} SafePadCallback", flush=True)

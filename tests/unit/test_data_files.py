@@ -7,8 +7,8 @@ import json
 import datasets
 import pandas as pd
 import pytest
-
 from kit_check import lines, write
+
 from safepad.core.errors import BadInput
 from safepad.sources.files import DataFiles, read_data
 
@@ -134,7 +134,10 @@ def test_openai_rows(read, tmp_path):
     write(tmp_path / "chats.jsonl", lines(chats))
     data = read("chats.jsonl")
     assert (data.read_as[:11], list(data.rows)) == ("OpenAI chat", chats)
-    pair = {"preferred_output": [ASSISTANT], "non_preferred_output": [{**ASSISTANT, "content": "?"}]}
+    pair = {
+        "preferred_output": [ASSISTANT],
+        "non_preferred_output": [{**ASSISTANT, "content": "?"}],
+    }
     write(tmp_path / "pairs.jsonl", lines([{"input": {"messages": [USER]}, **pair}]))
     data = read("pairs.jsonl")
     assert data.read_as.startswith("OpenAI preference")

@@ -36,7 +36,9 @@ def shown(job: Job, full: bool) -> tuple[list[tuple[str, list[Piece]]], str]:
             raise BadInput(f"{error} Run safepad check on it to see why.") from None
     note = f"Read as {_read_as(preparation)}."
     for dropped in preparation.dropped:
-        note += f" It drops {dropped.count} of the first {dropped.total}; the rest are numbered anew."
+        note += (
+            f" It drops {dropped.count} of the first {dropped.total}; the rest are numbered anew."
+        )
     return rows, note
 
 

@@ -34,7 +34,7 @@ def show(
     <BLANKLINE>
     row 0: 3 tokens, 2 trained, 0 padding
     ‹Hi› there ⟦</s>⟧
-    """
+    """  # noqa: RUF002
     run = read_run(trainer, tokenizer=tokenizer, model=model, dataset=dataset, collator=collator)
     titled = collated_rows(run, rows, full)
     ipython = sys.modules.get("IPython")

@@ -36,15 +36,16 @@ def trainer_fails(evidence: Evidence) -> Verdict | None:
     if failure is None:
         return None
     cause, fix = _known_cause(_first_row(evidence.run), evidence)
-    where = "before it reads the rows" if failure.row is None else f"on row {failure.row}"
+    where = "" if failure.row is None else f" on row {failure.row} of the {failure.split} set"
+    is_train_row = failure.row is not None and failure.split == TRAIN
     if not fix:
         fix = "correct the setting that it names" if failure.row is None else "fix or drop that row"
     return Verdict(
         "error",
-        f"{preparation.trainer or 'Tokenizing'} fails {where}, so the run would not start. "
+        f"{preparation.trainer or 'Tokenizing'} fails{where}, so the run would not start. "
         f"{cause}It raises {failure.error}",
         Remedy(fix),
-        None if failure.row is None else Count(1, 1, [failure.row], False),
+        Count(1, 1, [failure.row or 0]) if is_train_row else None,
         split=TRAIN,
     )
 
@@ -54,7 +55,7 @@ def _first_row(run: Run) -> dict[str, Any]:
 
 
 def _known_cause(row: dict[str, Any], evidence: Evidence) -> tuple[str, str]:
-    """A sentence on why TRL misreads such a row, and the remedy. Both are empty if none is known."""
+    """Why TRL misreads such a row, and the remedy. Both are empty if no cause is known."""
     turns = {name: cell[0] for name, cell in row.items() if _is_conversation(cell)}
     if "role" in turns.get("conversations", ()):
         cause = "TRL reads a column named conversations only if its turns have from and value. "
@@ -133,7 +134,7 @@ def unlabelled_rows_are_dropped(evidence: Evidence) -> Verdict | None:
 
 
 def _count(dropped: Dropped) -> Count:
-    return Count(dropped.count, dropped.total, list(dropped.examples), False)
+    return Count(dropped.count, dropped.total, list(dropped.examples))
 
 
 def _longer(dropped: Dropped) -> str:

@@ -29,7 +29,9 @@ def blamed_on(what: str, remedy: str) -> Iterator[None]:
         cause = error.__cause__ if type(error).__name__ == "DatasetGenerationError" else error
         reason = " ".join(str(cause or error).split()).rstrip(".") or type(error).__name__
         if is_out_of_space(error):
-            remedy = "Free some disk space, or set TMPDIR if it is the temporary folder that is full."
+            remedy = (
+                "Free some disk space, or set TMPDIR if it is the temporary folder that is full."
+            )
         raise BadInput(f"{what}: {reason:.400}. {remedy}") from error
 
 

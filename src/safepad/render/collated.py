@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import replace
 
+from safepad.core.errors import Unavailable
 from safepad.core.run import Run
 from safepad.core.schema import IGNORE
 from safepad.evidence.gather import unread_evidence
 from safepad.evidence.marked_sample import with_sample
-from safepad.evidence.sample import Uncopyable, take_sample
+from safepad.evidence.sample import take_sample
 from safepad.rows.facts import Fact, Occurrence
 from safepad.rows.pieces import Piece, folded_row
 from safepad.sources.isolation import is_stream
@@ -30,7 +31,7 @@ def collated_rows(run: Run, count: int, full: bool = False) -> list[tuple[str, l
     order = list(range(min(count + -count % source.batch_size, len(source.dataset))))
     try:
         sample = take_sample(replace(source, drop_last=False), run.settings, order, len(order))
-    except Uncopyable as error:
+    except Unavailable as error:
         raise ValueError(f"No batch can be made without changing the run: {error}.") from error
     if sample.failures:
         failure = sample.failures[0]

@@ -151,7 +151,9 @@ def _one_column(rows: list[Row], column: str, names: list[str]) -> Form:
         name = column
     extras = (*_OPTIONS, *ID_COLUMNS[1:]) if name == "input_ids" else _OPTIONS
     moved = {name: column, **{key: key for key in extras if key in names}}
-    return Form((name,), _FORMS[name,], lambda row: {new: row.get(old) for new, old in moved.items()})
+    return Form(
+        (name,), _FORMS[name,], lambda row: {new: row.get(old) for new, old in moved.items()}
+    )
 
 
 def _filled(row: Row, name: str) -> Any:

@@ -90,6 +90,7 @@ def _with_data(
             if uses_trl:
                 parts = (run.tokenizer, run.model, arguments, steps.splits, peft_config)
                 trainer = trl_run.build_trainer(name, *parts)
+                trainer.get_train_dataloader()  # It raises if the steps have left no column.
             else:
                 parts = (steps.splits[TRAIN], run.tokenizer, task == "seq2seq", max_length)
                 sources = (plain_source(train, *parts),)

@@ -100,7 +100,7 @@ class MapSteps:
         return {"writer_batch_size": self._batch_size, "new_fingerprint": fingerprint}
 
     def _measured(self, rows: Dataset) -> Dataset:
-        """The first time that a split has token ids, note their lengths and add them as a column."""
+        """When a split first has token ids, note their lengths and add them as a column."""
         names = [name for name in rows.column_names if name.endswith("_ids")]
         if not names or self._split_of(rows) in self.lengths:
             return rows

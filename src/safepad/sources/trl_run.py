@@ -57,11 +57,9 @@ def as_reward_model(model: Model, trust_remote_code: bool) -> Any:
     """The model with the head that `RewardTrainer` gives it when it is named by its path."""
     config = copy.deepcopy(model.config)
     config.num_labels = 1
-    with blamed_on("Cannot make a reward model of it", "Pass another --trainer."):
-        with torch.device("meta"):
-            return transformers.AutoModelForSequenceClassification.from_config(
-                config, trust_remote_code=trust_remote_code
-            )
+    kind = transformers.AutoModelForSequenceClassification
+    with blamed_on("Cannot make a reward model", "Pass another --trainer."), torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def use_chat_template(source: str, tokenizer: Tokenizer, model: Any) -> list[int]:
