@@ -66,14 +66,14 @@ def test_a_check_that_throws(monkeypatch, code):
         "evidence.gather.scan",
         "evidence.gather.take_sample",
         "callback.events.run_of_callback",
-        "monitor.metrics.stop_sums",
+        "monitor.batch_sums.stop_sums",
         "monitor.metrics.Monitor.metrics_for",
         "monitor.metrics.Monitor.take_sums",
         "sources.upstream.watch_next_step",
         "sources.upstream.place_callback",
         "callback.run_audit.report_text",
         "callback.run_audit.read_checkpoint",
-        "callback.hooks.closing_line",
+        "callback.run_monitor.closing_line",
     ],
 )
 def test_a_defect_anywhere(monkeypatch, target):

@@ -11,7 +11,7 @@ from safepad.callback.hooks import TrainerHooks
 from safepad.callback.run_audit import RunAudit
 from safepad.checks.registry import known_codes
 from safepad.core.guard import Guard
-from safepad.core.ranks import Ranks
+from safepad.core.ranks import Ranks, promise_to_come
 from safepad.core.run import Run
 from safepad.evidence.trials import as_prompts
 from safepad.model.structure import special_ids
@@ -23,9 +23,12 @@ from safepad.sources.trainer import first_tokenizer, require_tokenizer, run_of_c
 class SafePadCallback(TrainerCallback):
     """Audits a run before step 1, then shows whether the model is learning to stop.
 
-    The run ends on the same weights with and without it.
+    The run ends on the same weights with and without it. Give it to any `Trainer`, as in
+    `Trainer(..., callbacks=[callback])`.
 
-        Trainer(..., callbacks=[SafePadCallback()])
+    >>> callback = SafePadCallback(fail_on="warning", prompts=["What colour is the sky?"])
+    >>> callback.report is None
+    True
 
     Args:
         tokenizer: Needed only if neither the trainer nor its collator has one.
@@ -35,7 +38,8 @@ class SafePadCallback(TrainerCallback):
         prompts: Texts or conversations to generate from, for `safepad/stop_rate`.
 
     Attributes:
-        report: None until training starts. Later findings join it.
+        report: None until training starts. Later findings join it, and its `measures` hold the
+            last `stop_prob` and `stop_rate`.
     """
 
     def __init__(
@@ -59,12 +63,21 @@ class SafePadCallback(TrainerCallback):
             raise ValueError("prompts are for the monitor. Drop them, or pass monitor=True.")
         self.report: Report | None = None
         self._original_ids: dict[int, list[int]] = {}
+        self._promises: dict[int, str | None] = {}
         self._hooks: TrainerHooks | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the settings and the report, and is tied to no run."""
+        return {**vars(self), "_original_ids": {}, "_promises": {}, "_hooks": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_promises": {}, **state})  # 0.1.0 pickled no promises.
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Trainer is about to overwrite these with the tokenizer's.
         with Guard()("the config's ids"):
             self._original_ids[id(args)] = special_ids(kwargs.get("model"))
+            self._promises[id(args)] = promise_to_come(args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         guard, trainer, run = Guard(), None, Run()
@@ -79,9 +92,10 @@ class SafePadCallback(TrainerCallback):
             )
         self._hooks = None
         fail_on = None if state.global_step else self.fail_on  # A resumed run is never stopped.
-        audit = RunAudit(run, Ranks.of(args), guard, self.ignore, fail_on)
+        ranks = Ranks.of(args, self._promises.pop(id(args), None))
+        audit = RunAudit(run, ranks, guard, self.ignore, fail_on, self._after_first_audit)
         self.report = audit.report
-        self._hooks = TrainerHooks(self, trainer, audit, args, state)
+        self._hooks = TrainerHooks(self, trainer, audit, state)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if hooks := self._current(state):
@@ -102,7 +116,7 @@ class SafePadCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if hooks := self._current(state):
-            hooks.judge()
+            hooks.end_step()
             hooks.prepare_logs(control.should_log, control.should_evaluate)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -112,13 +126,11 @@ class SafePadCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if (hooks := self._current(state)) and logs is not None:
-            hooks.add_metrics(logs)
-            if not control.should_evaluate:
-                hooks.go_last()
+            hooks.add_metrics(logs, control.should_evaluate)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if hooks := self._current(state):
-            hooks.go_last()
+            hooks.end_evaluation(kwargs.get("metrics") or {})
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (hooks := self._current(state)) and args.should_save:
@@ -130,6 +142,9 @@ class SafePadCallback(TrainerCallback):
         if hooks := self._current(state):
             self._hooks = None
             hooks.finish(args.load_best_model_at_end)
+
+    def _after_first_audit(self, report: Report) -> None:
+        """Called once on every rank, when the report is printed and no weight has changed yet."""
 
     def _current(self, state: Any) -> TrainerHooks | None:
         """None for the events of another trainer that shares this callback."""

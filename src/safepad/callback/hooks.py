@@ -1,16 +1,15 @@
 """safepad's part in the training loop."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
+
+from safepad.callback.label_watch import LabelWatch
 from safepad.callback.run_audit import RunAudit
-from safepad.checks.judge import judge_subject
-from safepad.checks.registry import Reads
-from safepad.core.objective import Objective
-from safepad.monitor.closing import closing_line
-from safepad.monitor.metrics import Monitor
-from safepad.report.console import printable, say
+from safepad.callback.run_monitor import RunMonitor
+from safepad.core.protocols import Model
 from safepad.sources import upstream
 
 
@@ -18,23 +17,19 @@ class TrainerHooks:
     """Ties the audit and the monitor to one call of `train()`.
 
     The callback runs last, so that it sees what the others decide and nothing can interrupt
-    between its arming a step and that step. For a log it runs first, ahead of the reporters.
+    between its wrapping a step and that step. For a log it runs first, ahead of the reporters.
     """
 
-    def __init__(self, callback: Any, trainer: Any, audit: RunAudit, args: Any, state: Any) -> None:
+    def __init__(self, callback: Any, trainer: Any, audit: RunAudit, state: Any) -> None:
+        """Every rank must call this, or the run hangs."""
         self.callback, self.trainer, self.audit, self.state = callback, trainer, audit, state
         self.between_epochs = True
-        self.monitor: Monitor | None = None
         if trainer is None:
-            audit.stop_reading_live()
-        with audit.guard("the monitor"):
-            if callback.monitor and trainer is not None and audit.evidence is not None:
-                prompts, guard = callback.prompts, audit.guard
-                self.monitor = Monitor(audit.evidence, args, state, prompts, guard, audit.skip)
-        self._any_rank_monitors = any(audit.ranks.gather(self.monitor is not None))
-        self.judge()
-        audit.enforce()
-        if not audit.reads_live:
+            audit.live.stop()
+        self.monitor = RunMonitor(trainer if callback.monitor else None, audit, callback.prompts)
+        self._judge()
+        audit.enforce(loss_may_correct=audit.live.doubts_loss)
+        if not self._reads_steps:
             audit.announce()
         self._home = 0
         with audit.guard("the monitor"):
@@ -42,80 +37,100 @@ class TrainerHooks:
                 self._home = upstream.callbacks_of(trainer).index(callback)
         self._go_to(0)
 
-    def judge(self) -> None:
-        """Every rank must call this, or the run hangs."""
-        self.audit.judge()
-        if self.monitor is not None and self.audit.evidence is not None:
-            self.monitor.evidence = self.audit.evidence
-
     def go_last(self) -> None:
         if not self.between_epochs:
             self._go_to(len(upstream.callbacks_of(self.trainer)))
 
     def watch_next_batch(self) -> None:
-        if self.monitor is not None or self.audit.reads_live:
+        if self.monitor.is_on or self._reads_steps:
             with self.audit.guard("live batches"):
                 upstream.watch_next_step(self.trainer, self._observe)
 
+    def end_step(self) -> None:
+        """Every rank must call this, or the run hangs."""
+        self._judge()
+        if self.state.global_step == 1:
+            self.monitor.judge_first_loss()
+
     def prepare_logs(self, training_log: bool, other_log: bool) -> None:
         """Every rank must call this, or the run hangs."""
-        audit, sums = self.audit, {}
-        self._disarm()
-        if training_log and self._any_rank_monitors:
-            with audit.guard("the monitor"):
-                sums = self.monitor.take_sums() if self.monitor else {}
-            everyones = audit.ranks.gather(sums)
-            with audit.guard("the monitor"):
-                if self.monitor is not None:
-                    self.monitor.combine(everyones)
+        self._stop_watching()
+        if training_log:
+            self.monitor.combine_ranks()
         if training_log or other_log:
             self._go_to(0)
-        audit.announce()
+        self.audit.announce()
 
-    def add_metrics(self, logs: dict[str, Any]) -> None:
-        with self.audit.guard("the monitor"):
-            if self.monitor is not None:
-                groups = getattr(self.trainer.optimizer, "param_groups", ())
-                top_rate = max((float(group.get("lr") or 0) for group in groups), default=0.0)
-                metrics = self.monitor.metrics_for(logs, self.state.global_step, top_rate)
-                logs.update(metrics)
-                if self.state.log_history:
-                    self.state.log_history[-1].update(metrics)  # That is a copy of `logs`.
-                self.audit.add(judge_subject(Reads.HISTORY, self.monitor.history, self.audit.guard))
+    def add_metrics(self, logs: MutableMapping[str, Any], evaluation_follows: bool) -> None:
+        self.monitor.add_metrics(logs)
         if self.audit.printed:
             self.audit.announce()
+        if not evaluation_follows and upstream.kind_of_log(logs) is not upstream.LogKind.EVALUATION:
+            self.go_last()
+
+    def end_evaluation(self, metrics: MutableMapping[str, Any]) -> None:
+        self.monitor.end_evaluation(metrics)
+        self.go_last()
 
     def finish(self, weights_were_replaced: bool) -> None:
-        self._disarm()
+        self._stop_watching()
         self._go_to(self._home)
         self.audit.announce()
-        monitor = self.monitor
-        with self.audit.guard("the monitor"):
-            if monitor is not None and monitor.evidence.generates and self.audit.ranks.rank == 0:
-                if (
-                    weights_were_replaced
-                    and monitor.prompts
-                    and monitor.history.objective is not Objective.ONLINE_RL
-                ):
-                    monitor.measure_stop_rate()
-                say(printable(closing_line(monitor, self.audit.report.findings)))
+        self.monitor.finish(weights_were_replaced)
         self.audit.announce()
 
-    def _observe(self, model: Any, inputs: Any, step: Callable[[], Any]) -> Any:
-        audit, monitor = self.audit, self.monitor
-        if audit.reads_live:
-            audit.read_live(inputs)
+    @property
+    def _reads_steps(self) -> bool:
+        return self.audit.live.reads_batches or self.audit.live.watches_labels
+
+    def _judge(self) -> None:
+        self.audit.judge()
+        self.monitor.follow_evidence()
+
+    def _observe(self, model: Model, inputs: Any, step: Callable[[], torch.Tensor]) -> torch.Tensor:
+        audit, live = self.audit, self.audit.live
+        if live.reads_batches:
+            live.read_batch(inputs)
             if not audit.printed:  # Before the forward pass, which a fault may crash.
-                self.judge()
-                audit.enforce()
-        with monitor.watching(model, inputs) if monitor else nullcontext():
-            loss = step()
-        with audit.guard("the monitor"):
-            if monitor is not None:
-                monitor.note_loss(loss)
+                self._judge()
+                audit.enforce(loss_may_correct=live.doubts_loss)
+        try:
+            with (
+                self.monitor.watching(model, inputs),
+                self._watching_labels(model, inputs) if live.watches_labels else nullcontext(),
+            ):
+                loss = step()
+        except Exception:
+            audit.print_report()  # It may say why the step failed.
+            raise
+        self.monitor.note_loss(loss)
         return loss
 
-    def _disarm(self) -> None:
+    @contextmanager
+    def _watching_labels(self, model: Model, inputs: Any) -> Iterator[None]:
+        """Judge the labels that reach the model, between its forward and its backward pass."""
+        audit, watch, is_judged = self.audit, None, False
+
+        def judge(loss: torch.Tensor | None) -> None:
+            nonlocal is_judged
+            is_judged, batch = True, None
+            with audit.guard("reading a live batch"):
+                batch = watch and watch.trained_on(loss)
+            audit.live.read_trained(batch, audit.has_faults)
+            if not audit.printed:
+                self._judge()
+                audit.enforce()
+
+        with ExitStack() as stack:
+            with audit.guard("reading a live batch"):
+                watch = LabelWatch(inputs, audit.live.doubts_loss and audit.has_faults)
+                stack.enter_context(upstream.watch_backward(self.trainer, judge))
+                stack.enter_context(watch.watching(model))
+            yield
+        if not is_judged:  # The other ranks are waiting for this one's answer.
+            judge(None)
+
+    def _stop_watching(self) -> None:
         if self.trainer is not None:
             upstream.stop_watching(self.trainer, self._observe)
 

@@ -2,32 +2,30 @@
 
 import io
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from safepad.callback.live_evidence import LiveEvidence
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads
 from safepad.checks.summary import report_on
 from safepad.core.guard import Guard
-from safepad.core.objective import Objective
 from safepad.core.ranks import Ranks
-from safepad.core.run import TRAIN, Run
+from safepad.core.run import Run
 from safepad.core.saved_model import CHECKPOINT
-from safepad.evidence.gather import gather
-from safepad.evidence.marked_sample import with_sample
-from safepad.evidence.sample import Batch, Sample
+from safepad.evidence.evidence import Evidence
 from safepad.report.as_text import report_text
 from safepad.report.console import say
 from safepad.report.exceptions import SafePadError, SafePadWarning, brief
 from safepad.report.findings import Finding, Report, Severity, merge
 from safepad.report.skip import Skip
-from safepad.rows.layouts import column_names, token_columns
 from safepad.sources.checkpoint import read_checkpoint
 
-_LIVE_BATCHES = 32
+_ALONE = "they have no SafePadCallback, or came late, so the rows and metrics are this one's alone"
+#: The one error that is not about labels and that a loss function can still correct.
+_MASK_CODE = "attention-mismatch"
 _SAVED_SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
@@ -37,76 +35,68 @@ class RunAudit:
     """
 
     def __init__(
-        self, run: Run, ranks: Ranks, guard: Guard, ignore: frozenset[str], fail_on: Severity | None
+        self,
+        run: Run,
+        ranks: Ranks,
+        guard: Guard,
+        ignore: frozenset[str],
+        fail_on: Severity | None,
+        after_first_audit: Callable[[Report], None],
     ) -> None:
         """Every rank must call this, or the run hangs."""
         self.run, self.ranks, self.guard = run, ranks, guard
         self.ignore, self.fail_on = ignore, fail_on
-        self.evidence = gather(run, ranks, guard)
+        self.live = LiveEvidence(run, ranks, guard)
         self.report = Report()
         self.printed = False
+        self._after_first_audit = after_first_audit
         self._later = Report()
         self._warned: set[tuple[str, str | None, str]] = set()
         self._saved_settings: list[bytes] | None = None
-        splits = self.evidence.splits if self.evidence else ()
-        is_live = bool(splits) and splits[0].live and splits[0].source.name == TRAIN
-        self._stream = splits[0] if is_live else None
-        self._live = Sample()
-        self._live_batches_left = _LIVE_BATCHES if any(ranks.gather(is_live)) else 0
-        self._has_unjudged_batches = True
+        if ranks.is_alone:
+            self.skip("the other processes", _ALONE)
 
     @property
-    def reads_live(self) -> bool:
-        return self._live_batches_left > 0
+    def evidence(self) -> Evidence | None:
+        return self.live.evidence
 
-    def stop_reading_live(self) -> None:
-        self._live_batches_left = 0
-
-    def read_live(self, inputs: Any) -> None:
-        self._live_batches_left -= 1
-        self._has_unjudged_batches = True
-        with self.guard("reading a live batch"):
-            split = self._stream
-            if split is None:
-                return
-            if self.run.settings.objective is Objective.ONLINE_RL:
-                assert split.source.collator is not None
-                inputs = split.source.collator(inputs)
-            columns, sample = token_columns(inputs), self._live
-            size = min((len(column.lengths) for column in columns.values()), default=0)
-            index = list(range(sample.tried, sample.tried + size))
-            batch = Batch(index, {}, column_names(inputs), columns)
-            self._live = Sample((*sample.batches, batch), (), sample.tried + size)
+    @property
+    def has_faults(self) -> bool:
+        return any(finding.reaches("warning") for finding in self.report.findings)
 
     def judge(self) -> None:
         """Update the report with every rank's findings. Every rank must call this."""
-        if not self._has_unjudged_batches:
+        if not self.live.has_news:
             return
-        self._has_unjudged_batches = False
-        with self.guard("reading a live batch"):
-            if self.evidence is not None and self._stream is not None and self._live.batches:
-                splits = (with_sample(self._stream, self._live), *self.evidence.splits[1:])
-                self.evidence = replace(self.evidence, splits=splits)
-        reports = self.ranks.gather(report_on(self.evidence, self.run, self.ignore, self.guard))
+        report = report_on(self.live.current(), self.run, self.ignore, self.guard)
+        merge(report, [one for one in self.live.kept if one.code not in self.ignore], [])
+        reports = self.ranks.gather(report)
         # More rows may clear a suspicion, but what was announced stays on record.
         kept = [one for one in self.report.findings if self.printed and one.reaches("warning")]
-        vars(self.report).update(vars(reports[0]))
+        vars(self.report).update(vars(reports[0]), measures=self.report.measures)
         for other in (*reports[1:], Report(kept), self._later):
             merge(self.report, other.findings, other.skipped)
 
-    def enforce(self) -> None:
-        """Stop the run if the report says so. No weight may have changed yet."""
-        if any(finding.reaches(self.fail_on) for finding in self.report.findings):
-            self._print()
+    def enforce(self, *, loss_may_correct: bool = False) -> None:
+        """Stop the run if the report says so. No weight may have changed yet.
+
+        While the run's own loss may still correct its batch, only other errors stop it.
+        """
+        stopping = [one for one in self.report.findings if one.reaches(self.fail_on)]
+        if loss_may_correct:
+            stopping = [one for one in stopping if one.reaches("error") and one.code != _MASK_CODE]
+        if stopping:
+            self._end_first_audit()
             raise SafePadError(self.report)
 
     def announce(self) -> None:
         """Print the report if that is still to do, and warn of what is new in it."""
         merge(self.report, [], self.guard.skipped)
+        was_printed = self.printed
+        self._end_first_audit()
         # What the report has just shown still goes through the warning filters, but is not
         # printed a second time.
-        with nullcontext() if self.printed else redirect_stderr(io.StringIO()):
-            self._print()
+        with nullcontext() if was_printed else redirect_stderr(io.StringIO()):
             for finding in self.report.findings if self.ranks.rank == 0 else ():
                 key = (finding.code, finding.split, finding.severity)
                 if finding.reaches("warning") and key not in self._warned:
@@ -145,8 +135,14 @@ class RunAudit:
         ]
         self.add(once_each(faults), skipped)
 
-    def _print(self) -> None:
+    def print_report(self) -> None:
         if not self.printed and self.ranks.rank == 0:
             with self.guard("printing the report"):
                 say(report_text(self.report))
         self.printed = True
+
+    def _end_first_audit(self) -> None:
+        if not self.printed:
+            self.live.doubts_loss = False
+            self.print_report()
+            self._after_first_audit(self.report)

@@ -22,7 +22,7 @@ _ROLLOUT_STEPS = 8
 @check(
     Reads.HISTORY,
     topic=Topic.TRAINING,
-    level="warning",
+    level="warning; from verify an error, or an info where it cannot be told",
     harm="The loss looks healthy, and the finished model will talk until it is cut off.",
     bad="""
         tokenizer.pad_token = tokenizer.eos_token
@@ -35,8 +35,10 @@ def not_stopping(history: History) -> Verdict | None:
     """The loss has fallen by a fifth, while the stop probability stays under 0.05 and under a
     tenth of the average token's. That is judged after warm-up, from a tenth of the run. Where the
     stop is supervised it is judged from a quarter, and only if it is rising too slowly to get
-    there, with a frozen output row or far below the share of tokens that are stops. Under GRPO and
-    RLOO: most completions keep hitting the length cap.
+    there, with a frozen output row or far below the share of tokens that are stops. Under online
+    RL, such as GRPO: most completions keep hitting the length cap. Under `verify`: a quarter or
+    more of the samples loop or invent the next turn, or the stop probability at the end of the
+    reference answers is under 0.05.
     """
     if not history.logs or history.objective.compares_answers:
         return None
@@ -117,6 +119,8 @@ def _apart(before: list[Log], recent: list[Log]) -> float:
         loss as 0.0, and healthy GRPO logs 0.0 too, so the loss does not show it.""",
     bad='args["learning_rate"] = 0.0',
     good='args["learning_rate"] = 1e-3',
+    known_problems="""Layerwise optimizers and LOMO always log a gradient norm of 0, so a gradient
+        that really is 0 is missed under them.""",
 )
 def not_learning(history: History) -> Verdict | None:
     """The loss is NaN or infinite, or the gradient or the learning rate stays 0 after warm-up."""
@@ -140,7 +144,7 @@ def not_learning(history: History) -> Verdict | None:
         if history.objective is Objective.ONLINE_RL
         else 0
     )
-    flat = _zeros(logs, "grad_norm")
+    flat = () if history.hides_gradient else _zeros(logs, "grad_norm")
     if flat and flat[-1].step - flat[0].step + 1 >= max(_STALLED_STEPS, patience):
         cause = "no row has labels, or nothing that the loss depends on is trainable"
         fix = "check the labels with safepad.show(trainer), and which weights require a gradient"

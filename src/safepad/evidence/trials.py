@@ -1,20 +1,32 @@
-"""Asking the model in training whether it stops, in a way that the run cannot tell."""
+"""Asking the model in training whether it stops, in a way that the run cannot tell.
+
+On a GPU, an index out of range is an assertion that ends the process. So every id is checked here
+before it reaches the device.
+"""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from safepad.core.errors import Unavailable
+from safepad.core.protocols import Model, Tokenizer
 from safepad.core.schema import IGNORE
 from safepad.evidence.evidence import Evidence
+from safepad.evidence.generating import generate
+from safepad.evidence.generations import End
 from safepad.evidence.lengths import holds_blocks
 from safepad.evidence.text import encode_prompt
+from safepad.model.limits import limits_of
 from safepad.model.observing import observing
-from safepad.model.structure import unwrap
-from safepad.model.tokens import as_ids
+from safepad.model.structure import text_config, unwrap
 from safepad.rows.facts import Fact
+
+#: A text, or the turns of a conversation.
+Prompt = str | Sequence[Mapping[str, Any]]
 
 _PROBE_TOKENS = 512
 _PROMPTS_A_BATCH = 8
@@ -33,9 +45,9 @@ class Ending:
 
 
 def typical_ending(evidence: Evidence) -> Ending | None:
-    """Of a training row of median length. None where rows are not meant to stop."""
-    split = evidence.splits[0]
-    if split.marks is None or split.holds_prompts or holds_blocks(split):
+    """The ending of a training row of median length. None where rows are not meant to stop."""
+    split = evidence.splits[0] if evidence.splits else None
+    if split is None or split.marks is None or split.holds_prompts or holds_blocks(split):
         return None
     for fact, past in ((Fact.STOP_MASKED, 0), (Fact.CLOSED, 0), (Fact.STOPLESS_SHORTER, 1)):
         rows = sorted(split.occurrences(fact), key=lambda row: len(row.real_ids))
@@ -48,21 +60,63 @@ def typical_ending(evidence: Evidence) -> Ending | None:
     return None
 
 
-def chance_of_stopping(model: Any, ending: Ending, stops: torch.Tensor) -> float:
-    with observing(model) as device:
-        inputs: dict[str, Any] = {
-            "input_ids": torch.tensor([ending.source or ending.ids], device=device)
-        }
+def vocabulary_of(evidence: Evidence) -> int:
+    """How many ids are known both to the tokenizer and to the model's output layer."""
+    return min(evidence.tokens.size, evidence.limits.output_rows or evidence.tokens.size)
+
+
+def stops_in_vocabulary(evidence: Evidence) -> list[int]:
+    return sorted(stop for stop in evidence.tokens.stops if 0 <= stop < vocabulary_of(evidence))
+
+
+def chance_of_stopping(
+    model: Model, ending: Ending, stops: torch.Tensor, tokenizer: Tokenizer | None = None
+) -> float:
+    """The probability of one of `stops` after `ending`, from one forward pass."""
+    limits, ids, source = limits_of(model), ending.ids, ending.source or []
+    rows = limits.input_rows or math.inf
+    target_rows = (limits.output_rows or rows) if source else rows
+    if not all(0 <= one < rows for one in source) or not all(0 <= one < target_rows for one in ids):
+        raise Unavailable("a row holds an id that the model has no embedding row for")
+    room = limits.positions or len(ids) + 1
+    if len(source) > (limits.source_positions or len(source)) or (source and len(ids) >= room):
+        raise Unavailable("a row is longer than the model can take")
+    with observing(model, tokenizer) as device:
+        inputs: dict[str, Any] = {"input_ids": torch.tensor([source or ids[-room:]], device=device)}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        if ending.source is not None:
-            inputs["labels"] = torch.tensor([[*ending.ids, int(stops[0])]], device=device)
+        if source:
+            inputs["labels"] = torch.tensor([[*ids, int(stops[0])]], device=device)
         elif "logits_to_keep" in inspect.signature(unwrap(model).forward).parameters:
             inputs["logits_to_keep"] = 1
         logits = model(**inputs).logits[0, -1].float()
+        # Unsloth can return hidden states under this name.
+        hidden_size = getattr(text_config(unwrap(model)), "hidden_size", None)
+        if len(logits) <= int(stops.max()) or len(logits) == hidden_size != limits.output_rows:
+            raise Unavailable("the model's logits are not scores of its vocabulary")
         return float(stop_chance(logits, stops.to(logits.device)))
 
 
-def as_prompts(prompts: Any) -> list[Any]:
+def stop_rate(evidence: Evidence, prompts: list[Prompt], stops: list[int]) -> float:
+    """The share of `prompts` whose answer reaches one of `stops`, with the model's own settings."""
+    if not evidence.generates:
+        raise Unavailable("this model does not generate")
+    evidence.require_weights()
+    assert evidence.run.model is not None
+    if not stops:
+        return 0.0
+    answers = generate(
+        evidence.run.model,
+        evidence.tokens,
+        [_encoded(evidence, prompt) for prompt in prompts],
+        stops=stops,
+        max_new_tokens=_answer_budget(evidence),
+        sample=False,
+        batch_size=_PROMPTS_A_BATCH,
+    )
+    return sum(answer.end is End.STOPPED for answer in answers) / len(answers)
+
+
+def as_prompts(prompts: Any) -> list[Prompt]:
     """A list of texts and conversations, from one of them or from several."""
     if prompts is None:
         return []
@@ -78,59 +132,18 @@ def as_prompts(prompts: Any) -> list[Any]:
     return given
 
 
-def _is_turn(value: Any) -> bool:
+def _is_turn(value: object) -> bool:
     return isinstance(value, Mapping) and "role" in value
 
 
-def _is_conversation(value: Any) -> bool:
+def _is_conversation(value: object) -> bool:
     return isinstance(value, list) and all(map(_is_turn, value))
 
 
-def encode_prompts(evidence: Evidence, prompts: list[Any]) -> list[list[int]]:
-    tokens, rows = evidence.tokens, []
-    for prompt in prompts:
-        ids = encode_prompt(tokens, prompt)
-        closed_by_tokenizer = isinstance(prompt, str) and tokens.adds_eos
-        rows.append(ids[:-1] if closed_by_tokenizer and evidence.task == "causal" else ids)
-    return rows
-
-
-def count_ended(evidence: Evidence, prompts: list[list[int]], stops: list[int]) -> int:
-    """How many generations reach one of `stops`, with the model's own generation settings."""
-    if not stops:
-        return 0
-    model, causal, ended = evidence.run.model, evidence.task == "causal", 0
-    assert model is not None
-    pad_id = as_ids([evidence.tokens.pad, *stops])[0]
-    pad_id = pad_id if pad_id < (evidence.limits.input_rows or 0) else stops[0]
-    with observing(model) as device:
-        torch.default_generator.manual_seed(0)
-        for begin in range(0, len(prompts), _PROMPTS_A_BATCH):
-            batch = prompts[begin : begin + _PROMPTS_A_BATCH]
-            width = max(map(len, batch))
-            room = (evidence.limits.positions or 10**9) - (width if causal else 1)
-            if room < 1:
-                raise ValueError(f"a prompt of {width} tokens leaves the model no room to answer")
-            ids = torch.full((len(batch), width), pad_id, device=device)
-            mask = torch.zeros_like(ids)
-            for row, prompt in enumerate(batch):
-                place = slice(width - len(prompt), width) if causal else slice(len(prompt))
-                ids[row, place], mask[row, place] = torch.tensor(prompt, device=device), 1
-            written = model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                max_new_tokens=min(_answer_budget(evidence), room),
-                eos_token_id=stops,
-                pad_token_id=pad_id,
-                # A stop that is forced at the limit is not the model's own.
-                forced_eos_token_id=None,
-                num_return_sequences=1,
-                return_dict_in_generate=False,
-                use_cache=True,
-                cache_implementation=None,
-            )[:, width if causal else 1 :]
-            ended += sum(not set(stops).isdisjoint(row) for row in written.tolist())
-    return ended
+def _encoded(evidence: Evidence, prompt: Prompt) -> list[int]:
+    ids = encode_prompt(evidence.tokens, prompt)
+    closed_by_tokenizer = isinstance(prompt, str) and evidence.tokens.adds_eos
+    return ids[:-1] if closed_by_tokenizer and evidence.task == "causal" else ids
 
 
 def _answer_budget(evidence: Evidence) -> int:

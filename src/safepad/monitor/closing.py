@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from safepad.core.objective import Objective
 from safepad.evidence.stop_tokens import knows_generation, trained_stop
 from safepad.model.structure import configured_stops
 from safepad.monitor.metrics import STOP_RATE, Monitor
+from safepad.report.console import counted
 from safepad.report.findings import Finding
 
 _QUESTION = "safepad: does this model stop?"
@@ -15,7 +15,7 @@ _LIKELY = 0.5
 #: The findings that keep a model from stopping, the most fundamental first.
 _CAUSES = (
     *("eos-missing", "stop-masked", "stop-absent", "stop-truncated"),
-    *("token-untrained", "stop-not-configured", "not-stopping"),
+    *("token-untrained", "loss-too-high", "stop-not-configured", "not-stopping"),
 )
 
 
@@ -28,8 +28,8 @@ def closing_line(monitor: Monitor, findings: Iterable[Finding]) -> str:
     chance, rate = fmean(chances) if chances else None, monitor.latest.get(STOP_RATE)
     facts = []
     if rate is not None:
-        is_online = history.objective is Objective.ONLINE_RL
-        what = "the last completions" if is_online else f"{len(monitor.prompts)} generations"
+        generations = counted(len(monitor.prompts), "generation")
+        what = "the last completions" if monitor.rates_rollouts else generations
         facts.append(f"{rate:.0%} of {what} ended")
     if chance is not None:
         facts.append(f"where a row should stop, a stop token has probability {chance:.2g}")

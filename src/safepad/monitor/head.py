@@ -1,57 +1,69 @@
 """Logits at a few positions, for losses that never make them all: TRL's chunked one and Liger's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from safepad.core.errors import Unavailable
+from safepad.core.protocols import Model
 from safepad.evidence.evidence import Evidence
-from safepad.model.structure import embedding_layers, text_config
+from safepad.model.intercepting import intercepting, is_compiled, output_field
+from safepad.model.structure import embedding_layers
 
 
 class Head:
-    """A causal model's output layer, and the hidden states that the current pass made for it."""
+    """All that a causal model does after its backbone, and the current pass's hidden states.
 
-    def __init__(self, model: Any, layer: torch.nn.Linear) -> None:
-        self.backbone, self.layer = model.base_model, layer
-        config = text_config(model)
-        self.scale = getattr(config, "logit_scale", None) or 1
-        self.scale *= getattr(config, "output_multiplier", None) or 1
-        self.scale /= getattr(config, "logits_scaling", None) or 1
-        self.cap = getattr(config, "final_logit_softcapping", None)
+    Models scale and cap their logits in many ways. So the model's own `forward` makes them, from
+    chosen hidden states that stand in for its backbone's output.
+    """
+
+    def __init__(self, model: Model, weight: torch.Tensor) -> None:
+        self._model, self._weight = model, weight
+        self._output_class: Callable[..., Any] = dict
         self.hidden: torch.Tensor | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        def keep(_: Any, __: Any, output: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.hidden = getattr(output, "last_hidden_state", None)
-
-        handle = self.backbone.register_forward_hook(keep)
         try:
-            yield
+            with intercepting(self._model.base_model, self._keep):
+                yield
         finally:
-            handle.remove()
             self.hidden = None
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
-        # Autocast would copy the weight, and keep that copy, which has no gradient, for the run.
-        with torch.autocast(weight.device.type, enabled=False):
-            logits = torch.nn.functional.linear(hidden.to(weight), weight, bias).float()
-        logits = logits * self.scale
-        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+        model, weight = self._model, self._weight
+        output = self._output_class(last_hidden_state=hidden.to(weight))
+        ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=weight.device)
+        accelerators = [] if weight.device.type == "cpu" else [weight.device]
+        with (
+            intercepting(model.base_model, lambda call, given: output),
+            torch.random.fork_rng(accelerators, device_type=weight.device.type),
+            # Autocast would copy the weight, and keep that copy, which has no gradient.
+            torch.autocast(weight.device.type, enabled=False),
+        ):
+            # The class's own method, since the loss may have replaced the model's.
+            forward = type(model).forward  # type: ignore[attr-defined]
+            logits: torch.Tensor = forward(model, input_ids=ids).logits
+        return logits
+
+    def _keep(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        output = call()
+        self._output_class, self.hidden = type(output), output_field(output, "last_hidden_state")
+        return output
 
 
 def head_of(evidence: Evidence) -> Head | None:
-    """None where the output layer's weight alone does not give the logits, or cannot be read."""
-    if evidence.task != "causal":
+    """None where the output layer cannot be run apart from the rest, or that would be noticed."""
+    model = evidence.run.model
+    if evidence.task != "causal" or model is None or is_compiled(model):
         return None
     try:
         evidence.require_weights()
     except Unavailable:
         return None
-    layer = embedding_layers(evidence.model)[1]
-    return Head(evidence.model, layer) if type(layer) is torch.nn.Linear else None
+    layer, plain = embedding_layers(evidence.model)[1], evidence.model
+    is_separate = type(layer) is torch.nn.Linear and plain.base_model is not plain
+    return Head(plain, layer.weight) if is_separate else None
