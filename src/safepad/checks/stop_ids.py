@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @check(
     Reads.RUN,
     topic=Topic.STOPS,
-    level="warning",
+    level="warning; an error from verify; an info for a runtime other than transformers",
     harm="""The model learns to write its end-of-turn token, and generation runs straight past it.
         Checkpoints are checked too: a LoRA adapter is saved with no generation config, so after a
         reload it stops only where its base model does.""",
@@ -52,7 +52,7 @@ def stop_not_configured(evidence: Evidence) -> Verdict | None:
         return Verdict(
             "warning",
             runs_past(f"{count} end a turn on", token, tokens.configured, tokens),
-            Remedy(_add_stop(token, tokens.configured), cure=Cure.MAKE_STOP_WORK),
+            Remedy(add_stop(token, tokens.configured), cure=Cure.MAKE_STOP_WORK),
             count,
             occurrences,
             explains=("stop-absent", "stop-truncated") if fact is Fact.ENDS_ON_MARKER else (),
@@ -68,7 +68,7 @@ def stop_not_configured(evidence: Evidence) -> Verdict | None:
     expected = expected_stop(evidence)
     if expected is None or expected in tokens.configured:
         return None
-    fix = _add_stop(expected, tokens.configured)
+    fix = add_stop(expected, tokens.configured)
     if evidence.run.settings.objective is Objective.ONLINE_RL:
         fix = f"tokenizer.eos_token = {tokens.text(expected)!r}  # before the trainer is made"
     return Verdict(
@@ -89,7 +89,7 @@ def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | N
     message = runs_past(f"{when}, the model ends its turns on", trained, saved.stop_ids, tokens)
     if saved.is_adapter:
         message += " An adapter has no generation config, so it stops where its base model does."
-    fix = f"{_add_stop(trained, saved.stop_ids)} after loading"
+    fix = f"{add_stop(trained, saved.stop_ids)} after loading"
     # `safepad fix` finds the token in the saved tokenizer, as EOS or in the chat template.
     is_findable = saved.has_tokenizer and trained in (tokens.eos, tokens.template.end_of_turn)
     command = fix_command(saved) if is_findable else None
@@ -114,5 +114,5 @@ def runs_past(seen: str, token: int, stop_ids: Collection[int], tokens: Tokens) 
     )
 
 
-def _add_stop(token: int, stop_ids: Collection[int]) -> str:
+def add_stop(token: int, stop_ids: Collection[int]) -> str:
     return f"model.generation_config.eos_token_id = {[*sorted(stop_ids), token]}"

@@ -21,6 +21,8 @@ from safepad.repairing.token_cures import pad_prompts_left, set_pooling_pad, set
 from safepad.repairing.treatment import Treatment
 from safepad.repairing.whole_rows import whole_rows_of
 from safepad.report.findings import Report
+from safepad.sources.child import call_in_child
+from safepad.sources.isolation import is_stream
 from safepad.sources.trainer import read_run
 
 _SETTING_CURES = {
@@ -81,7 +83,14 @@ def _audit(trainer: Any) -> _Audit:
 
 
 def _readable(source: Source) -> Source:
-    return source
+    """A stream's first rows stand in for it. A child process reads them, so none is used up."""
+    if not is_stream(source.dataset) or source.fetches_batches:
+        return source
+    try:
+        head = call_in_child(lambda: list(islice(iter(source.dataset), _STREAM_ROWS)))
+    except Exception:  # The report then says that the stream was not read.
+        return source
+    return replace(source, dataset=head, original=None)
 
 
 def _curable(audit: _Audit) -> list[Fault]:

@@ -1,0 +1,69 @@
+"""Running the bad and the good example of a check."""
+
+import peft
+import transformers
+
+import kit
+import safepad
+
+MODELS = {
+    "too-long": {"kind": "gpt2"},
+    "padding-leaks": {"kind": "gpt2"},
+    "pooling-pad-mismatch": {"head": "SequenceClassification"},
+}
+LONGER = {
+    "not-stopping": {"max_steps": 60, "learning_rate": 1e-2},
+    "not-learning": {"max_steps": 6},
+}
+
+
+def scope_of(code, example):
+    """The names that an example may use, as it leaves them."""
+    tokenizer = kit.make_tokenizer()
+    model = kit.make_model(tokenizer, **MODELS.get(code, {}))
+    rows = kit.ended(tokenizer)
+    if code == "pooling-pad-mismatch":
+        rows = [{**row, "label": 1} for row in rows]
+    scope = {
+        "safepad": safepad,
+        "SafePadCollator": safepad.SafePadCollator,
+        "LoraConfig": peft.LoraConfig,
+        "get_peft_model": peft.get_peft_model,
+        **{name: getattr(transformers, name) for name in dir(transformers) if "ollator" in name},
+        **{"tokenizer": tokenizer, "model": model, "texts": kit.TEXTS, "rows": rows},
+        **{"collator": None, "args": dict(LONGER.get(code, {})), "code": code},
+    }
+    exec(example, scope)
+    return scope
+
+
+def trainer_of(scope):
+    """The example's own trainer, or one that is made of its parts, once."""
+    if "trainer" not in scope:
+        code, rows = scope["code"], [dict(row) for row in scope["rows"]]
+        extra = {"eval_dataset": rows if code == "padding-side" else None}
+        if code in ("tokenizer-mismatch", "pooling-pad-mismatch"):
+            # Given to the trainer, the tokenizer would overwrite the ids in the model's config.
+            extra["processing_class"] = None
+        settings = {"remove_unused_columns": False, **scope["args"]}
+        scope["trainer"] = kit.make_trainer(
+            scope["tokenizer"], scope["model"], rows, scope["collator"], extra=extra, **settings
+        )
+    return scope["trainer"]
+
+
+def report_of(scope):
+    """The example's own report, or else the callback's after training."""
+    if "report" in scope:
+        return scope["report"]
+    fail_on = None if scope["code"] in LONGER else "error"
+    callback, trainer = (
+        safepad.SafePadCallback(scope["tokenizer"], fail_on=fail_on),
+        trainer_of(scope),
+    )
+    trainer.add_callback(callback)
+    try:
+        trainer.train()
+    except safepad.SafePadError as error:
+        assert error.report is callback.report
+    return callback.report
