@@ -4,6 +4,7 @@ import peft
 import transformers
 
 import kit
+import kit_check
 import safepad
 
 MODELS = {
@@ -56,6 +57,8 @@ def report_of(scope):
     """The example's own report, or else the callback's after training."""
     if "report" in scope:
         return scope["report"]
+    if scope["code"] in ("trainer-fails", "rows-dropped"):  # Only `safepad check` makes these.
+        return kit_check.report_of_example(scope)
     fail_on = None if scope["code"] in LONGER else "error"
     callback, trainer = (
         safepad.SafePadCallback(scope["tokenizer"], fail_on=fail_on),

@@ -11,7 +11,7 @@ from safepad.core.schema import IGNORE, LOSS_MASKS
 from safepad.core.settings import Settings
 from safepad.evidence.marked_sample import locate
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.layouts import Columns, read_rows, token_columns
+from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows, token_columns
 from safepad.rows.marking import RowContext, mark
 from safepad.rows.ragged import Ints, Rows
 
@@ -34,6 +34,9 @@ class Block:
     #: False for answers that the trainer will put after a prompt, and for those prompts.
     has_row_starts: bool = True
     has_row_ends: bool = True
+    #: An attention mask that keeps packed documents apart, as a 4D tensor or by numbering them.
+    #: It is read and never written, so no token of such a block may move.
+    packing_mask: torch.Tensor | None = None
     _marks: Marks | None = None
 
     @property
@@ -77,7 +80,8 @@ class Block:
 
     def _rows(self) -> Rows:
         index, task = np.arange(self.shape[0]), self.context.task
-        rows = read_rows(token_columns(self.columns), index, task, Settings())
+        columns = token_columns({"attention_mask": self.packing_mask, **self.columns})
+        rows = read_rows(columns, index, task, Settings())
         assert rows is not None
         if self.stored is None:
             return rows
@@ -92,7 +96,7 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
         if isinstance(value, torch.Tensor | np.ndarray) and value.ndim >= 2
     }
     blocks = []
-    if context.task == "seq2seq":
+    if context.task in TARGET_TASKS:
         targets = {name: tensors.pop(name) for name in _TARGET_COLUMNS if name in tensors}
         if "labels" in targets:
             own = {name: stored[name] for name in ("labels",) if name in stored}
@@ -109,14 +113,17 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
             and not name.startswith(_MEDIA)
             and tensor.shape[:2] == ids.shape
         }
-        # A 4D attention mask is no part of the block, and would be left behind by an edit.
-        has_own_mask = "attention_mask" in columns or f"{prefix}attention_mask" not in batch
-        if ids.ndim != 2 or not has_own_mask:
+        if ids.ndim != 2:
             continue
+        mask = tensors.get(f"{prefix}attention_mask")
+        if mask is not None and mask.ndim == 2 and mask.max() <= 1:
+            mask = None
+        else:
+            columns.pop("attention_mask", None)
         follows_prompt = "prompt_" in prefixes and prefix != "prompt_" and "labels" not in columns
         own_rows = None if prefix else _stored_rows(stored, context)
         blocks.append(
-            Block(columns, context, own_rows, prefix, not follows_prompt, prefix != "prompt_")
+            Block(columns, context, own_rows, prefix, not follows_prompt, prefix != "prompt_", mask)
         )
     return blocks
 

@@ -104,6 +104,8 @@ class CorrectingCollator:
         ):
             if cure in cures:
                 correction(block)
+        if block.packing_mask is not None:
+            return
         multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
         # Before the other two, since a row is known to be whole by the length that it came with.
         if whole is not None:

@@ -83,7 +83,7 @@ def label_stops(block: Block) -> None:
 def correct_attention(block: Block) -> None:
     marks, rows = block.marks, block.marks.rows
     hidden, attends = block.found(Fact.REAL_TOKENS_HIDDEN)[0], block.found(Fact.PADDING_ATTENDED)[0]
-    is_packed = len(rows) != block.shape[0]
+    is_packed = len(rows) != block.shape[0] or block.packing_mask is not None
     if block.holds_targets or is_packed or not len(hidden) + len(attends):
         return
     start, end = marks.start.copy(), marks.end.copy()

@@ -1,6 +1,7 @@
 """Repairing a trainer: audit, apply one cure, audit again, and keep the cure only if it worked."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from safepad.checks.judge import Fault, judge_run
