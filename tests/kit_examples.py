@@ -1,10 +1,10 @@
 """Running the bad and the good example of a check."""
 
+import kit_check
 import peft
 import transformers
 
 import kit
-import kit_check
 import safepad
 
 MODELS = {
