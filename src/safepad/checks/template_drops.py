@@ -94,6 +94,8 @@ def _in_split(split: Split) -> Verdict | None:
         severity = "error" if count.at_least(SYSTEMATIC) else "warning"
         harm = "Nothing of that answer is left to train on."
         explains = ["no-labels", "stop-absent", "stop-masked", "prompt-mismatch"]
+        if count.share == 1:  # TRL drops rows that have no label, and then has none to train on.
+            explains.append("trainer-fails")
     elif not worst.is_in_answer:
         harm = "The model is trained to answer without seeing it."
     elif worst.part.kind is Kind.REASONING:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from safepad.core.objective import Objective
 from safepad.evidence.conversations import (
     SAMPLED_ROWS,
     Conversation,
@@ -103,9 +102,7 @@ class Renderer:
 def sampled_drops(split: Split) -> tuple[list[Drop], int]:
     """What is dropped from some of the split's rows, and how many rows had conversations."""
     renderer = Renderer.of(split)
-    conversations = spread_conversations(
-        getattr(split.source, "unprepared", None), split.run.settings.objective
-    )
+    conversations = spread_conversations(split.source.unprepared, split.run.settings.objective)
     collated: dict[int, list[list[int]]] = defaultdict(list)
     if not conversations:
         rows = whole_rows(split)
@@ -115,22 +112,14 @@ def sampled_drops(split: Split) -> tuple[list[Drop], int]:
             collated[row.index].append(row.real_ids)
     drops = []
     for conversation in conversations:
-        found = drops_in(conversation, renderer)
+        found = _drops_in(conversation, renderer)
         if found and collated:
             found = _missing_from(collated[conversation.index], found, renderer)
         drops += found
     return drops, len({conversation.index for conversation in conversations})
 
 
-def loses_an_answer(tokens: Tokens, table: object) -> bool:
-    """Whether the template writes nothing of some answer of these unprepared rows."""
-    renderer = Renderer(tokens, tokens.template_source)
-    objectives = (Objective.LABELS, Objective.PREFERENCE)
-    conversations = [one for kind in objectives for one in spread_conversations(table, kind)]
-    return any(drop.loses_answer for one in conversations for drop in drops_in(one, renderer))
-
-
-def drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
+def _drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
     kept, dropped = renderer.kept_and_dropped(conversation)
     drops = []
     for part in dropped:

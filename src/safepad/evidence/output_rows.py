@@ -1,23 +1,16 @@
-"""Whether the output embedding's rows for special tokens were ever trained, and are trained now."""
+"""Reading rows of the output embedding, and telling from them whether they were ever trained."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from safepad.core.errors import Unavailable
 from safepad.core.late import torch
-from safepad.core.protocols import OutputTable
+from safepad.core.protocols import Model, OutputTable
 from safepad.evidence.evidence import Evidence
-from safepad.evidence.stop_tokens import expected_stop, trained_stop
+from safepad.evidence.stop_tokens import trained_stop
 from safepad.model.structure import embedding_layers, is_transformers_model, plain_layer, unwrap
-from safepad.model.tokens import as_ids
 
 _REFERENCE_ROWS, _NEIGHBOUR_ROWS = 256, 256
-#: A special token in fewer rows than this is text that happens to spell one.
-_RECURRING = 0.05
-_MAX_PROBED_TOKENS = 64
 
 
 class OutputRows:
@@ -25,7 +18,7 @@ class OutputRows:
 
     is_assumed_frozen = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model | None) -> None:
         self._layer = embedding_layers(unwrap(model))[1]
         weight = getattr(plain_layer(self._layer), "weight", None)
         self.unreadable: str | None = None
@@ -51,7 +44,7 @@ def distinctness(
     Rows that were never trained sit beside each other, or at the mean or zero that they started
     from, so a few neighbours are enough: the other special tokens and the end of the table.
     """
-    ordinary = np.setdiff1d(np.linspace(0, size - 1, _REFERENCE_ROWS).astype(int), special).tolist()
+    ordinary = _ordinary_ids(size, special)
     near = sorted(special, key=lambda other: min(abs(other - token) for token in tokens))
     neighbours = [*near[:_NEIGHBOUR_ROWS], *range(max(size - 32, 0), size), *ordinary]
     ids = sorted({*tokens, *(token for token in neighbours if token < size)})
@@ -62,10 +55,35 @@ def distinctness(
     distances = torch.cdist(table - mean, torch.cat([table, 0 * mean]) - mean)
     nearest = distances.fill_diagonal_(torch.inf).min(1).values
     typical = nearest[reference].median().clamp(min=1e-12)
-    # The sample's mean misses the table's by about this much.
+    # The mean of these few rows differs from the whole table's by about this much.
     slack = (table[reference] - mean).norm(dim=1).mean() / len(reference) ** 0.5
     nearest = torch.minimum(nearest, ((table - mean).norm(dim=1) - slack).abs())
     return {token: float(nearest[place[token]] / typical) for token in tokens}
+
+
+def drawn_at_random(
+    rows: OutputTable, size: int, tokens: list[int], special: list[int], deviation: float
+) -> list[int]:
+    """The tokens whose rows are still the noise, of this standard deviation, that a resize drew.
+
+    Such a row has the length of that noise, and it points along none of the directions that
+    trained rows share. If the ordinary rows share none either, the whole model is new.
+    """
+    table, reference = rows.read(tokens), rows.read(_ordinary_ids(size, special))
+    spread = table.square().mean(1).sqrt() / deviation
+    has_its_length = (spread - 1).abs() < 4 / (2 * table.shape[1]) ** 0.5  # Four standard errors.
+    directions = torch.nn.functional.normalize(reference)
+    # A random direction scores about 1.
+    scale = table.shape[1] / len(reference)
+    usual = ((directions @ directions.T).fill_diagonal_(0).square().sum(1) * scale).quantile(0.1)
+    scores = (torch.nn.functional.normalize(table) @ directions.T).square().sum(1) * scale
+    is_noise = has_its_length & (scores < usual) & (usual > 1.5)
+    return [token for token, noise in zip(tokens, is_noise.tolist(), strict=True) if noise]
+
+
+def _ordinary_ids(size: int, special: list[int]) -> list[int]:
+    spread = np.linspace(0, size - 1, _REFERENCE_ROWS).astype(int)
+    return list(np.setdiff1d(spread, special).tolist())
 
 
 def output_table(evidence: Evidence) -> OutputTable:
@@ -75,44 +93,8 @@ def output_table(evidence: Evidence) -> OutputTable:
     return OutputRows(evidence.run.model)
 
 
-def output_layer_name(evidence: Evidence) -> str:
-    """The name by which PEFT's `modules_to_save` finds the output layer."""
-    layer = embedding_layers(evidence.model)[1]
-    names = (name for name, module in evidence.model.named_modules() if module is layer)
-    return next(names, "lm_head").rpartition(".")[2]
-
-
 def stop_row_is_frozen(evidence: Evidence) -> bool:
     stop, model = trained_stop(evidence), evidence.model
     if stop is None or not is_transformers_model(model) or embedding_layers(model)[1] is None:
         return False
     return OutputRows(model).is_frozen(stop)
-
-
-def frozen_distinctness(evidence: Evidence) -> dict[int, float]:
-    """The `distinctness` of each special token that is in the loss and has a frozen output row."""
-    candidates = _supervised_specials(evidence)
-    if not candidates:
-        return {}
-    rows, tokens = output_table(evidence), evidence.tokens
-    if rows.unreadable:
-        raise Unavailable(rows.unreadable)
-    size = min(tokens.size, evidence.limits.output_rows or 0)
-    frozen = [token for token in candidates if token < size and rows.is_frozen(token)]
-    return distinctness(rows, size, frozen, sorted(tokens.special)) if frozen else {}
-
-
-def _supervised_specials(evidence: Evidence) -> list[int]:
-    if not evidence.labelled_splits:
-        return as_ids(expected_stop(evidence))
-    marks, tokens = evidence.labelled_splits[0].marks, evidence.tokens
-    assert marks is not None
-    targets = marks.rows.ids if marks.rows.labels is None else marks.rows.labels
-    predicted = np.isin(targets, [*tokens.special - evidence.limits.placeholders])
-    if evidence.task == "causal":  # Nothing predicts a row's first token.
-        predicted[marks.start[marks.start < len(targets)]] = False
-    found, counts = np.unique(targets[predicted], return_counts=True)
-    order = np.argsort(-counts)[:_MAX_PROBED_TOKENS]
-    recurring = found[order][counts[order] >= _RECURRING * len(marks.rows)].tolist()
-    no_words = {tokens.pad, tokens.unk} - tokens.stops
-    return [token for token in recurring if token not in no_words and not tokens.is_blank(token)]

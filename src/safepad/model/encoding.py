@@ -68,12 +68,12 @@ def id_of(tokenizer: Tokenizer, token: str | None) -> int | None:
     if token is None:
         return None
     if is_mistral_common(tokenizer):  # In transformers 4 it cannot look up a special token.
-        candidates = sorted(added_tokens(tokenizer))
-    else:
-        candidates = [tokenizer.convert_tokens_to_ids(token)]
+        for special in sorted(added_tokens(tokenizer)):
+            if tokenizer.convert_ids_to_tokens(special) == token:
+                return special
+    found: int | None = tokenizer.convert_tokens_to_ids(token)
     # An unknown token silently converts to UNK's id, so convert the id back.
-    known = (one for one in candidates if one is not None)
-    return next((one for one in known if tokenizer.convert_ids_to_tokens(one) == token), None)
+    return found if found is not None and tokenizer.convert_ids_to_tokens(found) == token else None
 
 
 def in_vocabulary(tokenizer: Tokenizer, token: str | None) -> bool:

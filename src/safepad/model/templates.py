@@ -32,6 +32,8 @@ class Template:
     first_token: int | None = None
     #: The special tokens of a rendered conversation.
     markers: frozenset[int] = frozenset()
+    #: Those that a prompt holds. Inference supplies them, so the model need not write them.
+    prompt_markers: frozenset[int] = frozenset()
     #: Why `end_of_turn` is None although there is a template.
     unresolved: str | None = None
     #: It reads content only as a list of typed parts, as multimodal templates do.
@@ -70,6 +72,7 @@ def read_template(tokenizer: Tokenizer, source: str | None, special: frozenset[i
         reply_header=tuple(encode(tokenizer, prompt.partition("Alpha")[2])),
         first_token=whole[0],
         markers=special.intersection(whole),
+        prompt_markers=special.intersection(encode(tokenizer, prompt)),
         unresolved="the chat template ends a turn on no special token"
         if end_of_turn is None
         else None,
@@ -119,4 +122,5 @@ def _mistrals_format(tokenizer: Tokenizer, special: frozenset[int]) -> Template:
         reply_header=tuple(before_answer[2:]),
         first_token=ids[0],
         markers=special.intersection(ids),
+        prompt_markers=frozenset(before_answer),
     )

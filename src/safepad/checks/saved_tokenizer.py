@@ -1,0 +1,138 @@
+"""Faults of a tokenizer that show only once the model is saved and served."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import fix_command
+from safepad.core.remedy import Remedy
+from safepad.core.saved_model import SavedModel
+from safepad.model.encoding import is_mistral_common
+from safepad.model.rendering import chat_text
+from safepad.model.templates import DIALOGUE
+from safepad.sources.saved_files import saved_json, saved_text
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+
+_CONFIG, _MAP, _JINJA = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.TOKENIZER,
+    level="info before training; warning for a saved model",
+    harm="""add_eos_token=True is a handy way to end training rows, but it is saved with the
+        tokenizer. Every prompt then ends in EOS, after which the model has learnt to start a new
+        text or to stop, so it ignores the prompt or answers with nothing.""",
+    bad="""
+        from tokenizers.processors import TemplateProcessing
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            "<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+        )  # This is what add_eos_token=True does.
+        rows = [tokenizer(text) for text in texts]""",
+    good="rows = [tokenizer(text + tokenizer.eos_token) for text in texts]",
+    known_problems="""A decoder that is used for embeddings appends EOS on purpose: ignore the code
+        there. Prompts that go through apply_chat_template(tokenize=True) get no EOS, and are not
+        harmed.""",
+)
+def prompt_ends_in_stop(evidence: Evidence) -> Verdict | None:
+    """A decoder's tokenizer appends EOS to every text, and so to every prompt."""
+    if not _closes_prompts(evidence) or _is_served(evidence):
+        return None
+    return Verdict(
+        "info",
+        f"The tokenizer appends {_eos(evidence)} to every text. That suits the rows, but if it is "
+        "saved this way, every prompt will end in EOS too.",
+        Remedy(
+            "tokenize text + tokenizer.eos_token with a tokenizer that adds no EOS; or run safepad "
+            "fix on the saved model"
+        ),
+    )
+
+
+@rule("prompt-ends-in-stop", Reads.SAVED)
+def saved_tokenizer_closes_prompts(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    if not _closes_prompts(evidence) or not _is_served(evidence):
+        return None
+    command = fix_command(saved)
+    return Verdict(
+        "warning",
+        f"The tokenizer of {saved.name} appends {_eos(evidence)} to every text, so every prompt "
+        "ends in EOS. The model takes the prompt for a finished text, and does not answer it.",
+        Remedy(f"run: {command}", command),
+    )
+
+
+@rule("tokenizer-mismatch", Reads.SAVED)
+def special_tokens_map_overrides_config(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    """transformers 5 writes no map, but obeys one that an earlier save has left in the folder."""
+    if saved.name is None:
+        return None
+    config, mapped = saved_json(saved.name, _CONFIG), saved_json(saved.name, _MAP)
+    if "added_tokens_decoder" in config:  # Then transformers ignores the map.
+        return None
+    for role in ("eos_token", "bos_token"):
+        stated, loaded = _content(config.get(role)), _content(mapped.get(role))
+        if stated and loaded and stated != loaded:
+            return Verdict(
+                "warning",
+                f"In {saved.name}, {_CONFIG} says that the {role} is {stated!r}, but {_MAP} says "
+                f"{loaded!r}. transformers loads {loaded!r}, and a conversion to GGUF "
+                f"takes {stated!r}.",
+                Remedy(f"delete {_MAP}; or, if {loaded!r} is right, write it in {_CONFIG}"),
+            )
+    return None
+
+
+@rule("prompt-mismatch", Reads.SAVED)
+def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    if saved.name is None:
+        return None
+    loaded = saved_text(saved.name, _JINJA)
+    other = saved_json(saved.name, _CONFIG).get("chat_template")
+    if not loaded or not isinstance(other, str) or loaded == other:
+        return None
+    try:
+        prompts = [
+            chat_text(evidence.tokens.tokenizer, source, DIALOGUE[:3], add_generation_prompt=True)
+            for source in (loaded, other)
+        ]
+    except Exception:  # A template may refuse any conversation, and then nothing is proved.
+        return None
+    if prompts[0] == prompts[1]:
+        return None
+    return Verdict(
+        "warning",
+        f"{saved.name} has two chat templates, which write different prompts. transformers "
+        f"uses {_JINJA}, and a conversion to GGUF takes the one in {_CONFIG}.",
+        Remedy(
+            f"keep the template that the model was trained with in {_JINJA}, and delete the key "
+            f"'chat_template' from {_CONFIG}"
+        ),
+    )
+
+
+def _closes_prompts(evidence: Evidence) -> bool:
+    """Mistral's own tokenizer appends EOS in its fine-tuning mode, which is not saved."""
+    tokens = evidence.tokens
+    return evidence.task == "causal" and tokens.adds_eos and not is_mistral_common(tokens.tokenizer)
+
+
+def _is_served(evidence: Evidence) -> bool:
+    """Whether the subject is a saved model, and not a run that starts from one."""
+    run = evidence.run
+    if run.saved is None or run.saved.name is None or not run.saved.has_tokenizer:
+        return False
+    return not (run.on_command_line and evidence.splits)
+
+
+def _eos(evidence: Evidence) -> str:
+    assert evidence.tokens.eos is not None
+    return evidence.tokens.name(evidence.tokens.eos)
+
+
+def _content(token: object) -> object:
+    """A token is saved as its text, or as a dict that holds the text."""
+    return token.get("content") if isinstance(token, dict) else token

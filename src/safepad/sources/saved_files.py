@@ -1,0 +1,62 @@
+"""Single files of a saved model, read as they are on disk and not as a loader merges them."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safepad.core.late import torch, transformers
+
+_ROWS_AT_ONCE = 4096
+
+
+def saved_text(name: str, filename: str) -> str | None:
+    """None for a file that is neither in the folder `name` nor in the hub's cache."""
+    path = _local_path(name, filename)
+    return None if path is None else Path(path).read_text(encoding="utf-8")
+
+
+def saved_json(name: str, filename: str) -> dict[str, Any]:
+    return dict(json.loads(saved_text(name, filename) or "{}"))
+
+
+def embeddings_differ(name: str) -> bool:
+    """Whether the safetensors hold an input and an output embedding that differ."""
+    from safetensors import safe_open
+
+    from safepad.sources.checkpoint import INPUT_LAYERS, OUTPUT_LAYERS
+
+    files = saved_json(name, "model.safetensors.index.json").get("weight_map", {})
+    if not files and (single := _local_path(name, "model.safetensors")):
+        with safe_open(single, "pt") as file:
+            files = dict.fromkeys(file.keys(), "model.safetensors")
+    tables = []
+    for layers in (INPUT_LAYERS, OUTPUT_LAYERS):
+        endings = tuple(f".{layer}.weight" for layer in layers)
+        # The shortest name is the language model's, where other parts have embeddings too.
+        key = min((key for key in files if f".{key}".endswith(endings)), key=len, default=None)
+        if key is None or (path := _local_path(name, files[key])) is None:
+            return False
+        tables.append(safe_open(path, "pt").get_slice(key))
+    inputs, outputs = tables
+    if inputs.get_shape() != outputs.get_shape():  # One of them is packed by a quantiser.
+        return False
+    starts = range(0, inputs.get_shape()[0], _ROWS_AT_ONCE)
+    return any(_differ(*(one[at : at + _ROWS_AT_ONCE] for one in tables)) for at in starts)
+
+
+def _differ(*matrices: torch.Tensor) -> bool:
+    """A copy in a lower precision is no difference, and quantised values cannot be compared."""
+    narrower = min((matrix.dtype for matrix in matrices), key=lambda dtype: dtype.itemsize)
+    if narrower.itemsize < 2 or not narrower.is_floating_point:
+        return False
+    return not torch.equal(*(matrix.to(narrower) for matrix in matrices))
+
+
+def _local_path(name: str, filename: str) -> str | None:
+    try:
+        path: str | None = transformers.utils.hub.cached_file(name, filename, local_files_only=True)
+    except OSError:
+        return None
+    return path
