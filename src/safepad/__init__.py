@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from safepad.api.auditing import audit
     from safepad.api.curing import repair
     from safepad.api.showing import show
+    from safepad.api.verifying import verify
     from safepad.callback.events import SafePadCallback
     from safepad.collate.collator import SafePadCollator
 
@@ -25,6 +26,7 @@ __all__ = [
     "audit",
     "repair",
     "show",
+    "verify",
 ]
 
 # These import torch, which `safepad --help` must not wait for.
@@ -34,6 +36,7 @@ _LAZY = {
     "audit": "safepad.api.auditing",
     "repair": "safepad.api.curing",
     "show": "safepad.api.showing",
+    "verify": "safepad.api.verifying",
 }
 
 

@@ -16,8 +16,12 @@ class SavedModel:
     #: Every pad id that the tokenizer and the configs name.
     pad_ids: tuple[int, ...] = ()
     embedding_rows: int | None = None
-    #: The fields below are None where no tokenizer was saved with the model.
+    #: The next three fields are None where no tokenizer was saved with the model.
     has_tokenizer: bool = False
     bos_id: int | None = None
     eos_id: int | None = None
     chat_template: str | None = None
+    #: The config's `model_type`, on which llama.cpp's converter acts.
+    model_type: str | None = None
+    #: The config ties the output embedding to the input one, and the saved matrices differ.
+    breaks_tie: bool = False

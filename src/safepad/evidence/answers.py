@@ -16,6 +16,8 @@ from safepad.evidence.running_on import (
 )
 from safepad.evidence.text import render
 from safepad.model.encoding import encode
+from safepad.model.rendering import with_typed_content
+from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens, as_ids
 
 #: Headers and stop strings are looked for in this many of the latest tokens.
@@ -63,9 +65,11 @@ def read_signs(
 
 def _user_header(tokens: Tokens) -> list[int]:
     """What the chat template puts between the end of an answer and the user's next words."""
-    turns = zip(("user", "assistant", "user"), ("Alpha", "Bravo", "Delta"), strict=True)
+    turns = (
+        with_typed_content(DIALOGUE[:3]) if tokens.template.needs_typed_content else DIALOGUE[:3]
+    )
     try:
-        text = render(tokens, [{"role": role, "content": words} for role, words in turns], {})
+        text = render(tokens, turns, {})
     except Exception:  # There is no template, or it refuses this conversation.
         return []
     header = encode(tokens.tokenizer, text.partition("Bravo")[2].partition("Delta")[0])

@@ -1,6 +1,5 @@
 """A saved model's structure, and single rows of its embedding, without loading its weights."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,9 @@ import transformers
 from safetensors import safe_open
 
 from safepad.core.errors import BadInput, blamed_on
-from safepad.sources.checkpoint import (
-    ADAPTER_WEIGHTS,
-    INPUT_LAYERS,
-    OUTPUT_LAYERS,
-    Checkpoint,
-    read_checkpoint,
-)
+from safepad.model.encoding import added_tokens
+from safepad.sources.checkpoint import ADAPTER_WEIGHTS, Checkpoint, read_checkpoint
+from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, weight_of
 
 _CHECK_THE_MODEL = (
     "Give a hub id or a folder made by save_pretrained; add --trust-remote-code if it has its "
@@ -23,23 +18,27 @@ _CHECK_THE_MODEL = (
 )
 
 
-def open_checkpoint(name: str, trust_remote_code: bool) -> tuple[Checkpoint, Any]:
-    """The configs and the tokenizer."""
+def open_checkpoint(
+    name: str, trust_remote_code: bool, tokenizer: Any = None
+) -> tuple[Checkpoint, Any]:
+    """The configs, and the saved tokenizer unless another `tokenizer` is given."""
     if not Path(name).is_dir() and (Path(name).exists() or name.startswith((".", "/"))):
         raise BadInput(f"The model {name} is not a folder. {_CHECK_THE_MODEL}")
     with blamed_on(f"Cannot load the model {name}", _CHECK_THE_MODEL):
         saved = read_checkpoint(name, trust_remote_code=trust_remote_code)
+    if tokenizer is not None:
+        return saved, tokenizer
     remedy = "Save it there with tokenizer.save_pretrained."
     with blamed_on(f"Cannot load the tokenizer of {name}", remedy):
         tokenizer = saved.tokenizer()
     # Given a config alone, transformers 5 makes up a tokenizer with no vocabulary.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+    if len(tokenizer) <= len(added_tokens(tokenizer)) + 1:
         raise BadInput(f"{name} has no tokenizer files. {remedy}")
     return saved, tokenizer
 
 
 def model_class(saved: Checkpoint) -> Any:
-    """That of the saved weights: for an adapter, its base model's."""
+    """The class that loads the saved weights. For an adapter, those are its base model's."""
     own_code = saved.options["trust_remote_code"] and getattr(saved.config, "auto_map", None)
     for name in saved.config.architectures or ():
         if not own_code and hasattr(transformers, name):
@@ -72,7 +71,7 @@ def skeleton(saved: Checkpoint) -> Any:
 
 
 class SavedRows:
-    """Like `OutputRows`, from local safetensors."""
+    """An `OutputTable` that reads single rows from safetensors that are on disk."""
 
     def __init__(self, saved: Checkpoint, model: Any) -> None:
         # A plain model may yet be trained whole. An adapter has already left the layer frozen.
@@ -82,11 +81,8 @@ class SavedRows:
         if key := saved.adapter_table(OUTPUT_LAYERS) or saved.adapter_table(layers):
             self._key, self._file = key, saved.local_file(ADAPTER_WEIGHTS[0], of_base=False)
         else:
-            files = _tensor_files(saved)
-            keys = (
-                key for layer in layers for key in files if f".{key}".endswith(f".{layer}.weight")
-            )
-            self._key = next(keys, "")
+            files = saved.tensor_files
+            self._key = weight_of(layers, files) or ""
             self._file = saved.local_file(files[self._key], of_base=True) if self._key else None
         self.unreadable = None if self._file else "the output embedding is in no local safetensors"
         if self._file and self._slice_of([0]).dtype.itemsize < 2:
@@ -115,12 +111,3 @@ class SavedRows:
         with safe_open(self._file, "pt") as file:
             table = file.get_slice(self._key)
             return torch.cat([table[token : token + 1] for token in ids])
-
-
-def _tensor_files(saved: Checkpoint) -> dict[str, str]:
-    if index := saved.local_file("model.safetensors.index.json", of_base=True):
-        return dict(json.loads(Path(index).read_bytes())["weight_map"])
-    if single := saved.local_file("model.safetensors", of_base=True):
-        with safe_open(single, "pt") as file:
-            return dict.fromkeys(file.keys(), "model.safetensors")
-    return {}

@@ -1,0 +1,154 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+from safepad.checks.judge import judge_subject
+from safepad.checks.registry import Reads
+from safepad.core.errors import BadInput
+from safepad.core.guard import Guard
+from safepad.core.objective import GENERATING
+from safepad.evidence.generations import End, Generations
+from safepad.evidence.questions import Request, questions_in
+from safepad.evidence.served import interview_server
+from safepad.model.encoding import text_tokenizer
+from safepad.model.structure import is_transformers_model, task_of, unwrap
+from safepad.model.tokens import Tokens
+from safepad.render.verification import Verification
+from safepad.report.findings import Report, merge
+from safepad.report.skip import Skip
+from safepad.sources.gguf_file import is_gguf
+from safepad.sources.server import TIMEOUT_SECONDS, Server, is_url
+
+_FROM_OUTSIDE = (
+    Skip("special-in-output", "most servers leave special tokens out of their replies"),
+    Skip("stop_prob", "a server does not score reference answers"),
+    Skip("what ended each reply", "a server reports its own stop strings as stops too"),
+)
+
+
+def verify(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    prompts: Any = None,
+    dataset: Iterable[Any] | None = None,
+    samples: int = 16,
+    max_new_tokens: int | None = None,
+) -> Report:
+    """Sample answers, and tell whether the model stops, why not, and whether to train it again.
+
+    `model` is a hub id, a folder, an adapter, a server's URL, or a model in memory, which is left
+    as it was. A chat model needs no `prompts`. With `dataset`, the stop probability at the end of
+    its reference answers is measured too. Bad input raises `ValueError`.
+
+    This model has random weights, so after four tokens it has neither stopped nor gone astray:
+
+    >>> report = verify(model, tokenizer, prompts=["Hi"], samples=2, max_new_tokens=4)
+    >>> report.ok, report.measures
+    (True, {'stop_rate': 0.0})
+    """
+    from safepad.evidence.trials import as_prompts
+
+    for name, value in (("samples", samples), ("max_new_tokens", max_new_tokens)):
+        is_default = name == "max_new_tokens" and value is None
+        if not is_default and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} is {value!r}. Give a whole number of 1 or more.")
+    try:
+        rows = [] if dataset is None else questions_in(dataset, samples)
+        request = Request(as_prompts(prompts), lambda as_chat: rows, samples, max_new_tokens)
+        seen = ask_server(model, request) if is_url(model) else ask_model(model, tokenizer, request)
+    except BadInput as error:
+        raise ValueError(str(error)) from error.__cause__
+    return verification(seen)
+
+
+def ask_server(
+    url: str,
+    request: Request,
+    name: str | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> Generations:
+    rows = request.read_rows(True)
+    with closing(Server(url, name, timeout)) as server:
+        return interview_server(server, request, rows)
+
+
+def ask_model(
+    model: Any,
+    tokenizer: Any,
+    request: Request,
+    trust_remote_code: bool = False,
+) -> Generations:
+    # These import torch, which asking a server does not need.
+    from safepad.evidence.interview import interview
+    from safepad.sources.checkpoint import adapter_once_saved
+    from safepad.sources.loading import load_to_generate
+    from safepad.sources.weightless import open_checkpoint, skeleton
+
+    if tokenizer is not None and text_tokenizer(tokenizer) is None:
+        raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+    if isinstance(model, str | os.PathLike):
+        if is_gguf(os.fspath(model)):
+            raise BadInput(
+                f"{model} is a GGUF file. Serve it with llama-server and give verify the URL, or "
+                "read its stop tokens with safepad check."
+            )
+        checkpoint, own = open_checkpoint(os.fspath(model), trust_remote_code, tokenizer)
+        tokenizer, saved, structure = own, checkpoint.describe(own), skeleton(checkpoint)
+    elif is_transformers_model(unwrap(model)):
+        checkpoint, saved, structure = None, adapter_once_saved(model), model
+        if tokenizer is None:
+            raise BadInput("A model in memory needs its tokenizer: verify(model, tokenizer).")
+    else:
+        raise TypeError(f"model must be a name, a URL or a transformers model, not {model!r:.60}.")
+    # Bad input is refused before the weights are loaded, which can take minutes.
+    if task_of(structure) not in GENERATING or unwrap(structure).main_input_name != "input_ids":
+        kind = type(unwrap(structure)).__name__
+        raise BadInput(f"A {kind} does not answer text with text, so verify cannot ask it.")
+    has_template = Tokens(tokenizer).has_template
+    rows = request.read_rows(has_template)
+    if not (request.prompts or rows or has_template or task_of(structure) == "seq2seq"):
+        raise BadInput(
+            "The model has no chat template, so safepad cannot know how to ask it. Give prompts in "
+            "the format that it was trained on, with --prompt or --data (in Python, prompts= or "
+            "dataset=)."
+        )
+    if checkpoint is not None:
+        model = load_to_generate(checkpoint, tokenizer)
+    return interview(model, tokenizer, saved, request, rows)
+
+
+def verification(seen: Generations, *, on_command_line: bool = False) -> Verification:
+    guard = Guard()
+    findings = judge_subject(Reads.GENERATIONS, seen, guard, on_command_line=on_command_line)
+    report = Verification(
+        summary=_summary(seen),
+        complete=not guard.skipped,
+        measures={"stop_rate": seen.stop_rate},
+        samples=[
+            {"prompt": one.prompt, "text": one.text, "end": one.end.value, "tokens": one.length}
+            for one in seen.samples
+        ],
+    )
+    if seen.stop_prob is not None:
+        report.measures["stop_prob"] = seen.stop_prob
+    merge(report, findings, [*(_FROM_OUTSIDE if seen.tokens is None else ()), *guard.skipped])
+    guard.warn()
+    return report
+
+
+def _summary(seen: Generations) -> str:
+    stopped, cut = seen.that(End.STOPPED), seen.that(End.LIMIT)
+    summary = f"{len(stopped)} of {len(seen.samples)} samples stopped"
+    if stops := sorted({one.stop_text for one in stopped if one.stop_text}):
+        summary += f", on {' or '.join(map(repr, stops))}"
+    if cut:
+        summary += f"; {len(cut)} reached the token limit"
+    if seen.stop_prob is not None:
+        summary += f"; the stop probability where the references end is {seen.stop_prob:.2g}"
+    return f"{summary}."

@@ -1,0 +1,54 @@
+"""The ids at which each runtime stops, given the same saved model."""
+
+from collections.abc import Iterable, Mapping
+
+from safepad.core.saved_model import SavedModel
+from safepad.model.tokens import Tokens, as_ids
+
+TRANSFORMERS, VLLM, LLAMA_CPP = "transformers", "vLLM", "llama.cpp"
+
+#: llama.cpp stops at any token with one of these names. The list grows with its releases, and
+#: `make test-servers` compares it with a real server's.
+LLAMA_CPP_NAMES = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|flush|>"),
+    *("<|calls|>", "<end_of_turn>", "<|endoftext|>", "</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
+    *("<|end_of_text|>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
+    *("<｜end▁of▁sentence｜>", "<|fim_pad|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+)
+
+
+def llama_cpp_stops(vocabulary: Mapping[str, int], stated: Iterable[int]) -> frozenset[int]:
+    """`stated` are the ids that the GGUF names, such as its EOS.
+
+    >>> sorted(llama_cpp_stops({"<|im_end|>": 5, "<|end_of_turn|>": 6}, stated=[2]))
+    [2, 5]
+    """
+    names = {name for name in LLAMA_CPP_NAMES if name in vocabulary}
+    stops = {vocabulary[name] for name in names} | set(stated)
+    # In gpt-oss and Solar, <|end|> closes the reasoning. In Gemma 4, </s> is ordinary text.
+    if (
+        "<|end|>" in names
+        and names & {"<|call|>", "<|calls|>"}
+        and names & {"<|return|>", "<|flush|>"}
+    ):
+        stops.remove(vocabulary["<|end|>"])
+    if {"<|tool_response>", "</s>"} <= names:
+        stops.remove(vocabulary["</s>"])
+    return frozenset(stops)
+
+
+def stops_once_converted(tokens: Tokens, model_type: str | None) -> frozenset[int]:
+    """llama.cpp's converter takes the tokenizer's EOS, and ignores the generation config."""
+    vocabulary = tokens.tokenizer.get_vocab()
+    stated = [tokens.eos]
+    if "glm" in (model_type or ""):  # For this family it names the next role's marker too.
+        stated += [vocabulary.get("<|user|>")]
+    return llama_cpp_stops(vocabulary, as_ids(stated))
+
+
+def runtime_stops(tokens: Tokens, saved: SavedModel) -> dict[str, frozenset[int]]:
+    return {
+        TRANSFORMERS: frozenset(saved.stop_ids),
+        VLLM: frozenset(as_ids([tokens.eos, *saved.stop_ids])),
+        LLAMA_CPP: stops_once_converted(tokens, saved.model_type),
+    }
