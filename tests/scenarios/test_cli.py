@@ -119,15 +119,12 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
     predicted = report(folder, write(tmp_path / "rows.jsonl", lines(rows)))
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)
     model = hf.AutoModelForCausalLM.from_pretrained(folder)
-    actual = safepad.audit(kit.trl_trainer("SFT", tokenizer, model, rows, max_length=24)).to_dict()
+    settings = {"max_length": 24, "per_device_train_batch_size": 8}
+    actual = safepad.audit(kit.trl_trainer("SFT", tokenizer, model, rows, **settings)).to_dict()
 
     def gist(found):
-        return [
-            (one["code"], one["severity"], one["message"], one["rows"])
-            for one in found["findings"]
-            # The old SFTTrainer pads with EOS too, but does not tell the tokenizer.
-            if not (kit.TRL < (1, 1) and one["code"] == "pad-missing")
-        ]
+        keys = ("code", "severity", "message", "rows")
+        return [[one[key] for key in keys] for one in found["findings"]]
 
     assert gist(predicted) == gist(actual)
     assert predicted["summary"] == actual["summary"]

@@ -42,12 +42,13 @@ def qwen(tmp_path_factory):
 )
 def test_each_trainer_gives_what_an_audit_of_the_real_run_gives(plain, rows, options, name):
     status, report = check(plain, rows, *options)
-    assert (status, kit.faults(report)) == (0, {})
+    assert (status, report.complete) == (0, True)
     assert report.coverage[0]["read_as"].endswith(f"{name}Trainer")
     tokenizer = kit.make_tokenizer()
     head = {"head": "SequenceClassification", "num_labels": 1} if name == "Reward" else {}
     trainer = kit.trl_trainer(name, tokenizer, kit.make_model(tokenizer, **head), rows)
-    assert report.summary == safepad.audit(trainer).summary
+    actual = safepad.audit(trainer)
+    assert (report.summary, kit.faults(report)) == (actual.summary, kit.faults(actual))
 
 
 def test_a_text_column_takes_the_eos_from_the_completion(plain):
@@ -143,7 +144,8 @@ def test_pairs_that_the_reward_trainer_drops_are_counted(plain, tokenizer):
     assert found.message.startswith(f"{len(long)} of 32 rows")
     assert report.coverage[0]["dropped"] == len(long)
     needed = int(found.fix.split()[0].removeprefix("max_length="))
-    assert check(plain, rows, "--trainer", "reward", max_length=needed)[1].findings == []
+    _, report = check(plain, rows, "--trainer", "reward", max_length=needed)
+    assert (kit.faults(report), report.coverage[0]["dropped"]) == ({}, 0)
     assert check(plain, rows, "--trainer", "reward", max_length=2)[0] == 1
 
 
