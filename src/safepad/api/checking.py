@@ -1,5 +1,6 @@
 """What `safepad check` and `safepad show` do, apart from their arguments and exit statuses."""
 
+from safepad.api.exporting import gguf_report, with_runtimes
 from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
 from safepad.core.errors import BadInput
@@ -13,13 +14,24 @@ from safepad.report.exceptions import brief
 from safepad.report.findings import Report
 from safepad.report.skip import Skip
 from safepad.rows.pieces import Piece
+from safepad.sources.gguf_file import is_gguf
 from safepad.sources.job import Job
 from safepad.sources.job_run import opened
 
 
 def checked(job: Job, ignore: frozenset[str]) -> tuple[Report, Preparation]:
+    is_as_saved = not job.has_data and job.chat_template is None
+    if is_gguf(job.model):
+        if not is_as_saved:
+            raise BadInput(
+                "A GGUF file is checked by its metadata alone. To check data or a chat template, "
+                "give the model that it was converted from."
+            )
+        return gguf_report(job.model, ignore), Preparation()
     with opened(job) as run:
-        return _report(run, ignore), preparation_of(run)
+        report = _report(run, ignore)
+        # A run may change the stop tokens, so where the saved model stops says little about it.
+        return with_runtimes(report, run) if is_as_saved else report, preparation_of(run)
 
 
 def shown(job: Job, full: bool) -> tuple[list[tuple[str, list[Piece]]], str]:

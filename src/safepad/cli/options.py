@@ -13,6 +13,7 @@ import typer
 from safepad.checks.registry import known_codes
 from safepad.core.errors import BadInput, blamed_on
 from safepad.render.page import reading_note
+from safepad.render.where_it_stops import runtimes_text
 from safepad.report.as_text import report_text
 from safepad.report.console import printable, say
 from safepad.report.findings import Report
@@ -159,6 +160,8 @@ def finish(report: Report, as_json: bool, fail_on: Level) -> NoReturn:
         print(json.dumps(report.to_dict(), indent=2))
     else:
         say(report_text(report, notes=True))
+        if runtimes := runtimes_text(report):
+            say(runtimes)
         if note := reading_note(report):
             say(f"\n{printable(note)}")
     raise typer.Exit(exit_status(report, fail_on))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from safepad.render.where_it_stops import runtimes_html
 from safepad.report.as_html import escaped, report_html
 from safepad.report.findings import Report
 
@@ -19,18 +20,20 @@ def reading_note(report: Report) -> str:
 
 
 def report_page(
-    title: str, report: Report, lengths: Mapping[int, int], max_length: int | None
+    title: str, report: Report, lengths: Mapping[int, int], max_length: int | None, extra: str = ""
 ) -> str:
-    """A self-contained page. `lengths` counts the rows of each length before truncation."""
+    """A self-contained page. `lengths` counts the rows of each length before truncation, and
+    `extra` is HTML that follows the findings.
+    """
     plot = _histogram(lengths, max_length) if lengths else ""
-    if note := reading_note(report):
-        plot = f"<p>{escaped(note)}</p>{plot}"
+    note = reading_note(report)
+    more = [extra, runtimes_html(report), f"<p>{escaped(note)}</p>" if note else "", plot]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><meta name="color-scheme" '
         f'content="light dark"><title>{escaped(title)}</title><body style="margin: 2em">'
         f'<h1 class="safepad" style="font-size: 1.3em">{escaped(title)}</h1>'
-        f"{report_html(report, plot)}</body></html>\n"
+        f"{report_html(report, ''.join(more))}</body></html>\n"
     )
 
 
