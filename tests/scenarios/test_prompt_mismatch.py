@@ -157,3 +157,12 @@ def test_rows_that_are_cut_anywhere(max_length, settings):
 
 def test_an_answer_that_starts_with_a_newline():
     assert "one token" in mismatch(PLAIN, ASKS + HEADER, masked=False, start="\n").message
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("masked", [True, False])
+def test_smollm2_whose_bos_opens_every_turn(masked):
+    tokenizer = kit.real_tokenizer(kit.SMOL_INSTRUCT)
+    wrong = in_rows(tokenizer, by_hand(tokenizer, ASKS + "<|im_start|>bot\n", masked))
+    assert wrong.severity == "warning"
+    assert in_rows(tokenizer, by_hand(tokenizer, ASKS + HEADER, masked)) is None

@@ -84,7 +84,8 @@ class ReplyHeaders:
     @cached_property
     def user_marker(self) -> int | None:
         """The special token with which the template opens a user's turn."""
-        return next(reversed(self._markers_before_question()), None)
+        markers = [token for token in self._markers_before_question() if token != self._tokens.bos]
+        return markers[-1] if markers else None
 
     def for_answers_of(self, conversation: Conversation) -> Iterator[Header]:
         """The row's options, its system prompt or a tool's result may each change the header."""
@@ -111,7 +112,7 @@ class ReplyHeaders:
     def _opens_a_turn(self, token: int) -> bool:
         tokens = self._tokens
         is_special = token in tokens.added and not tokens.is_blank(token)
-        return is_special and token not in tokens.stops and token != tokens.bos
+        return is_special and token not in (tokens.eos, tokens.template.end_of_turn)
 
     def _header(self, ids: Sequence[int]) -> Header:
         return Header(tuple(ids), self._tokens.tokenizer.decode(list(ids)))

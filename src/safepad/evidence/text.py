@@ -146,13 +146,27 @@ class PromptEncoder:
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
         try:
-            prompts = [encode_prompt(self.tokens, row["prompt"], row) for row in rows]
+            prompts = [_prompt_of(row) for row in rows]
+            encoded = [
+                list(map(int, row["input_ids"]))
+                if prompt is None
+                else encode_prompt(self.tokens, prompt, row)
+                for prompt, row in zip(prompts, rows, strict=True)
+            ]
         except Exception:  # The trainer takes more kinds of prompt than this, so it is no fault.
             return {}
         return {
-            "input_ids": [ids[-(self.max_length or len(ids)) :] for ids in prompts],
-            FROM_CONVERSATIONS: True if isinstance(rows[0]["prompt"], list) else None,
+            "input_ids": [ids[-(self.max_length or len(ids)) :] for ids in encoded],
+            FROM_CONVERSATIONS: True if isinstance(prompts[0], list) else None,
         }
+
+
+def _prompt_of(row: Row) -> str | list[Message] | None:
+    """Distillation also takes whole conversations. None for a row that holds only its ids."""
+    prompt: str | list[Message] | None = row.get("prompt")
+    if prompt is None and (messages := row.get("messages")):
+        return list(messages[:-1] if messages[-1].get("role") == "assistant" else messages)
+    return prompt
 
 
 def has_conversations(source: Source) -> bool:
