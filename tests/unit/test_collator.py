@@ -1,8 +1,10 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import kit
 from safepad import SafePadCollator, SafePadWarning
@@ -272,3 +274,64 @@ def test_an_appended_eos_is_no_class(tokenizer):
 def test_trls_completion_only_loss_keeps_its_meaning(tokenizer):
     rows = [{"input_ids": [7, 8, EOS], "completion_mask": [0, 0, 1]}]
     assert collate(tokenizer, rows, completion_only_loss=False)["labels"] == [[7, 8, EOS]]
+
+
+@pytest.mark.parametrize("first", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("second", [tuple, torch.tensor, lambda ids: list(torch.tensor(ids))])
+def test_each_row_may_have_a_container_of_its_own(pad_is_eos, first, second):
+    rows = [{"input_ids": first([5, EOS])}, {"input_ids": second([5, EOS, EOS, EOS])}]
+    options = {"append_eos": True, "max_length": 9}
+    assert collate(pad_is_eos, rows, **options)["labels"] == [[5, EOS], [5, EOS]]
+    rows = [{"input_ids": [7], "labels": row["input_ids"]} for row in rows]
+    assert collate(pad_is_eos, rows, task="seq2seq", **options)["labels"] == [[5, EOS], [5, EOS]]
+
+
+@pytest.mark.parametrize("other", [1, 0.5, torch.tensor(0.5)])
+def test_a_columns_dtype_does_not_depend_on_the_order_of_the_rows(tokenizer, other):
+    rows = [{"input_ids": [7], "label": label} for label in (np.float32(0.5), other)]
+    for batch in (rows, rows[::-1]):
+        assert SafePadCollator(tokenizer)(batch)["labels"].dtype == torch.float32
+
+
+def padded_rows(name, values):
+    rows = [
+        {"input_ids": [5, EOS, PAD, PAD], "attention_mask": [1, 1, 0, 0]},
+        {"input_ids": [5, 6, EOS, PAD], "attention_mask": [1, 1, 1, 0]},
+    ]
+    return [{**row, name: values} for row in rows]
+
+
+@pytest.mark.parametrize("task", ["causal", "token-classification"])
+@pytest.mark.parametrize("name", ["bbox", "a_name_that_is_not_known"])
+@pytest.mark.parametrize("options", [{}, {"padding_side": "left"}, {"pad_to_multiple_of": 8}])
+@pytest.mark.parametrize("values", [[1, 2, 3, 4], [[1, 1], [2, 2], [3, 3], [4, 4]]])
+def test_a_column_of_padded_rows_stays_in_line_with_its_tokens(
+    tokenizer, task, name, options, values
+):
+    batch = SafePadCollator(tokenizer, task=task, **options)(padded_rows(name, values))
+    assert batch[name][batch["attention_mask"].bool()].tolist() == values[:2] + values[:3]
+
+
+@pytest.mark.parametrize("task", ["classification", "causal", "seq2seq"])
+@pytest.mark.parametrize("options", [{}, {"padding": "max_length", "max_length": 4}])
+def test_a_feature_vector_as_long_as_the_padded_rows_is_kept(tokenizer, task, options):
+    batch = collate(tokenizer, padded_rows("features", [1, 2, 3, 4]), task=task, **options)
+    assert batch["features"] == [[1, 2, 3, 4]] * 2
+
+
+def test_a_classifiers_doubtful_column_is_not_moved_on_a_guess(tokenizer):
+    rows = padded_rows("features", [1, 2, 3, 4])
+    options = {"task": "classification", "padding_side": "left"}
+    with pytest.raises(ValueError, match=r"'features'.*Tokenize without padding"):
+        collate(tokenizer, rows, **options)
+    rows = [{"input_ids": ids, "features": [1, 2, 3, 4]} for ids in ([5, EOS], [5, 6, EOS])]
+    assert collate(tokenizer, rows, **options)["features"] == [[1, 2, 3, 4]] * 2
+
+
+def test_mistrals_own_tokenizer():
+    mistral_common = pytest.importorskip("mistral_common")
+    cls = getattr(hf, "MistralCommonBackend", None) or hf.MistralCommonTokenizer
+    tokenizer = cls(Path(mistral_common.__file__).parent / "data" / "tekken_240911.json")
+    batch = collate(tokenizer, [[BOS, 1500, EOS], [BOS, EOS]], padding_side="right")
+    assert batch["labels"] == [[BOS, 1500, EOS], [BOS, EOS, X]]
+    assert batch["input_ids"][1] == [BOS, EOS, tokenizer.pad_token_id]

@@ -16,37 +16,65 @@ Matrix = NDArray[np.int64]
 _UNSIGNED = "L" if array("L").itemsize == 8 else "Q"
 
 
-def pad_integers(rows: Sequence[Any], width: int, filler: int, left: bool) -> Matrix:
-    """A new matrix of `rows`. Raises TypeError for anything but flat rows of integers.
+def pad_integers(rows: Sequence[Any], width: int, pad_value: int, left: bool) -> Matrix:
+    """Return a new matrix of `rows`. Raise TypeError for anything but flat rows of integers.
 
-    >>> pad_integers([[5, 6, 7], [8]], width=3, filler=-1, left=False).tolist()
+    >>> pad_integers([[5, 6, 7], [8]], width=3, pad_value=-1, left=False).tolist()
     [[5, 6, 7], [8, -1, -1]]
     """
     if type(rows[0]) is list:
         try:
-            if filler >= 0:
-                return _pad_unsigned(rows, width, filler, left)
-            return _pad_signed(rows, width, filler, left)
+            if pad_value >= 0:
+                return _pad_unsigned(rows, width, pad_value, left)
+            return _pad_signed(rows, width, pad_value, left)
         except (TypeError, OverflowError, struct.error):
-            pass  # Negative ids, or mixed containers; the general way takes them or says why not.
+            pass  # The rows hold negative ids or are not all lists. The slower code handles that.
     arrays = [np.asarray(row) for row in rows]
     if any(row.ndim != 1 or (row.dtype.kind not in "iub" and row.size) for row in arrays):
         raise TypeError("not a flat sequence of integers")
-    return _fill(np.full((len(rows), width), filler, np.int64), arrays, left)
+    return _fill(np.full((len(rows), width), pad_value, np.int64), arrays, left)
 
 
-def pad_numbers(rows: Sequence[Any], width: int, filler: int, left: bool) -> NDArray[Any]:
-    """Like `pad_integers`, for floats too, and for several values a token."""
+def pad_numbers(rows: Sequence[Any], width: int, pad_value: int, left: bool) -> NDArray[Any]:
+    """Like `pad_integers`, but for floats too, and for several values for each token."""
     arrays = [np.asarray(row) for row in rows]
-    filled = [row for row in arrays if len(row)] or arrays
-    shape = (len(rows), width, *filled[0].shape[1:])
-    return _fill(np.full(shape, filler, _batch_dtype(rows[0], filled)), arrays, left)
+    shape = (len(rows), width, *max(arrays, key=len).shape[1:])
+    return _fill(np.full(shape, pad_value, _batch_dtype(rows, arrays)), arrays, left)
 
 
 def stack(values: Sequence[Any]) -> NDArray[Any]:
-    """One value a row, in the dtype that transformers would give it."""
+    """Stack one value for each row, in the dtype that transformers would give it."""
+    if {*map(type, values)} == {int}:  # Class labels, which are common enough for a faster way.
+        return np.array(values, np.int64)
     arrays = [np.asarray(value) for value in values]
-    return np.array(arrays, dtype=_batch_dtype(values[0], arrays))
+    return np.array(arrays, dtype=_batch_dtype(values, arrays))
+
+
+def join(
+    parts: list[NDArray[Any]], pad_value: float = 0, left: bool = False, width: int = 0
+) -> NDArray[Any]:
+    """Concatenate along the first axis, and pad each other axis to its largest size.
+
+    `left` and `width`, which is the least size, apply to the second axis.
+
+    >>> join([np.array([[1, 2], [3, 4]]), np.array([[5]])]).tolist()
+    [[1, 2], [3, 4], [5, 0]]
+    """
+    inner = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    if inner:
+        inner[0] = max(inner[0], width)
+    joined = np.empty((sum(map(len, parts)), *inner), _batch_dtype(parts, parts))
+    start = 0
+    for part in parts:
+        block = joined[start : start + len(part)]
+        start += len(part)
+        if block.shape != part.shape:
+            block[...] = pad_value
+        place = [slice(size) for size in part.shape]
+        if left and inner:
+            place[1] = slice(inner[0] - part.shape[1], None)
+        block[tuple(place)] = part
+    return joined
 
 
 def ones_then_zeros(lengths: list[int], width: int, left: bool) -> Matrix:
@@ -60,20 +88,27 @@ def ones_then_zeros(lengths: list[int], width: int, left: bool) -> Matrix:
 
 @lru_cache(maxsize=64)
 def _masks_by_length(width: int, left: bool) -> Matrix:
-    """Row n is the mask of a row of length n: overlapping windows on one short strip."""
+    """Row n is the mask of a row of length n. The rows are overlapping views of one short array."""
     strip = np.repeat(np.array([0, 1] if left else [1, 0], np.int64), width)
     offset, step = (0, 8) if left else (8 * width, -8)
     return np.ndarray((width + 1, width), np.int64, strip, offset, (step, 8))
 
 
-def _batch_dtype(first: Any, arrays: list[NDArray[Any]]) -> np.dtype[Any]:
-    dtype = np.result_type(*{row.dtype for row in arrays})
-    if dtype.kind not in "iubf":
+def _batch_dtype(values: Sequence[Any], arrays: list[NDArray[Any]]) -> np.dtype[Any]:
+    """The dtype for `values`, whichever of them comes first. `arrays` are the same values."""
+    # An empty list is float64 to NumPy, which says nothing about the column.
+    kinds = {array.dtype.kind for array in arrays if array.size} or {arrays[0].dtype.kind}
+    if not kinds <= set("iubf"):
         raise TypeError("not numbers")
-    if dtype.kind in "iu":
-        return np.dtype(np.int64)
+    if "f" not in kinds:
+        return np.dtype(np.bool_ if kinds == {"b"} else np.int64)
     # torch reads Python floats as float32, and keeps the precision of arrays.
-    return np.dtype(np.float32) if dtype.kind == "f" and not hasattr(first, "dtype") else dtype
+    floats = {
+        array.dtype if hasattr(value, "dtype") else np.dtype(np.float32)
+        for value, array in zip(values, arrays, strict=True)
+        if array.dtype.kind == "f"
+    }
+    return np.result_type(*floats)
 
 
 def _fill(matrix: NDArray[Any], rows: list[NDArray[Any]], left: bool) -> NDArray[Any]:
@@ -85,10 +120,10 @@ def _fill(matrix: NDArray[Any], rows: list[NDArray[Any]], left: bool) -> NDArray
     return matrix
 
 
-def _pad_unsigned(rows: Sequence[list[int]], width: int, filler: int, left: bool) -> Matrix:
+def _pad_unsigned(rows: Sequence[list[int]], width: int, pad_value: int, left: bool) -> Matrix:
     flat = array(_UNSIGNED)
     add_ids, add_padding = flat.fromlist, flat.frombytes
-    padding = memoryview(struct.pack("q", filler) * width)
+    padding = memoryview(struct.pack("q", pad_value) * width)
     if left:
         for row in rows:
             add_padding(padding[8 * len(row) :])
@@ -100,8 +135,8 @@ def _pad_unsigned(rows: Sequence[list[int]], width: int, filler: int, left: bool
     return np.ndarray((len(rows), width), np.int64, flat)
 
 
-def _pad_signed(rows: Sequence[list[int]], width: int, filler: int, left: bool) -> Matrix:
-    padding = memoryview(struct.pack("q", filler) * width)
+def _pad_signed(rows: Sequence[list[int]], width: int, pad_value: int, left: bool) -> Matrix:
+    padding = memoryview(struct.pack("q", pad_value) * width)
     parts: list[Any] = [None] * (2 * len(rows))
     parts[left::2] = [_packer(len(row))(*row) for row in rows]
     parts[not left :: 2] = [padding[8 * len(row) :] for row in rows]

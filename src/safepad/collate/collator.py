@@ -1,50 +1,57 @@
-"""SafePadCollator."""
+"""SafePadCollator: its options, and the order of the steps that make a batch."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import BatchEncoding, DataCollatorForLanguageModeling
 
 from safepad.checks.tokenizer import pad_warnings
-from safepad.collate import arrays, stops, trim
-from safepad.collate import columns as cols
-from safepad.collate.task import guess_task, require_labels_are_ids, stated_task
-from safepad.core.objective import Task
-from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.collate import arguments, bad_rows, lm_labels, stops, target_labels
+from safepad.collate import old_pickles as old_pickles
+from safepad.collate import task as tasks
+from safepad.collate.arrays import Matrix
+from safepad.collate.columns import Batch, Columns, lengths_of, stack_column, to_columns
+from safepad.collate.media_inputs import take_media
+from safepad.collate.modalities import modalities_of
+from safepad.collate.padder import Padder, pad_values
+from safepad.collate.token_inputs import pad_inputs
+from safepad.core.protocols import Model, Tokenizer
+from safepad.core.schema import IGNORE
 from safepad.model.encoding import text_tokenizer
+from safepad.model.limits import limits_of
 from safepad.model.structure import configured_stops
-from safepad.model.tokens import Tokens, as_ids
+from safepad.model.tokens import Tokens
 from safepad.report.exceptions import SafePadWarning
 
-_MLM_OPTIONS = (
-    "mlm_probability",
-    "mask_replace_prob",
-    "random_replace_prob",
-    "whole_word_mask",
-    "seed",
-)
 _STRATEGIES = {True: "longest", False: "do_not_pad"}
-_OVERRIDDEN = (
+_STOPS_RESTORED = (
     "Pad is a stop token here, and the rows' own attention_mask or labels leave out every token "
-    "with that id, real stops included. SafePadCollator put those stops back. To settle it at the "
-    "source, end each text on the stop token, tokenize without padding, and mask nothing by id."
+    "with that id, real stops included. SafePadCollator put those stops back. To fix the rows "
+    "themselves, end each text on the stop token, tokenize without padding, and mask nothing by id."
 )
 
 
 class SafePadCollator:
     """Pads by position: padding gets label -100, and a real stop token keeps its label.
 
-    It changes neither the tokenizer nor the rows, and it never truncates.
+    It takes rows of text, of speech, and of text with images. It changes neither the tokenizer nor
+    the rows, and it never truncates.
 
-        Trainer(..., data_collator=SafePadCollator(tokenizer))
+    >>> from tokenizers import Tokenizer, models
+    >>> from transformers import PreTrainedTokenizerFast
+    >>> words = Tokenizer(models.WordLevel({"</s>": 0, "a": 1, "b": 2}, unk_token="</s>"))
+    >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    >>> tokenizer.pad_token = tokenizer.eos_token
+    >>> batch = SafePadCollator(tokenizer)([{"input_ids": [1, 2, 0]}, {"input_ids": [1, 0]}])
+    >>> batch["labels"].tolist()
+    [[1, 2, 0], [1, 0, -100]]
 
     Args:
-        tokenizer: A tokenizer, or a processor that has one.
-        model: Tells the task and the stop ids. An encoder-decoder also gets `decoder_input_ids`.
-        task: "causal", "seq2seq", "classification" or "token-classification".
+        tokenizer: A tokenizer, or the processor of a speech or vision-language model.
+        model: Gives the task, the stop ids, the decoder's start token and the image placeholders.
+        task: "causal", "seq2seq", "ctc", "classification" or "token-classification".
         mlm: True masks tokens at random, as transformers does, with its `mlm_options`.
         padding: True or "longest", "max_length", or False.
         max_length: The width under `padding="max_length"`, and the length that rows were cut to.
@@ -71,40 +78,36 @@ class SafePadCollator:
         return_tensors: str = "pt",
         **mlm_options: Any,
     ) -> None:
-        self.tokenizer = text_tokenizer(tokenizer)
+        self.tokenizer: Tokenizer = text_tokenizer(tokenizer)
         if self.tokenizer is None:
             raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a model, not {model!r:.60}. Give options by name.")
-        self._completion_only_loss = mlm_options.pop("completion_only_loss", True)  # TRL 0.x's.
-        if unknown := sorted(set(mlm_options) - set(_MLM_OPTIONS)):
-            raise TypeError(f"SafePadCollator got unexpected keyword arguments: {unknown}.")
-        if mlm_options and mlm is None:
-            raise ValueError(
-                f"{sorted(mlm_options)} only apply to masked language modelling. "
-                "Pass mlm=True, or mlm=False to ignore them."
-            )
-        self.task = stated_task(task, model, mlm)
+        # The collator of TRL 0.x takes this option, so code that swaps collators may pass it.
+        self._completion_only_loss = mlm_options.pop("completion_only_loss", True)
+        arguments.check_mlm_options(mlm_options, mlm)
+        self.task = tasks.stated_task(task, model, mlm)
         self.mlm = mlm
-        self.model: Any = model if self.task == "seq2seq" else None
+        self.model: Model | None = model if self.task == "seq2seq" else None
         self.padding = _STRATEGIES[padding] if isinstance(padding, bool) else padding
         self.max_length = max_length
         self.pad_to_multiple_of = pad_to_multiple_of
         self.padding_side = padding_side
         self.append_eos = append_eos
         self.label_pad_token_id = label_pad_token_id
+        if self.task == "ctc" and label_pad_token_id == IGNORE:
+            blank = limits_of(model).ignored_label
+            self.label_pad_token_id = IGNORE if blank is None else blank
         self.return_tensors = return_tensors
-        self._check_options()
-        self._masker = (
-            DataCollatorForLanguageModeling(
-                self.tokenizer, mlm=True, return_tensors=return_tensors, **mlm_options
-            )
-            if mlm
-            else None
-        )
+        arguments.check_options(self)
+        self._masker = None
+        if mlm:
+            options = {"mlm": True, "return_tensors": return_tensors, **mlm_options}
+            self._masker = DataCollatorForLanguageModeling(text_tokenizer(tokenizer), **options)
         self._causal_was_stated = task == "causal" or mlm is False
         self._takes_classes = self.task == "classification" or (self.task is None and mlm is None)
         self._processing_class = tokenizer
+        self._modalities = modalities_of(tokenizer, model)
         self._configured = configured_stops(model)
         self._warned: set[str] = set()
         self._watch = stops.StopWatch()
@@ -112,251 +115,121 @@ class SafePadCollator:
         for message in pad_warnings(self._tokens):
             self._warn_once(message)
         if self.task == "classification":
-            self._require_pad()
+            tasks.require_pad(self._tokens)
 
     def __call__(self, features: Sequence[Any], return_tensors: str | None = None) -> BatchEncoding:
-        tokenizer = self.tokenizer
-        # `repair` or a trainer may set these after the collator is made.
-        if (
-            tokenizer.pad_token,
-            tokenizer.eos_token,
-            getattr(tokenizer, "chat_template", None),
-        ) != self._read_for:
+        # `repair` or a trainer may change the tokenizer after the collator is made.
+        if self._tokenizer_state() != self._read_for:
             self._read_tokenizer()
-        columns = cols.to_columns(features, self._takes_classes)
+        modalities, kind = self._modalities, return_tensors or self.return_tensors
+        columns = to_columns(features, modalities.optional, self._takes_classes)
         if not self._completion_only_loss:
             columns.pop("completion_mask", None)
-        try:
-            batch = self._collate(columns)
-        except (TypeError, IndexError) as error:
-            raise cols.first_bad_value(columns, "input_ids") or error from None
-        kind = return_tensors or self.return_tensors
+        padder = Padder(
+            self._tokens,
+            self._pad_values,
+            self.label_pad_token_id,
+            self.padding,
+            self.max_length,
+            self.pad_to_multiple_of,
+            (self.padding_side or self.tokenizer.padding_side) == "left",
+            self.append_eos,
+        )
+        media = take_media(columns, modalities, self._processing_class)
+        if "input_ids" in columns:
+            try:
+                batch = self._collate_text(columns, padder, has_media=bool(media))
+            except (TypeError, IndexError) as error:
+                raise bad_rows.first_bad_value("input_ids", columns["input_ids"]) or error from None
+        elif media.keys() - {"attention_mask"} and not self.mlm:
+            batch = self._collate_transcripts(columns, padder)
+        else:
+            first = features if hasattr(features, "keys") else features[0]
+            raise bad_rows.no_inputs(list(first), self._processing_class is not self.tokenizer)
+        batch.update(media)
         if self._masker is not None:
-            self._mask_at_random(batch, kind)
+            lm_labels.mask_at_random(batch, self._masker, kind, padder)
+        if self.model is not None:
+            target_labels.add_decoder_inputs(batch, self.model, self.label_pad_token_id)
+        encoding = BatchEncoding()
+        # The constructor would copy the columns one at a time, which a small batch notices.
+        encoding.data = batch
         if kind == "pt":
-            batch = {name: torch.from_numpy(values) for name, values in batch.items()}
-        if self.model is not None and "labels" in batch and "decoder_input_ids" not in batch:
-            self._add_decoder_inputs(batch, kind)
-        return BatchEncoding(batch)
+            encoding.data = {name: torch.from_numpy(array) for name, array in batch.items()}
+        return encoding
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Read the tokenizer again, since an earlier release may have written this pickle."""
+        """An earlier release may have written the pickle, so work out what it did not store."""
         vars(self).update(state)
+        if "_modalities" not in state:
+            self._modalities = modalities_of(self._processing_class, self.model)
         self._read_tokenizer()
 
-    def _collate(self, columns: cols.Columns) -> dict[str, Any]:
-        tokens = self._tokens
-        lengths = cols.lengths_of(columns, "input_ids")
-        task = self._task_for(columns, lengths)
-        per_token = cols.per_token_columns(
-            columns, lengths, labels=task not in ("seq2seq", "classification")
-        )
-        moved, overridden = trim.strip_padding(columns, per_token, tokens, task == "causal")
-        if overridden:
-            self._warn_once(_OVERRIDDEN)
-        if self.append_eos and task != "seq2seq":
-            self._append_stop(columns, "input_ids", per_token, task == "causal")
-        if moved or self.append_eos:
-            lengths = cols.lengths_of(columns, "input_ids")
-
-        width = self._width(lengths, "input_ids")
-        left = (self.padding_side or self.tokenizer.padding_side) == "left"
-        batch = {"input_ids": self._pad(columns, "input_ids", width, left)}
-        batch["attention_mask"] = arrays.ones_then_zeros(lengths, width, left)
-        for name in per_token:
-            batch[name] = self._pad(columns, name, width, left)
+    def _collate_text(self, columns: Columns, padder: Padder, has_media: bool) -> Batch:
+        lengths = lengths_of(columns, "input_ids")
+        task = tasks.task_of_text(self.task, columns, lengths, self._tokens)
+        if "labels" not in columns and not self.mlm:
+            # Captioning models such as BLIP and GIT generate with BERT's tokenizer.
+            is_causal = self._causal_was_stated or (has_media and self.task == "causal")
+            task = tasks.task_without_labels(task, is_causal, self._is_encoder)
+        batch, lengths, stops_restored = pad_inputs(columns, lengths, task, padder)
         if task == "seq2seq" and "labels" in columns:
-            self._add_targets(batch, columns)
-        for name in columns:
-            if name not in batch:
-                try:
-                    batch[name] = arrays.stack(columns[name])
-                except (TypeError, ValueError):
-                    raise cols.unstackable(columns, name) from None
+            targets, lengths = target_labels.pad_targets(columns, padder, ends_on_stop=True)
+            batch |= targets
+            self._watch_stops(batch["labels"], lengths)
+        _stack_the_rest(columns, batch)
         if task == "causal":
-            self._finish_causal_labels(batch, lengths, left, "attention_mask" in per_token)
-        elif "start_positions" in batch:
-            _move_answer_positions(batch, lengths, moved, left)
+            stops_restored |= lm_labels.add_causal_labels(
+                batch,
+                lengths,
+                padder,
+                placeholders=self._placeholders,
+                # `pad_inputs` keeps the rows' own mask only if it has zeros between its ones.
+                mask_has_holes="attention_mask" in columns,
+                task_was_guessed=self.task is None,
+            )
+            if not self._watch.done:
+                self._watch_stops(batch["labels"][:, 1:], lengths)
+        if stops_restored:
+            self._warn_once(_STOPS_RESTORED)
         return batch
 
-    def _task_for(self, columns: cols.Columns, lengths: list[int]) -> Task:
-        task = self.task or guess_task(columns, lengths)
-        if task == "classification":
-            self._require_pad()
-        elif "labels" not in columns and not self.mlm and task in ("causal", "masked"):
-            if self._causal_was_stated:
-                return "causal"
-            if task == "masked" or self._is_encoder:
-                raise ValueError(
-                    "The rows have no labels, and this is an encoder's tokenizer. Pass mlm=True "
-                    "for masked language modelling, mlm=False to predict each next token, or "
-                    "task='classification' for rows that need no labels."
-                )
-        return task
-
-    def _pad(self, columns: cols.Columns, name: str, width: int, left: bool) -> Any:
-        filler = (
-            self.label_pad_token_id
-            if name in ("labels", "shift_labels")
-            else self._fillers.get(name)
-        )
-        try:
-            if filler is None:
-                return arrays.pad_numbers(columns[name], width, 0, left)
-            return arrays.pad_integers(columns[name], width, filler, left)
-        except (TypeError, ValueError):
-            raise cols.bad_values(columns, name) from None
-
-    def _finish_causal_labels(
-        self, batch: dict[str, Any], lengths: list[int], left: bool, holes: bool
-    ) -> None:
-        ignore, tokens = self.label_pad_token_id, self._tokens
-        ids, mask, labels = batch["input_ids"], batch["attention_mask"], batch.get("labels")
-        if labels is None:
-            batch["labels"] = labels = stops.labels_from_ids(batch, mask.astype(bool), ignore)
-        else:
-            if ignore != IGNORE:
-                labels[labels == IGNORE] = ignore
-            if holes:
-                labels[mask == 0] = ignore
-            ignored, padding = labels == ignore, ids.size - sum(lengths)
-            if self.task is None:
-                require_labels_are_ids(ids, labels, ignored)
-            if tokens.pad_is_stop and trim.restore_stop_labels(batch, ignored, padding, tokens):
-                self._warn_once(_OVERRIDDEN)
-        if len(batch) > 3:
-            for name in (*LOSS_MASKS, "special_tokens_mask", "offset_mapping"):
-                batch.pop(name, None)
-        if left:  # Padding would be what predicts a padded row's first token.
-            width = ids.shape[1]
-            padded = [row for row, length in enumerate(lengths) if 0 < length < width]
-            labels[padded, [width - lengths[row] for row in padded]] = ignore
-        if not self._watch.done:
-            self._watch_stops(labels[:, 1:], lengths)
-
-    def _add_targets(self, batch: dict[str, Any], columns: cols.Columns) -> None:
-        cols.lengths_of(columns, "labels")
-        trim.strip_target_padding(columns, self._tokens, self.label_pad_token_id)
-        names = [name for name in cols.TARGET_COLUMNS if name in columns]
-        if self.append_eos:
-            self._append_stop(columns, "labels", names[1:], True)
-        lengths = cols.lengths_of(columns, "labels")
-        width = self._width([len(row) for name in names for row in columns[name]], "labels")
-        for name in names:
-            # Always on the right: a decoder that starts on padding learns the wrong start.
-            batch[name] = self._pad(columns, name, width, left=False)
-        if not self._watch.done:
+    def _collate_transcripts(self, columns: Columns, padder: Padder) -> Batch:
+        """Collate the labels of rows whose only input is audio or an image."""
+        batch: Batch = {}
+        task = tasks.task_without_text(self.task, columns, self.tokenizer)
+        if task == "ctc":
+            batch, _ = target_labels.pad_targets(columns, padder, ends_on_stop=False)
+        elif task == "seq2seq":
+            start = tasks.decoder_start(self.model, self.tokenizer)
+            batch, lengths = target_labels.pad_targets(
+                columns, padder, ends_on_stop=True, decoder_start=start
+            )
             self._watch_stops(batch["labels"], lengths)
+        _stack_the_rest(columns, batch)
+        return batch
 
-    def _add_decoder_inputs(self, batch: dict[str, Any], kind: str) -> None:
-        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-            labels = torch.as_tensor(batch["labels"])
-            labels = labels.masked_fill(labels == self.label_pad_token_id, IGNORE)
-            inputs = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
-            batch["decoder_input_ids"] = inputs if kind == "pt" else inputs.numpy()
-
-    def _mask_at_random(self, batch: dict[str, Any], kind: str) -> None:
-        assert self._masker is not None
-        special = batch.pop("special_tokens_mask", None)
-        if special is None:
-            special = np.isin(batch["input_ids"], self.tokenizer.all_special_ids)
-        given = {
-            "input_ids": batch["input_ids"],
-            "special_tokens_mask": np.where(batch["attention_mask"], special, 1),
-        }
-        if "offset_mapping" in batch:
-            given["offset_mapping"] = batch.pop("offset_mapping")
-        rows = zip(*(values.tolist() for values in given.values()), strict=True)
-        masked = self._masker([dict(zip(given, row, strict=True)) for row in rows], kind)
-        labels = np.asarray(masked["labels"])
-        batch["input_ids"] = np.asarray(masked["input_ids"])
-        batch["labels"] = np.where(labels == IGNORE, self.label_pad_token_id, labels)
-
-    def _append_stop(
-        self, columns: cols.Columns, name: str, alongside: list[str], trained: bool
-    ) -> None:
-        assert self.max_length is not None
-        stops.append_stop(
-            columns,
-            name,
-            alongside,
-            self._tokens,
-            self.max_length,
-            self.label_pad_token_id,
-            trained,
-        )
-
-    def _width(self, lengths: list[int], name: str) -> int:
-        width = max(lengths)
-        if self.padding == "do_not_pad":
-            if min(lengths) != width:
-                raise ValueError(
-                    f"Row {lengths.index(min(lengths))} has {min(lengths)} {name!r} and another "
-                    f"has {width}, so they cannot be stacked unpadded. Pass padding=True."
-                )
-            return width
-        if self.padding == "max_length":
-            limit: int = self.max_length or self.tokenizer.model_max_length
-            if width > limit:
-                raise ValueError(
-                    f"Row {lengths.index(width)} has {width} {name!r}, past max_length={limit}. "
-                    "Truncating would cut its stop token: raise max_length, or filter such rows."
-                )
-            width = limit
-        return width + -width % (self.pad_to_multiple_of or 1)
-
-    def _watch_stops(self, labels: arrays.Matrix, lengths: list[int]) -> None:
-        if self._watch.none_supervised(labels, lengths, self._tokens):
+    def _watch_stops(self, labels: Matrix, lengths: list[int]) -> None:
+        if not self._watch.done and self._watch.none_supervised(labels, lengths, self._tokens):
             self._warn_once(
                 f"stop-absent: none of the first {self._watch.rows} rows has a stop token in its "
                 "labels, so the model will never learn to stop. End each text on "
                 "tokenizer.eos_token, or pass append_eos=True and max_length to SafePadCollator."
             )
 
-    def _read_tokenizer(self) -> None:
+    def _tokenizer_state(self) -> tuple[object, ...]:
         tokenizer = self.tokenizer
-        self._read_for = (
-            tokenizer.pad_token,
-            tokenizer.eos_token,
-            getattr(tokenizer, "chat_template", None),
-        )
+        template = getattr(self._processing_class, "chat_template", None)
+        if template is None and self._processing_class is not tokenizer:
+            template = getattr(tokenizer, "chat_template", None)
+        return tokenizer.pad_token, tokenizer.eos_token, template
+
+    def _read_tokenizer(self) -> None:
+        self._read_for = self._tokenizer_state()
         self._tokens = tokens = Tokens(self._processing_class, self._configured)
         self._is_encoder = tokens.is_encoder
-        filler = as_ids([tokens.pad, tokens.eos, 0])[0]
-        self._fillers = {
-            "input_ids": filler,
-            "decoder_input_ids": filler,
-            "token_type_ids": getattr(tokenizer, "pad_token_type_id", 0),
-            "special_tokens_mask": 1,
-            **dict.fromkeys(("attention_mask", "decoder_attention_mask", *LOSS_MASKS), 0),
-        }
-
-    def _require_pad(self) -> None:
-        if self._tokens.pad is None:
-            raise ValueError(
-                "A classifier finds the end of a row by its pad id, and this tokenizer has no pad "
-                "token. Call safepad.repair(tokenizer, model) first."
-            )
-
-    def _check_options(self) -> None:
-        for name, allowed in {
-            "padding": ("longest", "max_length", "do_not_pad"),
-            "padding_side": (None, "left", "right"),
-            "return_tensors": ("pt", "np"),
-        }.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        for name in ("max_length", "pad_to_multiple_of"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        if self.max_length is None and self.append_eos:
-            raise ValueError(
-                "append_eos=True needs max_length, the length that rows were truncated to: a row "
-                "that was cut must not teach a stop in mid-sentence."
-            )
-        unbounded = self.tokenizer.model_max_length > 10**9
-        if self.max_length is None and self.padding == "max_length" and unbounded:
-            raise ValueError("padding='max_length' needs max_length: the tokenizer states none.")
+        self._pad_values = pad_values(tokens)
+        self._placeholders = sorted(self._modalities.placeholders - tokens.stops)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -364,12 +237,7 @@ class SafePadCollator:
             warnings.warn(message, SafePadWarning, stacklevel=3)
 
 
-def _move_answer_positions(
-    batch: dict[str, Any], lengths: list[int], moved: dict[int, int], left: bool
-) -> None:
-    """An answer's positions count from the start of the row as it was given."""
-    width = batch["input_ids"].shape[1]
-    shift = [(width - n if left else 0) - moved.get(row, 0) for row, n in enumerate(lengths)]
-    for name in ("start_positions", "end_positions"):
-        if name in batch:
-            batch[name] = np.where(batch[name] < 0, batch[name], (batch[name].T + shift).T)
+def _stack_the_rest(columns: Columns, batch: Batch) -> None:
+    for name, values in columns.items():
+        if name not in batch:
+            batch[name] = stack_column(name, values)

@@ -1,51 +1,52 @@
-"""From a list of rows to columns, with an error that names the row for whatever does not fit."""
+"""From a list of rows to a list of values for each column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from safepad.core.schema import LOSS_MASKS
+from safepad.collate import arrays, bad_rows
+from safepad.core.schema import TOKEN_COLUMNS
 
 Columns = dict[str, list[Any]]
+Batch = dict[str, NDArray[Any]]
 
-TARGET_COLUMNS = ("labels", "decoder_input_ids", "decoder_attention_mask")
-_PER_TOKEN = frozenset(
-    ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids", *LOSS_MASKS)
+_LABEL_ALIASES = ("label", "label_ids")
+#: Text in one of these columns is an error. Any other column of text is left out.
+_MUST_BE_NUMBERS = frozenset(
+    (*(name for name, column in TOKEN_COLUMNS.items() if column.ndim == 2), *_LABEL_ALIASES)
 )
-_READ = _PER_TOKEN | {"input_ids", "labels", "label", "label_ids"}
-_PLAIN = frozenset((list, int, float, np.ndarray))
-_TOKENIZE = "Tokenize the dataset first: dataset.map(lambda row: tokenizer(row['text']))."
+_PLAIN_TYPES = frozenset((list, int, float, np.ndarray))
 
 
-def to_columns(rows: Any, takes_classes: bool) -> Columns:
-    """New lists of the rows' own values, which callers must not edit. Labels go by `labels`."""
+def to_columns(rows: Any, optional: Container[str], takes_classes: bool) -> Columns:
+    """Return new lists that hold the rows' own values, so callers must not edit those values.
+
+    Tensors become NumPy arrays, and `label` becomes `labels`. A row that lacks one of the
+    `optional` columns gets None there.
+
+    >>> to_columns([{"input_ids": (7, 8), "label": 1, "text": "a b"}], (), takes_classes=True)
+    {'input_ids': [[7, 8]], 'labels': [1]}
+    """
     if type(rows) is not list and isinstance(rows, Mapping):
         rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
     if not len(rows):
         raise ValueError("The batch is empty. Check the dataset, its filters and the sampler.")
     if type(rows[0]) is not dict and not isinstance(rows[0], Mapping):
         rows = [{"input_ids": row} for row in rows]
-    first = rows[0]
-    if "input_ids" not in first:
-        raise ValueError(f"Row 0 has no 'input_ids', only {list(first)}. {_TOKENIZE}")
-    if "seq_lengths" in first:
+    if "seq_lengths" in rows[0]:
         raise ValueError(
             "Row 0 is packed (it has 'seq_lengths'), and padding it as one row would let its "
             "documents attend to each other. Leave data_collator unset, so that SFTTrainer uses "
             "TRL's DataCollatorForLanguageModeling."
         )
-    try:
-        columns = {name: [row[name] for row in rows] for name in first}
-    except (KeyError, TypeError, IndexError):
-        raise _uneven_rows(rows) from None
-    if sum(map(len, rows)) != len(first) * len(rows):
-        raise _uneven_rows(rows)
-    for name in first:
-        if name not in _READ or type(columns[name][0]) not in _PLAIN:
+    columns = _transpose(rows, optional)
+    for name, values in list(columns.items()):
+        if name not in _MUST_BE_NUMBERS or not _PLAIN_TYPES.issuperset(map(type, values)):
             _convert(columns, name)
-    for alias in ("label", "label_ids"):
+    for alias in _LABEL_ALIASES:
         if alias in columns:
             values = columns.pop(alias)
             # Trainer keeps a classification set's `label` when a language model trains on its text.
@@ -54,117 +55,73 @@ def to_columns(rows: Any, takes_classes: bool) -> Columns:
     return columns
 
 
-def _convert(columns: Columns, name: str) -> None:
-    values = columns[name]
-    if hasattr(values[0], "detach"):
-        columns[name] = [_from_tensor(value) for value in values]
-    elif isinstance(values[0], tuple):
-        columns[name] = [list(value) for value in values]
-    elif name != "input_ids" and all(value is None for value in values):
-        del columns[name]
-    elif name not in _READ and _is_text(values[0]):
-        del columns[name]  # No tensor can hold it, and no model reads it.
-
-
-def _from_tensor(value: Any) -> Any:
-    if not hasattr(value, "detach"):
-        return value
-    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-
-
-def _is_text(value: Any) -> bool:
-    if isinstance(value, list) and value:
-        return _is_text(value[0])
-    return isinstance(value, str | Mapping)
-
-
-def _uneven_rows(rows: Sequence[Any]) -> ValueError:
+def _transpose(rows: Sequence[Any], optional: Container[str]) -> Columns:
+    try:
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        if sum(map(len, rows)) == len(columns) * len(rows):
+            return columns
+    except (KeyError, TypeError, IndexError):
+        pass  # The rows differ, which the slower code below allows or explains.
     for index, row in enumerate(rows):
         names = set(row) if isinstance(row, Mapping) else set()
-        if differing := sorted(names ^ set(rows[0])):
-            return ValueError(
-                f"Row {index} and row 0 differ in having {differing}. "
-                "Give every row the same columns."
-            )
-    return ValueError("The rows cannot be read. Give each as a dict with 'input_ids'.")
+        if differing := sorted(name for name in names ^ set(rows[0]) if name not in optional):
+            raise bad_rows.uneven_columns(index, differing)
+    all_names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in all_names}
+
+
+def _convert(columns: Columns, name: str) -> None:
+    values = columns[name]
+    if name != "input_ids" and all(value is None for value in values):
+        del columns[name]
+    elif name not in _MUST_BE_NUMBERS and _is_raw_column(values):
+        del columns[name]  # No tensor can hold it, and no model reads it.
+    elif not _PLAIN_TYPES.issuperset(map(type, values)):
+        columns[name] = list(map(_to_plain, values))
+
+
+def _is_raw_column(values: list[Any]) -> bool:
+    filled = (value for value in values if value is not None and (type(value) is not list or value))
+    return bad_rows.is_raw_data(next(filled, None))
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    return list(value) if isinstance(value, tuple) else value
 
 
 def lengths_of(columns: Columns, name: str) -> list[int]:
     try:
         return list(map(len, columns[name]))
     except TypeError:
-        raise bad_values(columns, name) from None
+        raise bad_rows.bad_values(name, columns[name]) from None
 
 
-def per_token_columns(columns: Columns, lengths: list[int], labels: bool) -> list[str]:
-    """The columns with a value for each id, `input_ids` aside. `labels` says if they are one."""
-    names = []
-    for name, values in columns.items():
-        if name in _PER_TOKEN or (name == "labels" and labels):
-            require_lengths(columns, name, lengths)
-            names.append(name)
-        elif name not in ("input_ids", *TARGET_COLUMNS) and _follows(name, values, lengths):
-            names.append(name)
-    return names
-
-
-def _follows(name: str, values: list[Any], lengths: list[int]) -> bool:
-    if [len(v) if isinstance(v, list) or np.ndim(v) else None for v in values] != lengths:
-        return False
-    # Three channels beside rows of three tokens are chance.
-    return name == "offset_mapping" or len(set(lengths)) > 1 or np.ndim(values[0]) == 1
-
-
-def require_lengths(columns: Columns, name: str, lengths: list[int], remedy: str = "") -> None:
+def require_lengths(
+    columns: Columns,
+    name: str,
+    lengths: list[int],
+    remedy: str = "Truncate and extend every per-token column together.",
+) -> None:
+    """Raise unless column `name` has a value for each id. `lengths` are those of `input_ids`."""
     found = lengths_of(columns, name)
     if found != lengths:
+        for suspect in ("input_ids", name):
+            if error := bad_rows.first_bad_value(suspect, columns[suspect]):
+                raise error
         row = next(index for index, length in enumerate(found) if length != lengths[index])
-        if error := first_bad_value(columns, "input_ids") or first_bad_value(columns, name):
-            raise error
         raise ValueError(
-            f"Row {row} has {lengths[row]} 'input_ids' but {found[row]} {name!r}. "
-            + (remedy or "Truncate and extend every per-token column together.")
+            f"Row {row} has {lengths[row]} 'input_ids' but {found[row]} {name!r}. {remedy}"
         )
 
 
-def first_bad_value(columns: Columns, name: str) -> ValueError | None:
-    """The error for the first row where `name` is not a flat sequence of integers."""
-    for index, value in enumerate(columns[name]):
-        items = value.tolist() if hasattr(value, "tolist") else value
-        where = f"Row {index}, column {name!r}"
-        if _is_text(items):
-            remedy = _TOKENIZE if name == "input_ids" else "Map it to numbers first."
-            return ValueError(f"{where} holds text in place of ids. {remedy}")
-        if not isinstance(items, list | tuple):
-            return ValueError(
-                f"{where} is {items!r}, not a sequence of integers. Mend or drop that row."
-            )
-        for item in items:
-            if isinstance(item, list):
-                return ValueError(
-                    f"{where} is nested. Tokenize without return_tensors, one text to a row."
-                )
-            if not isinstance(item, int | np.integer):
-                return ValueError(f"{where} holds {item!r}, not an integer. Mend or drop that row.")
-    return None
-
-
-def bad_values(columns: Columns, name: str) -> ValueError:
-    return first_bad_value(columns, name) or ValueError(
-        f"Column {name!r} holds integers that do not fit in 64 bits. Mend or drop those rows."
-    )
-
-
-def unstackable(columns: Columns, name: str) -> ValueError:
-    values = columns[name]
-    for index, value in enumerate(values):
-        if value is None or _is_text(value):
-            return ValueError(
-                f"Row {index}, column {name!r} holds {value!r:.40}. Map it to numbers first."
-            )
-        if np.shape(value) != np.shape(values[0]):
-            return ValueError(
-                f"Row {index}, column {name!r} has shape {np.shape(value)}, and row 0 has "
-                f"{np.shape(values[0])}. Give it one value a token or one shape, or remove it."
-            )
-    return ValueError(f"Column {name!r} does not hold numbers. Map it to numbers, or remove it.")
+def stack_column(
+    name: str,
+    values: list[Any],
+    remedy: str = "Give it one value for each token or the same shape in each row, or remove it.",
+) -> NDArray[Any]:
+    try:
+        return arrays.stack(values)
+    except (TypeError, ValueError, OverflowError):
+        raise bad_rows.unstackable(name, values, remedy) from None

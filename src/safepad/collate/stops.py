@@ -1,4 +1,4 @@
-"""The collator's care for stop tokens: adding one when asked, and noticing when there is none."""
+"""Adding a stop token when asked to, and noticing when the first batches have none."""
 
 from typing import Any
 
@@ -6,20 +6,20 @@ import numpy as np
 
 from safepad.collate.arrays import Matrix
 from safepad.collate.columns import Columns
-from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.collate.padder import Padder
+from safepad.collate.trim import ends_on_stop
+from safepad.core.schema import IGNORE
 from safepad.model.tokens import Tokens
 
 
 def append_stop(
-    columns: Columns,
-    name: str,
-    alongside: list[str],
-    tokens: Tokens,
-    cut_at: int,
-    ignore: int,
-    trains_it: bool,
+    columns: Columns, name: str, alongside: list[str], padder: Padder, is_trained: bool
 ) -> None:
-    """Replace each row of column `name` that is whole and has no stop by one that has."""
+    """Add a stop token to each row of column `name` that has none and was not truncated.
+
+    The per-token columns `alongside` grow with it. `is_trained` says whether it gets a label.
+    """
+    tokens, ignore = padder.tokens, padder.ignored_label
     if not tokens.stops:
         raise ValueError(
             "append_eos=True, but the tokenizer has no EOS. Add one with "
@@ -27,19 +27,21 @@ def append_stop(
         )
     stop = min(tokens.stops) if tokens.eos is None else tokens.eos
     for index, ids in enumerate(columns[name]):
-        if not 0 < len(ids) < cut_at or tokens.ends_on_stop(ids):
+        if not 0 < len(ids) < (padder.max_length or 0) or ends_on_stop(tokens, ids, len(ids)):
             continue
         for other in alongside:
             values = columns[other][index]
             last = values[-1]
             if other == "labels":
-                last = stop if trains_it and last not in (ignore, IGNORE) else ignore
+                last = stop if is_trained and last not in (ignore, IGNORE) else ignore
             elif other == "position_ids":
                 last = last + 1
             elif other == "decoder_input_ids":
                 last = ids[-1]
             elif other == "special_tokens_mask":
                 last = 1
+            elif other == "mm_token_type_ids":
+                last = 0
             columns[other][index] = _extended(values, last)
         columns[name][index] = _extended(ids, stop)
 
@@ -52,16 +54,11 @@ def _extended(values: Any, last: Any) -> Any:
     )
 
 
-def labels_from_ids(batch: dict[str, Any], real: Any, ignore: int) -> Matrix:
-    """The ids, less padding and what the loss masks leave out. Takes those masks from `batch`."""
-    for name in LOSS_MASKS:
-        if name in batch:
-            real = real & (batch.pop(name) != 0)
-    return np.where(real, batch["input_ids"], ignore)
-
-
 class StopWatch:
-    """Looks at the first batches until it has seen a supervised stop, or enough without one."""
+    """Looks at the first batches until it has seen a supervised stop, or enough rows without one.
+
+    Pickled collators name this class and its attributes, so they must not be moved or renamed.
+    """
 
     def __init__(self) -> None:
         self.done = False
@@ -70,6 +67,7 @@ class StopWatch:
         self._lengths: set[int] = set()
 
     def none_supervised(self, labels: Matrix, lengths: list[int], tokens: Tokens) -> bool:
+        """Count one more batch, and return True if it is now time to warn."""
         self.rows += len(labels)
         self._batches += 1
         self._lengths.update(lengths)
@@ -77,5 +75,5 @@ class StopWatch:
             self.done = True
             return False
         self.done = self.rows >= 64 or (self._batches >= 4 and self.rows >= 8)
-        # Rows of one length are pretraining blocks, which need no stop.
+        # Rows that all have one length are pretraining blocks, which need no stop.
         return self.done and len(self._lengths) > 1

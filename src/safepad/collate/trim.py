@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safepad.collate.columns import TARGET_COLUMNS, Columns
-from safepad.core.schema import IGNORE
+from safepad.collate.columns import Batch, Columns
+from safepad.core.schema import IGNORE, TARGET_COLUMNS
 from safepad.model.tokens import MAX_BLANKS, Tokens
 
 
@@ -14,14 +14,12 @@ def strip_padding(
 ) -> tuple[dict[int, int], bool]:
     """Replace padded rows in `columns` by their real part, and drop a mask that is all ones.
 
-    Return how far each such row moved, and whether a row's own mask was overridden.
+    Return the position at which each such row's real part started, and whether stop tokens that a
+    row's own mask had hidden were put back.
     """
     rows, masks = columns["input_ids"], columns.get("attention_mask")
-    if masks is None:
-        suspects = _padded_by_id(rows, tokens)
-    else:
-        suspects = [index for index, mask in enumerate(masks) if not _all_ones(mask)]
-    moved, overridden, holes = {}, False, False
+    suspects = _padded_by_id(rows, tokens) if masks is None else _not_all_ones(masks)
+    starts, stops_restored, holes = {}, False, False
     for index in suspects:
         ids = np.asarray(rows[index])
         if masks is None:
@@ -31,44 +29,51 @@ def strip_padding(
             start, end = _extent(mask)
             if restore_stops and tokens.pad_is_stop and np.array_equal(mask, ids != tokens.pad):
                 start, end = _extent_by_id(ids, tokens, keep_bos=tokens.adds_bos)
-                overridden |= not mask[start:end].all()
+                stops_restored |= not mask[start:end].all()
                 masks[index] = np.ones_like(mask)
             else:
                 holes |= bool((mask[start:end] != 1).any())
-        moved[index] = start
+        starts[index] = start
         for name in ("input_ids", *per_token):
             columns[name][index] = columns[name][index][start:end]
     if masks is not None and not holes:
         del columns["attention_mask"]
         per_token.remove("attention_mask")
-    return moved, overridden
+    return starts, stops_restored
 
 
-def strip_target_padding(columns: Columns, tokens: Tokens, ignore: int) -> None:
-    """Seq2seq labels have no mask: their padding is their own trailing pads and ignored labels."""
-    fillers = (tokens.pad, ignore, IGNORE)
+def strip_target_padding(columns: Columns, tokens: Tokens, ignore: int, keep_stop: bool) -> None:
+    """Targets have no mask, so their padding is their trailing pad ids and ignored labels.
+
+    With `keep_stop`, the first trailing pad stays where it is the stop token that ends the row.
+    """
+    padding = (tokens.pad, ignore, IGNORE)
     on_the_left = tokens.tokenizer.padding_side == "left" and not tokens.pad_has_other_uses
     for index, labels in enumerate(columns["labels"]):
         start, end = 0, len(labels)
         while on_the_left and start < end and labels[start] == tokens.pad:
             start += 1
-        while end and labels[end - 1] in fillers:
+        while end and labels[end - 1] in padding:
             end -= 1
-        if end - start == len(labels):
-            continue
-        if (
-            end < len(labels)
-            and labels[end] in tokens.stops
-            and not tokens.ends_on_stop(labels, end)
-        ):
-            end += 1
-        for name in TARGET_COLUMNS:
-            if name in columns:
-                columns[name][index] = columns[name][index][start:end]
+        if keep_stop and end < len(labels) and int(labels[end]) in tokens.stops:
+            end += not ends_on_stop(tokens, labels, end)
+        if end - start < len(labels):
+            for name in TARGET_COLUMNS:
+                if name in columns:
+                    columns[name][index] = columns[name][index][start:end]
 
 
-def restore_stop_labels(batch: dict[str, Any], ignored: Any, padding: int, tokens: Tokens) -> bool:
-    """Give back, in place, the label of each real pad-id stop that closes an open span."""
+def ends_on_stop(tokens: Tokens, ids: Any, end: int) -> bool:
+    """`Tokens.ends_on_stop` for any row. A list may hold tensors, which hash by identity."""
+    tail = [*map(int, ids[max(end - MAX_BLANKS - 1, 0) : end])]
+    return not tokens.stops.isdisjoint(tail) and tokens.ends_on_stop(tail)
+
+
+def restore_stop_labels(batch: Batch, ignored: Any, padding: int, tokens: Tokens) -> bool:
+    """Where pad is a stop token, restore its label after trained tokens that end on no stop.
+
+    It edits the batch, and returns whether it restored any. `padding` counts the batch's padding.
+    """
     ids, restored = batch["input_ids"], False
     lost = ids == tokens.pad
     lost &= ignored
@@ -76,19 +81,23 @@ def restore_stop_labels(batch: dict[str, Any], ignored: Any, padding: int, token
         return False
     lost &= batch["attention_mask"] != 0
     for row, last in np.argwhere(lost[:, 1:] > ignored[:, :-1]):
-        if not tokens.ends_on_stop(ids[row, max(last - MAX_BLANKS, 0) : last + 1].tolist()):
+        if not ends_on_stop(tokens, ids[row], last + 1):
             batch["labels"][row, last + 1] = tokens.pad
             restored = True
     return restored
 
 
-def _all_ones(mask: Any) -> bool:
-    if type(mask) is list:
-        return mask.count(1) == len(mask)
-    return bool(np.count_nonzero(np.equal(mask, 1)) == len(mask))
+def _not_all_ones(masks: list[Any]) -> list[int]:
+    return [
+        index
+        for index, mask in enumerate(masks)
+        if len(mask)
+        != (mask.count(1) if type(mask) is list else np.count_nonzero(np.equal(mask, 1)))
+    ]
 
 
 def _padded_by_id(rows: list[Any], tokens: Tokens) -> list[int]:
+    """The rows that seem to be padded, judging by their first and last ids."""
     pad = tokens.pad
     if pad is None:
         return []
@@ -98,7 +107,8 @@ def _padded_by_id(rows: list[Any], tokens: Tokens) -> list[int]:
     return [
         i
         for i, ids in enumerate(rows)
-        if len(ids) and (ids[0] == pad or (ids[-1] == pad and not no_stop_in(ids[near_end])))
+        if len(ids)
+        and (ids[0] == pad or (ids[-1] == pad and not no_stop_in(map(int, ids[near_end]))))
     ]
 
 

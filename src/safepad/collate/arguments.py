@@ -1,0 +1,60 @@
+"""Checking the arguments of SafePadCollator, so that a mistake shows before the first batch."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from safepad.core.objective import Task
+from safepad.core.protocols import Tokenizer
+
+_MLM_OPTIONS = (
+    "mlm_probability",
+    "mask_replace_prob",
+    "random_replace_prob",
+    "whole_word_mask",
+    "seed",
+)
+_CHOICES = {
+    "padding": ("longest", "max_length", "do_not_pad"),
+    "padding_side": (None, "left", "right"),
+    "return_tensors": ("pt", "np"),
+}
+#: A tokenizer with no length limit states a huge one.
+_NO_LIMIT = 10**9
+
+
+class Options(Protocol):
+    tokenizer: Tokenizer
+    task: Task | None
+    padding: str
+    max_length: int | None
+    append_eos: bool
+
+
+def check_mlm_options(names: Collection[str], mlm: bool | None) -> None:
+    if unknown := sorted(set(names) - set(_MLM_OPTIONS)):
+        raise TypeError(f"SafePadCollator got unexpected keyword arguments: {unknown}.")
+    if names and mlm is None:
+        raise ValueError(
+            f"{sorted(names)} only apply to masked language modelling. "
+            "Pass mlm=True, or mlm=False to ignore them."
+        )
+
+
+def check_options(options: Options) -> None:
+    for name, allowed in _CHOICES.items():
+        if getattr(options, name) not in allowed:
+            raise ValueError(f"{name} must be one of {allowed}, not {getattr(options, name)!r}.")
+    for name in ("max_length", "pad_to_multiple_of"):
+        if getattr(options, name) is not None and getattr(options, name) < 1:
+            raise ValueError(f"{name} must be at least 1, not {getattr(options, name)}.")
+    if options.append_eos and options.task == "ctc":
+        raise ValueError("A CTC model has no stop token to learn. Drop append_eos=True.")
+    if options.max_length is not None:
+        return
+    if options.append_eos:
+        raise ValueError(
+            "append_eos=True needs max_length, the length that rows were truncated to: a row "
+            "that was cut must not teach a stop in mid-sentence."
+        )
+    if options.padding == "max_length" and options.tokenizer.model_max_length > _NO_LIMIT:
+        raise ValueError("padding='max_length' needs max_length: the tokenizer states none.")
