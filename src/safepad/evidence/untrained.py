@@ -35,7 +35,7 @@ def untrained_and_frozen(evidence: Evidence) -> list[Untrained]:
     rows = output_table(evidence)
     if rows.unreadable:
         raise Unavailable(rows.unreadable)
-    found = _untrained(evidence, [token for token in shares if rows.is_frozen(token)])
+    found = untrained_among(evidence, [token for token in shares if rows.is_frozen(token)])
     if sum(shares[one.token] for one in found) < _RECURRING:
         return []
     return sorted(found, key=lambda one: one.token not in evidence.tokens.stops)
@@ -45,7 +45,7 @@ def pretrained_stop(evidence: Evidence) -> int | None:
     """A token that the model stops at once it is saved and loaded, and whose row was trained."""
     tokens, saved = evidence.tokens, evidence.run.saved
     stops = list(saved.stop_ids) if saved else sorted(tokens.stops)
-    untrained = {one.token for one in _untrained(evidence, stops)}
+    untrained = {one.token for one in untrained_among(evidence, stops)}
     usable = (token for token in stops if 0 <= token < _size(evidence) and token not in untrained)
     return next(usable, None)
 
@@ -62,7 +62,8 @@ def output_layer_megabytes(evidence: Evidence) -> float:
     return float(weight.numel() * weight.element_size() / 1e6)
 
 
-def _untrained(evidence: Evidence, candidates: list[int]) -> list[Untrained]:
+def untrained_among(evidence: Evidence, candidates: list[int]) -> list[Untrained]:
+    """The candidates whose output rows were never trained, whether or not they are frozen."""
     rows, size, special = output_table(evidence), _size(evidence), sorted(evidence.tokens.special)
     candidates = [token for token in candidates if 0 <= token < size]
     if not candidates:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from safepad.core.late import torch, transformers
+from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
 
 _ROWS_AT_ONCE = 4096
 
@@ -23,14 +27,7 @@ def saved_json(name: str, filename: str) -> dict[str, Any]:
 
 def embeddings_differ(name: str) -> bool:
     """Whether the safetensors hold an input and an output embedding that differ."""
-    from safetensors import safe_open
-
-    from safepad.sources.checkpoint import INPUT_LAYERS, OUTPUT_LAYERS
-
-    files = saved_json(name, "model.safetensors.index.json").get("weight_map", {})
-    if not files and (single := _local_path(name, "model.safetensors")):
-        with safe_open(single, "pt") as file:
-            files = dict.fromkeys(file.keys(), "model.safetensors")
+    files = files_of_tensors(partial(_local_path, name))
     tables = []
     for layers in (INPUT_LAYERS, OUTPUT_LAYERS):
         endings = tuple(f".{layer}.weight" for layer in layers)
