@@ -1,39 +1,36 @@
-"""The whole audit beside one `Dataset.filter` pass, and the memory of the audit and of `check`."""
+"""The whole audit, beside one `Dataset.filter` pass and beside reading 64 rows of speech."""
 
-import json
-import subprocess
-import sys
+import contextlib
+import itertools
+import statistics
 import tempfile
 import threading
 import time
-import timeit
 from pathlib import Path
 
 import datasets
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
+import torch
 import transformers as hf
 
 from safepad import SafePadCollator, audit
-from safepad.cli.app import app
 
-MODEL, EOS, MEAN_LENGTH, ROWS_A_WRITE = "openai-community/gpt2", 50_256, 500, 1000
-ROUNDS = 7
+TEXT_MODEL, SPEECH_MODEL = "openai-community/gpt2", "openai/whisper-tiny"
+TOKENS, MEAN_LENGTH, EOS, ROWS_A_WRITE = 80_000_000, 500, 50_256, 1000
+CLIPS, MELS, FRAMES, SPEECH_BATCH = 256, 80, 3000, 16
+AUDITS_EACH_SIDE = 3
 
 
-def write_rows(path, tokens):
+def text_rows(path):
     """Rows of 250 to 750 tokens, with a masked prompt and a supervised EOS."""
     rng = np.random.default_rng(0)
-    schema = pa.schema(
-        {
-            "input_ids": pa.list_(pa.int32()),
-            "attention_mask": pa.list_(pa.int8()),
-            "labels": pa.list_(pa.int64()),
-        }
-    )
+    kinds = {"input_ids": pa.int32(), "attention_mask": pa.int8(), "labels": pa.int64()}
+    schema = pa.schema({name: pa.list_(kind) for name, kind in kinds.items()})
     with pa.ipc.new_stream(str(path), schema) as writer:
-        for _ in range(tokens // MEAN_LENGTH // ROWS_A_WRITE):
+        for _ in range(TOKENS // MEAN_LENGTH // ROWS_A_WRITE):
             offsets = np.cumsum([0, *rng.integers(250, 751, ROWS_A_WRITE)])
             ids = rng.integers(0, EOS, offsets[-1])
             ids[offsets[1:] - 1] = EOS
@@ -41,93 +38,119 @@ def write_rows(path, tokens):
             labels[offsets[:-1, None] + np.arange(100)] = -100
             lists = [pa.ListArray.from_arrays(offsets, v) for v in (ids, np.ones_like(ids), labels)]
             writer.write_table(pa.table(lists, names=schema.names).cast(schema))
+    return datasets.Dataset.from_file(str(path))
 
 
-def measured(work):
-    """Seconds, and the peak growth in MB of the process's own memory. Mapped files are not that."""
-    process, done = psutil.Process(), threading.Event()
+def speech_rows(tokenizer):
+    """Log-mel features and labels, stored as `Dataset.map` stores them. Rows repeat after CLIPS."""
+    rng = np.random.default_rng(0)
+    features = pa.array(rng.random(CLIPS * MELS * FRAMES, np.float32))
+    for width in (FRAMES, MELS):
+        features = pa.ListArray.from_arrays(np.arange(0, len(features) + 1, width), features)
+    labels = tokenizer(["The sky is blue. " * (1 + clip % 7) for clip in range(CLIPS)]).input_ids
+    table = pa.table({"input_features": features, "labels": labels})
+    return datasets.Dataset(pa.concat_tables([table] * 8), fingerprint="speech")
 
-    def own():
-        memory = process.memory_info()
-        return (memory.rss - memory.shared) / 1e6
 
-    def watch():
-        while not done.wait(0.01):
-            readings.append(own())
-
-    readings = [own()]
-    watcher = threading.Thread(target=watch)
-    watcher.start()
+def seconds(work):
     start = time.perf_counter()
     work()
-    seconds = time.perf_counter() - start
+    return time.perf_counter() - start
+
+
+def megabytes(work):
+    """The peak growth of this process and of its child, without mapped files."""
+    process, done, readings = psutil.Process(), threading.Event(), [0]
+
+    def own(one):
+        memory = one.memory_info()
+        return memory.rss - memory.shared
+
+    def watch():
+        while not done.wait(0.005):
+            # A child starts with its parent's memory, so the larger of the two is the total.
+            with contextlib.suppress(psutil.Error):
+                readings.append(max(map(own, [process, *process.children()])) - before)
+
+    before, watcher = own(process), threading.Thread(target=watch)
+    watcher.start()
+    work()
     done.set()
     watcher.join()
-    return seconds, max(readings) - readings[0]
+    return max(readings) / 1e6
 
 
-def audit_rows(path, peer, split):
-    tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2))
-    rows, collator = datasets.Dataset.from_file(path), SafePadCollator(tokenizer)
-    if split:
-        rows = rows.train_test_split(0.1, seed=0)["train"]
-
+def compare(name, peer_name, peer, **parts):
     def whole_audit():
-        report = audit(tokenizer=tokenizer, model=model, dataset=rows, collator=collator)
-        assert report.ok and not report.skipped and report.coverage[0]["scanned"] == len(rows)
+        report = audit(**parts)
+        assert report.ok and report.complete, report
+        assert report.coverage[0]["scanned"] == len(parts["dataset"]), report.coverage
 
-    def one_filter():
-        rows.filter(lambda row: any(x != -100 for x in row["labels"]), load_from_cache_file=False)
-
-    _, memory = measured(whole_audit)
-    ours, theirs = [], []
-    for _ in range(ROUNDS):  # In turns, so that a noisy moment favours neither.
-        ours.append(timeit.timeit(whole_audit, number=1))
-        theirs += [timeit.timeit(one_filter, number=1)] if peer else []
-    seconds = min(ours)
-    ratio = f"{min(theirs):.1f} s, **{min(theirs) / seconds:.0f}×**" if peer else ""
-    millions = len(rows) * MEAN_LENGTH // 10**6
-    work = f"audit, {millions}M tokens{' left by `train_test_split`' * split}"
-    print(f"| {work} | {seconds:.2f} s | {memory:.0f} MB | {ratio} |")
-
-
-def check_file(path):
-    arguments = ["check", MODEL, "--data", path, "--json"]
-    output, sys.stdout = sys.stdout, sys.stderr
-    seconds, memory = measured(lambda: app(arguments, standalone_mode=False))
-    size = Path(path).stat().st_size // 10**6
+    memory = megabytes(whole_audit)
+    # The audits come before and after the peer, so that a noisy moment favours neither.
+    audits = [whole_audit] * AUDITS_EACH_SIDE
+    times = [seconds(work) for work in (*audits, peer, *audits)]
+    theirs = times.pop(AUDITS_EACH_SIDE)
+    ours = statistics.median(times)
     print(
-        f"| `check`, {size} MB of JSON Lines | {seconds:.0f} s | {memory:.0f} MB | |", file=output
+        f"| {name} | {ours:.2f} s | {memory:.0f} MB | {peer_name} | {theirs:.1f} s "
+        f"| **{theirs / ours:.1f}×** |",
+        flush=True,
     )
 
 
-def in_fresh_process(*arguments):
-    command = [sys.executable, __file__, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    print(result.stdout or result.stderr, end="", flush=True)
-    result.check_returncode()
+def text(folder):
+    tokenizer = hf.AutoTokenizer.from_pretrained(TEXT_MODEL)
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2))
+    parts = {"tokenizer": tokenizer, "model": model, "collator": SafePadCollator(tokenizer)}
+    stored = text_rows(Path(folder, "rows.arrow"))
+    short = stored.with_format("arrow").filter(
+        lambda rows: pc.less(pc.list_value_length(rows["input_ids"]), 650), batched=True
+    )
+    for name, rows in {
+        "as stored": stored,
+        "after `shuffle`": stored.shuffle(seed=0),
+        "after `filter`": short.with_format(None),
+        "after `train_test_split`": stored.train_test_split(0.1, seed=0)["train"],
+    }.items():
+
+        def one_filter(rows=rows):
+            rows.filter(lambda row: any(x != -100 for x in row["labels"]), keep_in_memory=True)
+
+        compare(f"{len(rows):,} rows {name}", "`Dataset.filter`", one_filter, dataset=rows, **parts)
 
 
-def main():
-    print("| Work | Time | Own memory | `Dataset.filter` |\n|---|---|---|---|", flush=True)
-    for scale in (1, 10):
-        with tempfile.TemporaryDirectory() as folder:
-            write_rows(Path(folder, "rows.arrow"), scale * 50_000_000)
-            in_fresh_process("audit", Path(folder, "rows.arrow"), *["peer"] * (scale == 1))
-            in_fresh_process("audit", Path(folder, "rows.arrow"), "split", *["peer"] * (scale == 1))
-    for scale in (1, 10):
-        with tempfile.TemporaryDirectory() as folder, Path(folder, "rows.jsonl").open("w") as file:
-            for number in range(scale * 40_000):
-                print(json.dumps({"text": f"Row {number} goes on. " * 25}), file=file)
-            file.flush()
-            in_fresh_process("check", file.name)
+def speech():
+    processor = hf.AutoProcessor.from_pretrained(SPEECH_MODEL)
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
+    sizes = {f"{side}_{name}": sizes[name] for side in ("encoder", "decoder") for name in sizes}
+    config = hf.AutoConfig.from_pretrained(SPEECH_MODEL, d_model=8, **sizes)
+
+    def collator(rows):
+        features = [{"input_features": row["input_features"]} for row in rows]
+        batch = processor.feature_extractor.pad(features, return_tensors="pt")
+        targets = [{"input_ids": row["labels"]} for row in rows]
+        padded = processor.tokenizer.pad(targets, return_tensors="pt")
+        batch["labels"] = padded.input_ids.masked_fill(padded.attention_mask == 0, -100)[:, 1:]
+        return batch
+
+    rows = speech_rows(processor.tokenizer)
+    loader = torch.utils.data.DataLoader(rows, SPEECH_BATCH, shuffle=True, collate_fn=collator)
+    compare(
+        f"{len(rows):,} Whisper rows",
+        "loading 64 rows",
+        lambda: list(itertools.islice(loader, 64 // SPEECH_BATCH)),
+        tokenizer=processor,
+        model=hf.WhisperForConditionalGeneration(config),
+        dataset=loader,
+    )
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    elif sys.argv[1] == "audit":
-        audit_rows(sys.argv[2], peer="peer" in sys.argv, split="split" in sys.argv)
-    else:
-        check_file(sys.argv[2])
+    datasets.disable_progress_bars()
+    datasets.disable_caching()
+    print("| Audit of | Time | Own memory | Peer | Its time | Speed against it |")
+    print("|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        text(scratch)
+    speech()

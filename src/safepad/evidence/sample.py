@@ -20,8 +20,6 @@ from safepad.rows.ragged import Ragged
 from safepad.sources.child import portable
 from safepad.sources.isolation import isolated
 
-Uncopyable = Unavailable
-
 _MAX_FAILURES = 16
 #: What code raises for a fault of its own or of its data, wherever it is run.
 _PLAIN_ERRORS = (LookupError, TypeError, ValueError, AttributeError, NameError, FileNotFoundError)

@@ -1,0 +1,98 @@
+"""The rows of a `datasets.Dataset` as slices of its Arrow table, in the order that is quickest."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from safepad.rows.ragged import Ints, offsets_of
+
+#: Small enough for the processor's cache, and large enough to hide NumPy's overhead.
+_TOKENS_A_SLICE = 1_000_000
+_VIEWS = {pa.ListArray: pa.ListViewArray, pa.LargeListArray: pa.LargeListViewArray}
+
+
+class ArrowSlices:
+    """After `shuffle`, `filter` or `train_test_split`, `datasets` fetches one row at a time through
+    a mapping of indices. This reads the same rows in the order in which they are stored.
+
+    >>> from datasets import Dataset
+    >>> dataset = Dataset.from_dict({"input_ids": [[5], [6, 6], [7]]}).select([2, 0])
+    >>> ((index, table),) = ArrowSlices(dataset, ["input_ids"]).between(0, 2)
+    >>> index.tolist(), table.to_pydict()
+    ([1, 0], {'input_ids': [[5], [7]]})
+    """
+
+    def __init__(self, dataset: Any, names: list[str]) -> None:
+        self._table = dataset.data.table.select(names)
+        mapping = getattr(dataset, "_indices", None)
+        self._places = None if mapping is None else mapping.column(0).to_numpy().astype(np.int64)
+        self._order = None if self._places is None else np.argsort(self._places)
+
+    def between(self, first: int, last: int) -> Iterator[tuple[Ints, pa.Table]]:
+        """The rows `first` to `last` of that order, with each one's index in the dataset."""
+        index = np.arange(first, last) if self._order is None else self._order[first:last]
+        places = index if self._places is None else self._places[index]
+        table, rows = _span(self._table, places)
+        lengths = [lengths_of(column)[rows] for column in table.columns if is_integer_list(column)]
+        if not lengths:
+            return
+        chunk_ends = np.cumsum([len(chunk) for chunk in table.columns[0].chunks])
+        cuts = _cuts(np.max(lengths, axis=0), np.searchsorted(rows, chunk_ends))
+        for begin, end in pairwise(cuts):
+            if begin < end:
+                yield index[begin:end], _picked(*_span(table, rows[begin:end]))
+
+
+def is_integer_list(column: Any) -> bool:
+    item = getattr(column.type, "value_type", None)
+    return item is not None and (pa.types.is_integer(item) or pa.types.is_boolean(item))
+
+
+def lengths_of(column: Any) -> Ints:
+    counts = pc.list_value_length(column)
+    lengths: Ints = (counts.fill_null(0) if counts.null_count else counts).to_numpy()
+    return lengths
+
+
+def _span(table: pa.Table, rows: Ints) -> tuple[pa.Table, Ints]:
+    """The part of `table` from the first of `rows` to the last, and their places in that part."""
+    return table.slice(rows[0], rows[-1] - rows[0] + 1), rows - rows[0]
+
+
+def _cuts(lengths: Ints, chunk_ends: Ints) -> list[int]:
+    """A slice within one stored chunk is read in place, so only small chunks are joined."""
+    tokens, cuts = offsets_of(lengths), [0]
+    for edge in chunk_ends.tolist():
+        if tokens[edge] - tokens[cuts[-1]] >= _TOKENS_A_SLICE // 4 or edge == len(lengths):
+            part = (tokens[cuts[-1] : edge] - tokens[cuts[-1]]) // _TOKENS_A_SLICE
+            cuts += [*(np.flatnonzero(np.diff(part)) + 1 + cuts[-1]).tolist(), edge]
+    return cuts
+
+
+def _picked(table: pa.Table, rows: Ints) -> pa.Table:
+    if (np.diff(rows) == 1).all():
+        return table
+    batches = table.to_batches()
+    starts = offsets_of([len(batch) for batch in batches])
+    bounds = np.searchsorted(rows, starts)
+    picked = [
+        pa.record_batch([_take(column, own) for column in batch.columns], schema=table.schema)
+        for batch, start, (begin, end) in zip(batches, starts, pairwise(bounds), strict=False)
+        if len(own := rows[begin:end] - start)
+    ]
+    return pa.Table.from_batches(picked)
+
+
+def _take(column: pa.Array, rows: Ints) -> pa.Array:
+    """Arrow's `take` copies a list's items one by one. Flattening a view copies whole runs."""
+    view = _VIEWS.get(type(column))
+    if view is None or column.null_count:
+        return column.take(rows)
+    offsets = column.offsets.to_numpy()
+    lengths = offsets[rows + 1] - offsets[rows]
+    values = view.from_arrays(offsets[rows], lengths, column.values).flatten()
+    return type(column).from_arrays(offsets_of(lengths), values, type=column.type)

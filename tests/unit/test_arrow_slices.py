@@ -1,0 +1,46 @@
+"""Reading a table in stored order gives the rows that `datasets` gives."""
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from safepad.sources import arrow_slices
+from safepad.sources.arrow_slices import ArrowSlices
+
+VIEWS = {
+    "as stored": lambda rows: rows,
+    "a range": lambda rows: rows.select(range(13, 170)),
+    "shuffled": lambda rows: rows.shuffle(seed=0),
+    "filtered": lambda rows: rows.filter(lambda row: row["fixed"][0] % 3),
+    "split": lambda rows: rows.train_test_split(0.1, seed=0)["train"],
+    "a few, with repeats": lambda rows: rows.select([199, 3, 3, 5, 120]),
+    "joined": lambda rows: datasets.concatenate_datasets([rows.shuffle(seed=1), rows]),
+}
+
+
+def table_in_uneven_chunks():
+    rng = np.random.default_rng(0)
+    ids = [rng.integers(9, size=rng.integers(12)).tolist() for _ in range(200)]
+    columns = {
+        "plain": pa.array(ids, pa.list_(pa.int32())),
+        "large": pa.array(ids, pa.large_list(pa.int64())),
+        "holes": [None if row == 40 else [*one, None] for row, one in enumerate(ids)],
+        "fixed": pa.array([[row, 1] for row in range(200)], pa.list_(pa.int64(), 2)),
+        "scalar": range(200),
+    }
+    table = pa.table(columns)
+    return pa.concat_tables([table[:1], table[1:4], table[4:150], table[150:]])
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_every_row_is_read_once_under_its_own_index(view, monkeypatch):
+    monkeypatch.setattr(arrow_slices, "_TOKENS_A_SLICE", 200)
+    dataset = view(datasets.Dataset(table_in_uneven_chunks()))
+    slices, middle = ArrowSlices(dataset, dataset.column_names), len(dataset) // 2
+    read = [
+        pair
+        for index, table in (*slices.between(0, middle), *slices.between(middle, len(dataset)))
+        for pair in zip(index.tolist(), table.to_pylist(), strict=True)
+    ]
+    assert sorted(read, key=lambda pair: pair[0]) == list(enumerate(dataset))
