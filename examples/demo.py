@@ -12,7 +12,7 @@ import transformers as hf
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from safepad import SafePadCallback, SafePadCollator, SafePadError
+from safepad import SafePadCallback, SafePadCollator, SafePadError, verify
 
 THINGS = "apple boat door hat kite lamp mug pen rug sock tent van wall bell coat desk flag gate"
 COLOURS = "red blue green black white yellow brown grey"
@@ -31,7 +31,8 @@ def questions_and_answers():
             answer = f" The {thing} is {rng.choice(COLOURS.split())}{ending}."
             pairs.append((f"Question: What colour is the {owner}'s {thing}?\nAnswer:", answer))
     rng.shuffle(pairs)
-    return pairs[HELD_OUT:], [question for question, _ in pairs[:HELD_OUT]]
+    held_out = [{"prompt": question, "completion": answer} for question, answer in pairs[:HELD_OUT]]
+    return pairs[HELD_OUT:], held_out
 
 
 class Progress(hf.TrainerCallback):
@@ -97,7 +98,8 @@ def main(options, folder):
     warnings.simplefilter("ignore")
     tokenizer = hf.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.eos_token
-    pairs, questions = questions_and_answers()
+    pairs, held_out = questions_and_answers()
+    questions = [row["prompt"] for row in held_out]
     rows = [tokenizer(question + answer + tokenizer.eos_token) for question, answer in pairs]
     stock = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
@@ -109,7 +111,7 @@ def main(options, folder):
         print(f"\nSafePadCallback stopped the run after {trainer.state.global_step} steps.")
 
     print("\n2. That recipe trained anyway, and the same run with SafePadCollator.", flush=True)
-    histories = {}
+    histories, saved = {}, {}
     for collator in (stock, SafePadCollator(tokenizer)):
         name, printed = type(collator).__name__, io.StringIO()
         print(f"\n{name}", flush=True)
@@ -124,8 +126,15 @@ def main(options, folder):
         print(f"  generations that stop  {stopped} of {len(answers)}")
         print(f"  {questions[0]!r} -> {tokenizer.decode(answers[0])!r}")
         print(f"  {printed.getvalue().splitlines()[-1]}")
+        saved[name] = Path(folder, name)
+        trainer.save_model(saved[name])
     plot(histories, options.plot)
     print(f"\nBoth runs are plotted in {options.plot}.")
+
+    print("\n3. safepad.verify on both saved models, with questions that they were not trained on.")
+    for name, path in saved.items():
+        print(f"\n{name}\n", flush=True)
+        print(verify(path, dataset=held_out, max_new_tokens=2 * NEW_TOKENS))
 
 
 if __name__ == "__main__":

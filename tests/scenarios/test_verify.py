@@ -27,7 +27,7 @@ def sound():
     tokenizer = with_own_turn_end(kit.make_tokenizer("qwen", eos_token="<|endoftext|>"))
     model = kit.make_model(tokenizer)
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|endoftext|>", END])
-    return tokenizer, train(tokenizer, model, kit.chat_rows(tokenizer))
+    return tokenizer, train(tokenizer, model, kit.chat_rows(tokenizer), steps=150)
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_masked_eos_needs_training_and_repair_cures_it():
         trainer.train()
         reports += [
             verified((tokenizer, model)),
-            safepad.verify(model, tokenizer, dataset=kit.COMPLETIONS),
+            safepad.verify(model, tokenizer, dataset=kit.COMPLETIONS, max_new_tokens=32),
         ]
     for report in reports[:2]:
         assert kit.faults(report) == {"not-stopping": "error"}
@@ -240,7 +240,8 @@ def test_an_encoder_decoder(tokenizer, ends):
         tokenizer, kit.make_model(tokenizer, "t5"), rows, hf.DataCollatorForSeq2Seq(tokenizer)
     )
     report = safepad.verify(model, tokenizer, dataset=rows, max_new_tokens=40)
-    assert kit.faults(report) == ({} if ends else {"not-stopping": "error"})
+    assert kit.faults(report).get("not-stopping") == (None if ends else "error")
+    assert (report.ok, report.measures["stop_prob"] > 0.5) == (ends, ends)
 
 
 def test_every_form_of_row_has_its_end_found(sound):

@@ -38,6 +38,19 @@ def another_runtime_runs_on(evidence: Evidence, saved: SavedModel) -> Verdict | 
     )
 
 
+@rule("prompt-ends-in-stop", Reads.EXPORT)
+def llama_cpp_closes_prompts(export: Export) -> Verdict | None:
+    if not export.generates or not export.appends_eos:
+        return None
+    option = "--override-kv tokenizer.ggml.add_eos_token=bool:false"
+    return Verdict(
+        "warning",
+        "This file tells llama.cpp to append EOS to every prompt. The model takes the prompt for a "
+        "finished text, and does not answer it.",
+        Remedy(f"{CONVERT_AGAIN}; or start llama-server with {option}"),
+    )
+
+
 @rule("stop-not-configured", Reads.EXPORT)
 def llama_cpp_runs_on(export: Export) -> Verdict | None:
     tokens, stop = export.tokens, export.tokens.template.end_of_turn

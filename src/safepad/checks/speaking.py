@@ -8,7 +8,7 @@ from statistics import fmean
 
 from safepad.checks.registry import Reads, Verdict, rule
 from safepad.checks.remedies import fix_command
-from safepad.checks.stop_ids import runs_past
+from safepad.checks.stop_ids import add_stop, runs_past
 from safepad.core.remedy import Remedy
 from safepad.evidence.generations import End, Generation, Generations
 from safepad.model.tokens import Tokens, as_ids
@@ -70,8 +70,7 @@ def _stop_at(token: int, tokens: Tokens, seen: Generations) -> Remedy:
     command = fix_command(seen.saved)
     if command and token not in (tokens.eos, tokens.template.end_of_turn):
         command += f" --stop {shlex.quote(tokens.text(token) or '')}"
-    line = f"model.generation_config.eos_token_id = {[*sorted(tokens.configured), token]}"
-    return Remedy(command or line, command)
+    return Remedy(command or add_stop(token, tokens.configured), command)
 
 
 def _server_runs_past(

@@ -23,5 +23,3 @@ class SavedModel:
     chat_template: str | None = None
     #: The config's `model_type`, on which llama.cpp's converter acts.
     model_type: str | None = None
-    #: The config ties the output embedding to the input one, and the saved matrices differ.
-    breaks_tie: bool = False

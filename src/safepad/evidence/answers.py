@@ -12,6 +12,7 @@ from safepad.evidence.running_on import (
     STRAY_NAME,
     Repeats,
     opens_turn,
+    says_nothing_new,
     user_labels,
 )
 from safepad.evidence.text import render
@@ -86,7 +87,9 @@ class Answer:
         self.end: End | None = None
         self._signs, self._limit, self._reasoning_limit = signs, limit, reasoning_limit
         self._prompt = self._decode(prompt)
-        self._headers = user_labels(self._prompt)
+        self._headers = user_labels(
+            self._decode([one for one in prompt if one != signs.tokens.bos]).lstrip()
+        )
         if signs.user_header and signs.user_header in self._prompt:
             self._headers = [signs.user_header]
         self._ids: list[int] = []
@@ -121,7 +124,7 @@ class Answer:
             return End.PASSED_STOP if at_limit or loops else None
         if self._opens_turn(token, tail):
             return End.NEXT_TURN
-        if loops:
+        if loops or (at_limit and says_nothing_new(self._decode(self._ids))):
             return End.LOOP
         return End.LIMIT if at_limit else None
 

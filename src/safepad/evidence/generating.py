@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -97,6 +98,8 @@ class _Batch:
         # PEFT's wrapper has a `generate` of its own, which prompt tuning needs. DDP's has none.
         self._model = next(one for one in model.modules() if hasattr(one, "generate"))
         self._settings, self._cache = settings, None
+        is_renamed = "cache" in inspect.signature(plain.forward).parameters
+        self._cache_name = "cache" if is_renamed else "past_key_values"
         is_seq2seq, config = plain.config.is_encoder_decoder, plain.generation_config
         adapter = getattr(self._model, "active_peft_config", None)
         # These count from the start of a call, or keep state for each row outside the cache.
@@ -145,7 +148,7 @@ class _Batch:
 
     def _keep_cache(self, output: Any, rows: list[int]) -> None:
         """Only a plain attention cache is kept. Without one, the next call reads its rows again."""
-        cache, self._cache = output.past_key_values, None
+        cache, self._cache = getattr(output, self._cache_name, None), None
         layers = {type(layer).__name__ for layer in getattr(cache, "layers", ())}
         if type(cache) is not transformers.DynamicCache or not layers <= _ATTENTION_LAYERS:
             return
@@ -155,7 +158,7 @@ class _Batch:
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, **options: Any) -> Any:
         if self._cache is not None:
-            options["past_key_values"] = self._cache
+            options[self._cache_name] = self._cache
         return self._model.generate(input_ids=ids, attention_mask=mask, **self._settings, **options)
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from statistics import fmean
 from typing import Any
 
-from safepad.core.errors import BadInput, blamed_on
+from safepad.core.errors import BadInput, Unavailable, blamed_on
 from safepad.core.late import torch
 from safepad.core.progress import progress
 from safepad.core.protocols import Model
+from safepad.core.run import Run
 from safepad.core.saved_model import SavedModel
+from safepad.evidence.evidence import Evidence
 from safepad.evidence.generating import generate
 from safepad.evidence.generations import Generations
-from safepad.evidence.output_rows import OutputRows, distinctness
+from safepad.evidence.output_rows import output_table
 from safepad.evidence.questions import (
     REASONING_TOKENS,
     Prompt,
@@ -24,13 +26,12 @@ from safepad.evidence.questions import (
 )
 from safepad.evidence.references import Encoded, encoded
 from safepad.evidence.trials import Ending, chance_of_stopping
+from safepad.evidence.untrained import untrained_among
 from safepad.model.encoding import encode
 from safepad.model.limits import limits_of
-from safepad.model.structure import configured_stops, task_of, unreadable_weights, unwrap
+from safepad.model.structure import configured_stops, task_of, unwrap
 from safepad.model.tokens import Tokens, as_ids
 
-#: Output rows that were never trained measure far below this.
-_INDISTINCT = 0.1
 _GENERATE = "Check that model.generate works with this tokenizer and these prompts."
 
 
@@ -56,7 +57,7 @@ def interview(
     all_prompts = repeated([one.prompt for one in asked], request.samples)
     with progress("Sampling", len(all_prompts)) as bar, blamed_on("Cannot generate", _GENERATE):
         bar.unit = " samples"
-        bar.miniters = 0  # The clock then runs while no sample ends.
+        bar.miniters, bar.mininterval = 0, 1  # The clock then runs while no sample ends.
         written = generate(
             model,
             tokens,
@@ -114,20 +115,21 @@ def _stop_prob(
     ]
     if not endings or not len(stops):
         return None
-    with progress("Reading the references", len(endings)) as bar:
-        chances = []
+    chances, remedy = [], "Give data that this model's own tokenizer has encoded."
+    with progress("Scoring", len(endings)) as bar, blamed_on("Cannot score the answers", remedy):
         for ending in endings:
-            chances.append(chance_of_stopping(model, ending, stops))
+            chances.append(chance_of_stopping(model, ending, stops, tokens.tokenizer))
             bar.update()
     return fmean(chances)
 
 
 def _stop_is_untrained(model: Model, tokens: Tokens) -> bool:
+    evidence = Evidence(Run(tokens.tokenizer, model), tokens, limits_of(model), (), task_of(model))
     stop = as_ids([tokens.template.end_of_turn, tokens.eos])[:1]
-    rows, size = OutputRows(model), min(tokens.size, limits_of(model).output_rows or 0)
-    if not stop or stop[0] >= size or rows.unreadable or unreadable_weights(model):
+    try:
+        return not output_table(evidence).unreadable and bool(untrained_among(evidence, stop))
+    except Unavailable:
         return False
-    return distinctness(rows, size, stop, sorted(tokens.special))[stop[0]] < _INDISTINCT
 
 
 def _blocking_setting(model: Model, tokens: Tokens, limit: int) -> str | None:

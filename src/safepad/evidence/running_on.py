@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Hashable
+from itertools import pairwise
 
 #: The names that model families give to tokens that end a turn or a document.
 STOP_NAME = re.compile(
@@ -21,6 +22,7 @@ _USER_LABEL = re.compile(
     r"^(?:#+ ?)?(?:question|q|user|human|instruction|input|prompt|problem):",
     re.IGNORECASE | re.MULTILINE,
 )
+_FEWEST_WORDS, _FEW_WORDS_SHARE, _NEW_PAIRS_SHARE = 48, 0.35, 0.3
 _WINDOW, _SHORTEST_WINDOW, _REPEATED_SHARE = 48, 12, 0.9
 
 
@@ -40,6 +42,22 @@ def opens_turn(text: str, headers: list[str]) -> bool:
     (True, False)
     """
     return any(header in text.lstrip()[1:] for header in headers)
+
+
+def says_nothing_new(text: str) -> bool:
+    """Whether a long text has used few words, and now only shuffles pairs that it has written.
+
+    >>> says_nothing_new("The hat is red. The door is blue. The hat is blue. " * 8)
+    True
+    >>> says_nothing_new(", ".join(map(str, range(200))))
+    False
+    """
+    words = re.findall(r"\w+", text.lower())
+    if len(words) < _FEWEST_WORDS or len(set(words)) > _FEW_WORDS_SHARE * len(words):
+        return False
+    pairs, half = list(pairwise(words)), len(words) // 2
+    new_pairs = set(pairs[half:]) - set(pairs[:half])
+    return len(new_pairs) <= _NEW_PAIRS_SHARE * half
 
 
 class Repeats:

@@ -23,6 +23,7 @@ from safepad.evidence.running_on import (
     STRAY_NAME,
     Repeats,
     opens_turn,
+    says_nothing_new,
     user_labels,
 )
 from safepad.sources.server import Reply, Server
@@ -99,7 +100,8 @@ def generation_of(prompt: Prompt, reply: Reply) -> Generation:
         repeats = Repeats()
         for piece in pieces:
             repeats.add(piece)
-        end = End.LOOP if repeats.is_loop(at_limit=True) else End.LIMIT
+        loops = repeats.is_loop(at_limit=True) or says_nothing_new(reply.reasoning + reply.text)
+        end = End.LOOP if loops else End.LIMIT
     return Generation(
         asked,
         text,

@@ -60,19 +60,18 @@ def merged(saved: Checkpoint, base: Model) -> tuple[Any, list[Change]]:
     changes.append(Change("adapter", saved.name, f"merged into {saved.base}"))
     if is_tied:
         inputs, outputs = embedding_layers(model)
-        stays_tied = torch.equal(inputs.weight, outputs.weight)
-        if stays_tied:
+        if torch.equal(inputs.weight, outputs.weight):
             outputs.weight = inputs.weight
+            model.config.tie_word_embeddings = True  # PEFT turns it off for a layer that it adapts.
         else:
-            changes.append(UNTIED)
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = stays_tied
+            changes.append(untie(model.config))
     return model, changes
 
 
-UNTIED = Change(
-    "config.tie_word_embeddings", True, False, "The input and the output embedding differ."
-)
+def untie(config: Any) -> Change:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    note = "The input and the output embedding differ."
+    return Change("config.tie_word_embeddings", True, False, note)
 
 
 def _fit_rows(saved: Checkpoint, base: Model) -> list[Change]:

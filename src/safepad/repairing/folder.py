@@ -1,5 +1,6 @@
 """Writing a repaired copy of a model or an adapter, whole or not at all."""
 
+import copy
 import json
 import shutil
 import signal
@@ -7,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,6 +27,7 @@ from safepad.repairing.serving import stop_everywhere
 from safepad.sources.checkpoint import ADAPTER_WEIGHTS, PROCESSOR_TEMPLATE, Checkpoint
 from safepad.sources.loading import load_weights
 from safepad.sources.quiet import hush_libraries
+from safepad.sources.saved_files import embeddings_differ
 from safepad.sources.weightless import classifies, open_checkpoint
 
 _BASE = "base"
@@ -56,9 +59,7 @@ def write_repaired(
     if stop is not None and id_of(tokenizer, stop) is None:
         raise BadInput(f"{stop!r} is no token of {name}. Give --stop one token, as it is spelt.")
     with blamed_on(f"Cannot load the weights of {name}", "fix needs the whole model."):
-        untie = {"tie_word_embeddings": False} if saved.breaks_tie else None
-        model, unused = adapters.load_to_merge(saved) if merge else load_weights(saved, None, untie)
-    changes = [*_left_out(unused), *([adapters.UNTIED] if untie and not merge else [])]
+        model, changes = _load(saved, merge)
     stays_adapter, out = bool(saved.adapter) and not merge, out.resolve()
     with blamed_on(f"Cannot repair {name}", "Nothing was written."):
         if merge:
@@ -76,6 +77,20 @@ def write_repaired(
             if stays_adapter:
                 _save_adapter(saved, folder, out)
     return changes
+
+
+def _load(saved: Checkpoint, merge: bool) -> tuple[Any, list[Change]]:
+    load = adapters.load_to_merge if merge else load_weights
+    model, unused = load(saved)
+    changes = _left_out(unused)
+    # Only now are a hub model's weights on disk. transformers 4 has thrown one of the two away.
+    ties = getattr(saved.config, "tie_word_embeddings", False)
+    if ties and not saved.config.is_encoder_decoder and embeddings_differ(saved.base):
+        del model
+        untied = replace(saved, config=copy.deepcopy(saved.config))
+        changes.append(adapters.untie(untied.config))
+        model, _ = load(untied)
+    return model, changes
 
 
 def _left_out(unused: list[str]) -> list[Change]:

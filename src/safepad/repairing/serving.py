@@ -3,14 +3,13 @@
 import json
 from typing import Any
 
-from tokenizers import Tokenizer as Backend
-
 from safepad.core.protocols import Model, Tokenizer
 from safepad.model.runtimes import LLAMA_CPP_NAMES, stops_once_converted
-from safepad.model.structure import configured_stops
+from safepad.model.structure import configured_stops, text_config
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.change import Change
 from safepad.repairing.edits import Edits
+from safepad.repairing.open_prompts import stop_appending_eos
 
 
 def stop_everywhere(
@@ -23,8 +22,8 @@ def stop_everywhere(
     if set(stops) != set(before):
         stops = list(dict.fromkeys(stops))
         edits.set(model.generation_config, "eos_token_id", stops, "generation_config")
-    if not model.config.is_encoder_decoder and tokens.adds_eos:
-        edits.changes += _leave_prompts_open(tokenizer)
+    if not model.config.is_encoder_decoder:
+        edits.changes += stop_appending_eos(tokens)
     turn_ends = as_ids([named, tokens.template.end_of_turn])
     # With no template, the generation config is the only sign of how turns end. The EOS then
     # gives up its place only if llama.cpp also knows it by its name.
@@ -34,6 +33,8 @@ def stop_everywhere(
     missed = [token for token in turn_ends if token not in converted]
     if missed and hasattr(tokenizer, "backend_tokenizer"):
         _make_eos(tokens, missed[0], edits)
+        if missed[0] not in as_ids(getattr(text_config(model), "eos_token_id", None)):
+            edits.set(text_config(model), "eos_token_id", missed[0], "config")
     return edits.changes
 
 
@@ -52,26 +53,3 @@ def _make_eos(tokens: Tokens, token: int, edits: Edits) -> None:
     edits.set(tokenizer, "chat_template", pinned)
     note = "So it renders every conversation as it did before."
     edits.changes.append(Change("eos_token in the chat template", "tokenizer.eos_token", old, note))
-
-
-def _leave_prompts_open(tokenizer: Tokenizer) -> list[Change]:
-    """Stop the tokenizer from appending EOS to every text, and keep the BOS that it adds."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    state = json.loads(backend.to_str()) if backend is not None else {}
-    if getattr(tokenizer, "add_eos_token", False):
-        tokenizer.add_eos_token = False
-    if "add_eos_token" in tokenizer.init_kwargs:
-        tokenizer.init_kwargs["add_eos_token"] = False
-    if backend is not None and (whole := state["post_processor"]):
-        eos = tokenizer.eos_token
-        for processor in whole.get("processors", [whole]):
-            for pieces in (processor.get("single"), processor.get("pair")):
-                if pieces and pieces[-1].get("SpecialToken", {}).get("id") == eos:
-                    pieces.pop()
-        backend.post_processor = Backend.from_str(json.dumps(state)).post_processor
-    if Tokens(tokenizer).adds_eos:
-        raise ValueError(
-            "its tokenizer appends EOS to every prompt, in a way that cannot be undone"
-        )
-    note = "Prompts then stay open. To train further, append EOS to the rows yourself."
-    return [Change("the tokenizer appends EOS", True, False, note)]

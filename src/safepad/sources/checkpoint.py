@@ -17,7 +17,7 @@ from safepad.core.protocols import Model, Tokenizer
 from safepad.core.saved_model import SavedModel
 from safepad.model.structure import unwrap
 from safepad.model.tokens import as_ids, default_template
-from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, embeddings_differ, files_of_tensors
+from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 #: A processor's chat template, in the file that older releases wrote it to.
@@ -62,7 +62,6 @@ class Checkpoint:
             eos_id=getattr(tokenizer, "eos_token_id", None),
             chat_template=default_template(tokenizer),
             model_type=self.config.model_type,
-            breaks_tie=self.breaks_tie,
         )
 
     @property
@@ -89,16 +88,10 @@ class Checkpoint:
             return {key: list(tensor.shape) for key, tensor in tensors.items()}
         return {}
 
-    @cached_property
+    @property
     def tensor_files(self) -> dict[str, str]:
         """The file that holds each of `base`'s tensors, where its safetensors are on disk."""
         return files_of_tensors(partial(self.local_file, of_base=True))
-
-    @cached_property
-    def breaks_tie(self) -> bool:
-        """The config ties the output embedding to the input one, and the saved matrices differ."""
-        ties = getattr(self.config, "tie_word_embeddings", False) and self.base == self.name
-        return ties and embeddings_differ(self.tensor_files, partial(self.local_file, of_base=True))
 
     def adapter_keys(self, layers: tuple[str, ...]) -> list[str]:
         return [key for key in self.adapter_shapes if not set(key.split(".")).isdisjoint(layers)]

@@ -8,8 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from safepad.core.errors import BadInput, blamed_on
 from safepad.core.late import transformers
 from safepad.model.runtimes import LLAMA_CPP_NAMES, llama_cpp_stops
@@ -27,7 +25,7 @@ class Export:
     name: str
     #: Its vocabulary and chat template. `tokens.configured` is where llama.cpp stops.
     tokens: Tokens
-    #: llama.cpp appends EOS to every prompt.
+    #: llama.cpp appends EOS to every prompt of a decoder.
     appends_eos: bool
     #: False for a model that makes embeddings.
     generates: bool
@@ -63,22 +61,13 @@ def read_export(name: str) -> Export:
 
 
 def _read_metadata(name: str) -> dict[str, Any]:
-    import gguf
-
-    class Reader(gguf.GGUFReader):
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            """The package's own reads past the end of a file in silence, and is far slower."""
-            ordered = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
-            if offset + int(count) * ordered.itemsize > self.data.size:
-                raise EOFError("it is truncated")
-            return np.frombuffer(self.data, ordered, int(count), offset)
+    from safepad.sources.gguf_reader import metadata_of
 
     if not Path(name).is_file():
         raise BadInput(f"{name} does not exist. Check the path, and that no part is missing.")
     remedy = "Download or convert it again; for a new kind of quantization, upgrade gguf."
     with blamed_on(f"Cannot read {name} as a GGUF file", remedy):
-        fields = Reader(name).fields
-        return {key: field.contents() for key, field in fields.items() if "merges" not in key}
+        return metadata_of(name)
 
 
 def _export(name: str, metadata: dict[str, Any]) -> Export:
@@ -107,7 +96,7 @@ def _export(name: str, metadata: dict[str, Any]) -> Export:
     return Export(
         name,
         Tokens(tokenizer, stops),
-        appends_eos=bool(value("add_eos_token")),
+        appends_eos=bool(value("add_eos_token")) and value("model") != "t5",
         generates=not pooling and value("model") != "bert",
     )
 

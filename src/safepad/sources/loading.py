@@ -2,7 +2,11 @@
 
 import copy
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -29,16 +33,15 @@ def load_weights(
     config = copy.deepcopy(saved.config)
     config.dtype = None  # A config may state another dtype than its weights have.
     config.update(changes or {})
-    if saved.adapter and saved.base == saved.name:
-        options["adapter_kwargs"] = {"_adapter_model_path": ""}  # Else it loads the adapter too.
-    model, loading = (cls or model_class(saved)).from_pretrained(
-        saved.base,
-        config=config,
-        dtype="auto",
-        output_loading_info=True,
-        **saved.base_options,
-        **options,
-    )
+    with _base_alone(saved) as base:
+        model, loading = (cls or model_class(saved)).from_pretrained(
+            base,
+            config=config,
+            dtype="auto",
+            output_loading_info=True,
+            **saved.base_options,
+            **options,
+        )
     # An adapter may bring a whole layer of its own, such as a classifier's head.
     missing = [key for key in loading["missing_keys"] if not _is_in(key, saved.adapter_shapes)]
     if missing:
@@ -46,7 +49,20 @@ def load_weights(
     return model, sorted({*loading["unexpected_keys"], *_ignored_tensors(saved, model)})
 
 
-def _is_in(key: str, names: Any) -> bool:
+@contextmanager
+def _base_alone(saved: Checkpoint) -> Iterator[str]:
+    """Where an adapter lies in its base model's folder, transformers would load the two as one."""
+    if not saved.adapter or saved.base != saved.name:
+        yield saved.base
+        return
+    with TemporaryDirectory(prefix="safepad-") as view:
+        for path in Path(saved.name).resolve().iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(view, path.name).symlink_to(path)
+        yield view
+
+
+def _is_in(key: str, names: Iterable[str]) -> bool:
     """Whether one of `names` is `key`, with or without a wrapper's prefix."""
     return any(f".{name}".endswith(f".{key}") for name in names)
 

@@ -1,0 +1,56 @@
+"""How long `verify` takes, against generating its samples one by one with stock `generate`."""
+
+import argparse
+import subprocess
+import sys
+import time
+
+import torch
+import transformers as hf
+
+import safepad
+
+
+def one_by_one(model, tokenizer, samples):
+    """The same prompts and sampling settings, and for each exactly as many tokens."""
+    for sample in samples:
+        prompt = tokenizer(sample["prompt"], add_special_tokens=False, return_tensors="pt")
+        length = {"min_new_tokens": sample["tokens"], "max_new_tokens": sample["tokens"]}
+        model.generate(
+            **prompt.to(model.device), do_sample=True, temperature=0.7, top_k=50, **length
+        )
+
+
+def timed(work):
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def main(name):
+    hf.logging.set_verbosity_error()
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    safepad.verify(model, tokenizer, samples=1, max_new_tokens=2)  # The first call imports modules.
+    ours, report = timed(lambda: safepad.verify(model, tokenizer))
+    theirs, _ = timed(lambda: one_by_one(model, tokenizer, report.samples))
+    command = [sys.executable, "-m", "safepad", "verify", name]
+    whole, _ = timed(lambda: subprocess.run(command, check=True, capture_output=True))
+    tokens = sum(sample["tokens"] for sample in report.samples)
+    print(f"{name}, {torch.get_num_threads()} threads: {report.summary}\n")
+    print("| Samples | Tokens | `verify` | One by one | Ratio | The whole command |")
+    print("|---|---|---|---|---|---|")
+    cells = [
+        len(report.samples),
+        tokens,
+        f"{ours:.1f} s",
+        f"{theirs:.1f} s",
+        f"{theirs / ours:.1f}x",
+    ]
+    print(f"| {' | '.join(map(str, cells))} | {whole:.0f} s |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    main(parser.parse_args().model)

@@ -1,0 +1,200 @@
+"""`verify URL` against replies that a sound server never gives. tests/servers/ has real servers."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from kit_verify import asked, codes
+
+import kit
+import safepad
+
+KEY = "sk-made-up-for-this-test"
+
+
+def listing(*names):
+    return 200, {"data": [{"id": name} for name in names]}
+
+
+def reply(text, finish="stop", tokens=None, length=None, **message):
+    scored = tokens and {"content": [{"id": 7, "token": one, "bytes": []} for one in tokens]}
+    choice = {"message": {"content": text, **message}, "text": text, "logprobs": scored}
+    usage = {"completion_tokens": length}
+    return 200, {"choices": [{**choice, "finish_reason": finish}], "usage": usage}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.path, dict(self.headers), None))
+        self.send(*self.server.models)
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, dict(self.headers), body))
+        self.send(*self.server.answer(body))
+
+    def send(self, status, body, headers=()):
+        self.send_response(status)
+        kind = "text/html" if isinstance(body, str) else "application/json"
+        for name, value in [("Content-Type", kind), *headers]:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    started = []
+
+    def serve(answer, models=("tiny",)):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.answer = answer if callable(answer) else lambda body: answer
+        server.models, server.requests = listing(*models), []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        started.append(server)
+        return server
+
+    yield serve
+    for server in started:
+        server.shutdown()
+        server.server_close()
+
+
+def refused(*arguments):
+    status, out, errors = kit.run("verify", *arguments)
+    assert (status, out) == (2, "")
+    return errors
+
+
+def test_a_sound_server_passes_and_the_report_says_what_it_could_not_see(serve):
+    server = serve(reply("Paris."))
+    report = safepad.verify(server.url)
+    assert (report.findings, report.measures) == ([], {"stop_rate": 1})
+    assert "leave special tokens out" in str(report)
+    assert [path for path, _, _ in server.requests] == [
+        "/v1/models",
+        *["/v1/chat/completions"] * 16,
+    ]
+    assert len({body["seed"] for _, _, body in server.requests[1:]}) == 16
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (reply("Paris.<|im_end|>Rome is", "length"), {"stop-not-configured": "error"}),
+        (
+            reply("Paris. Rome", "length", ["Paris", ".", "", " Rome"]),
+            {"stop-not-configured": "error"},
+        ),
+        (reply("Paris.", "length", length=256), {"stop-not-configured": "error"}),
+        (
+            reply("Paris.user\nHi", "length", ["Paris.", "", "user", "\n"]),
+            {"not-stopping": "error"},
+        ),
+        (reply("Paris.\nuser\nAnd Italy?"), {"not-stopping": "error"}),
+        (reply("It is Paris. " * 40, "length"), {"not-stopping": "error"}),
+        (reply(kit.__doc__, "length", length=12), {"not-stopping": "info"}),
+        (reply(""), {"stops-at-once": "error"}),
+        (reply("Paris <unk>"), {"special-in-output": "error"}),
+        (reply("Paris.", tokens=["Paris", ".", "<|im_end|>"]), {}),
+        (reply(None, "tool_calls", tool_calls=[{"function": {"name": "look"}}]), {}),
+    ],
+)
+def test_what_a_reply_shows(serve, answer, expected):
+    status, report = asked("verify", serve(answer).url, "--samples", 2)
+    assert (status, codes(report)) == (int("error" in expected.values()), expected)
+
+
+def test_a_reasoning_model_is_asked_again_with_more_room(serve):
+    def answer(body):
+        if body["max_tokens"] < 1000:
+            return reply(None, "length", reasoning_content="Let me think about France.")
+        return reply("Paris.", reasoning_content="France has one capital.")
+
+    assert safepad.verify(serve(answer).url, samples=2).findings == []
+
+
+def test_a_server_that_refuses_logprobs_is_asked_without(serve):
+    server = serve(lambda body: (400, {}) if "logprobs" in body else reply("Paris."))
+    assert safepad.verify(server.url, samples=3).measures == {"stop_rate": 1}
+    assert len(server.requests) == 5
+
+
+def test_plain_rows_go_to_the_completions_endpoint(serve, tmp_path):
+    server, data = serve(reply(" Red.")), tmp_path / "rows.jsonl"
+    data.write_text(json.dumps(kit.COMPLETIONS[0]))
+    assert asked("verify", f"{server.url}/v1/", "--data", data, "--samples", 1)[0] == 0
+    assert (server.requests[1][0], server.requests[1][2]["prompt"]) == (
+        "/v1/completions",
+        kit.PAIRS[0][0],
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((500, {"error": {"message": "out of memory\x1b[2J"}}), "HTTP 500"),
+        ((401, {}), "Set OPENAI_API_KEY"),
+        ((404, "<html>"), "Check --model"),
+        ((200, "<html>"), "malformed"),
+        ((200, []), "malformed"),
+        ((200, {"choices": []}), "malformed"),
+        ((200, {"choices": [{"finish_reason": "stop"}]}), "malformed"),
+        (reply("Paris.", None), "finish_reason is None"),
+        (reply(["Paris."]), "malformed"),
+    ],
+)
+def test_a_failure_is_never_a_pass(serve, answer, cause):
+    errors = refused(serve(answer).url)
+    assert cause in errors and "\x1b" not in errors
+
+
+def test_a_refused_connection_and_a_timeout():
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{port.getsockname()[1]}"
+        assert "cannot be reached" in refused(url)
+        port.listen()
+        assert "did not answer within 0.1 s" in refused(url, "--timeout", 0.1)
+
+
+def test_several_models_need_a_name(serve):
+    server = serve(reply("Paris."), models=["a", "b"])
+    assert "2 models: 'a', 'b'. Name one with --model" in refused(server.url)
+    assert asked("verify", server.url, "--model", "b", "--samples", 1)[0] == 0
+    assert server.requests[-1][2]["model"] == "b"
+
+
+def test_only_the_given_url_is_contacted(serve, monkeypatch):
+    other = serve(reply("Paris."))
+    for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY", "OPENAI_BASE_URL"):
+        monkeypatch.setenv(name, other.url)
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    server = serve((307, {}, [("Location", f"{other.url}/v1/chat/completions")]))
+    assert "follows no redirect" in refused(server.url)
+    assert (len(server.requests), other.requests) == (2, [])
+
+
+def test_no_key_but_openai_api_key_is_sent_and_none_is_printed(serve, monkeypatch):
+    for name in ("HF_TOKEN", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
+        monkeypatch.setenv(name, "another-secret")
+    server = serve(reply(f"Your key is {KEY}"))
+    safepad.verify(server.url, samples=1)
+    assert "secret" not in str(server.requests) and "Bearer" not in str(server.requests)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert KEY not in str(asked("verify", server.url, "--samples", 1))
+    assert server.requests[-1][1]["Authorization"] == f"Bearer {KEY}"
+    url = serve((401, {"error": f"{KEY} is wrong"})).url
+    assert KEY not in refused(url)
+    assert KEY not in refused(url.replace("//", f"//me:{KEY}@")) + refused(f"{url}?key={KEY}")
+    with pytest.raises(ValueError) as caught:
+        safepad.verify(url)
+    assert KEY not in str(caught.getrepr(style="native"))
