@@ -13,11 +13,11 @@ import transformers as hf
 from datasets import Dataset
 
 from safepad import SafePadCallback, SafePadCollator
-from safepad.evidence.leaks import measure_leak
+from safepad.evidence.leak_probe import measure_leak
 from safepad.evidence.output_rows import OutputRows, distinctness
 from safepad.model.limits import limits_of
 
-MODEL, WIDTH, STEPS, ROUNDS = "EleutherAI/pythia-70m", 256, 4, 3
+MODEL, WIDTH, STEPS, ROUNDS = "EleutherAI/pythia-70m", 256, 2, 3
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 

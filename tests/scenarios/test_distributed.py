@@ -35,7 +35,8 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["map", "workers", "stream", "probed", "sharded", "defect on one rank"]
+    ["map", "workers", "stream", "probed", "sharded", "defect on one rank", "late"]
+    + ["loss corrects", "repaired", "repaired stream"]
     + [pytest.param(kind, marks=kit.needs_trl) for kind in ("SFT", "GRPO")],
 )
 def test_the_run_is_unchanged_and_reports_once(ranks, name):
@@ -57,6 +58,23 @@ def test_sharded_weights_are_never_probed(ranks):
 
 def test_a_callback_on_rank_zero_alone_does_not_hang(ranks):
     assert ranks["rank 0 alone"] == (3, 0)
+    assert [entry.partition(":")[0] for entry in ranks["skipped alone"][0]] == [
+        "the other processes"
+    ]
+
+
+def test_a_late_rank_is_waited_for(ranks):
+    assert [(rank["scanned"], rank["skipped"]) for rank in ranks["late"]] == [(16, []), (16, [])]
+
+
+@pytest.mark.parametrize("name", ["repaired", "repaired stream"])
+def test_only_the_first_rank_prints_a_repair(ranks, name):
+    assert ["safepad repair made" in rank["repair"] for rank in ranks[name]] == [True, False]
+
+
+def test_a_loss_that_passes_its_labels_on_stops_both(ranks):
+    for rank in ranks["loss passes on"]:
+        assert (rank["raised"], rank["faults"]) == (True, {"stop-masked": "error"})
 
 
 def test_ranks_share_the_scan(ranks):

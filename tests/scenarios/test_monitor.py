@@ -15,6 +15,7 @@ from safepad import SafePadCallback, SafePadCollator, SafePadWarning
 PROB, PADS, RATE = "safepad/stop_prob", "safepad/pad_fraction", "safepad/stop_rate"
 QUESTIONS = [question for question, _ in kit.PAIRS[:4]]
 LONG = {"max_steps": 80, "learning_rate": 1e-2, "logging_steps": 4}
+SMALL_MAMBA = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8}
 
 
 def expected_stop_prob(model, rows, stops):
@@ -68,10 +69,15 @@ def without_logits(model):
         ("gemma2", {"final_logit_softcapping": 1.0, "num_key_value_heads": 2}),
         ("cohere", {"logit_scale": 0.25}),
         ("granite", {"logits_scaling": 4.0}),
+        ("hyperclovax", {"logits_scaling": 4.0}),
+        ("falcon_h1", {"lm_head_multiplier": 0.25, "num_key_value_heads": 2, **SMALL_MAMBA}),
     ],
 )
 @pytest.mark.parametrize("bf16", [False, True])
-def test_stop_prob_where_the_loss_makes_no_logits(tokenizer, kind, settings, bf16):
+def test_stop_prob_where_the_loss_makes_no_logits(tokenizer, kind, settings, bf16, monkeypatch):
+    if kind not in hf.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    monkeypatch.setitem(kit._CONFIGS, kind, kit._CONFIGS["llama"])
     rows, runs = kit.ended(tokenizer)[:4], []
     for callbacks in ([], [SafePadCallback()]):
         model = kit.make_model(tokenizer, kind, initializer_range=0.3, **settings)
@@ -183,6 +189,33 @@ def test_a_gradient_that_stays_zero(tokenizer, model):
     rows, callbacks = kit.ended(tokenizer), [SafePadCallback()]
     with pytest.warns(SafePadWarning, match="not-learning: The gradient has been 0"):
         kit.make_trainer(tokenizer, model, rows, callbacks=callbacks, extra=extra).train()
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFT"])
+def test_a_first_loss_that_is_far_too_high(tokenizer, model, kind):
+    kit.make_trainer(tokenizer, model, kit.ended(tokenizer), **{**LONG, "max_steps": 30}).train()
+    # One token scores far above the rest in any text, as a random new row does in GPT-2.
+    model.lm_head.bias = torch.nn.Parameter(60.0 * (torch.arange(len(tokenizer)) == 3))
+    options = {"callbacks": [SafePadCallback()], "max_steps": 1, "logging_steps": 500}
+    if kind == "SFT":
+        trainer = kit.trl_trainer("SFT", tokenizer, model, **options)
+    else:
+        trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), **options)
+    with pytest.warns(SafePadWarning, match="loss-too-high: .* mostly predicts '<pad>'"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_random_initialisation_is_not_too_high(tokenizer, tied):
+    model = kit.make_model(
+        tokenizer, initializer_range=1.0, hidden_size=128, tie_word_embeddings=tied
+    )
+    callback = SafePadCallback()
+    trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), max_steps=1)
+    trainer.add_callback(callback)
+    trainer.train()
+    assert logged(trainer, "loss")[0] > 4 * math.log(len(tokenizer))
+    assert faults(callback.report) == {}
 
 
 @pytest.mark.parametrize("stops", [True, False])

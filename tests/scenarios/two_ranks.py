@@ -4,10 +4,12 @@ import contextlib
 import io
 import json
 import sys
+import time
 import warnings
 from pathlib import Path
 
 import torch
+import transformers
 from datasets import Dataset
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -74,6 +76,30 @@ def scenarios(rank):
         trainer.accelerator.prepare_model = lambda model, **_: model
         return trainer
 
+    def repaired(rows, **settings):
+        def build(callbacks):
+            """The run to compare with has a collator that needs no repair."""
+            if not callbacks:
+                return plain(rows, pad="</s>", **settings)(callbacks)
+            trainer = plain(rows, kit.lm_collator, "</s>", **settings)(callbacks)
+            safepad.repair(trainer)
+            return trainer
+
+        return build
+
+    class PassesOn(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    class Corrects(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+            return super().compute_loss(model, inputs, **kwargs)
+
+    def own_loss(cls):
+        options = {"extra": {"cls": cls}, "gradient_accumulation_steps": 2}
+        return plain(collator=kit.lm_collator, pad="</s>", **options)
+
     undispatched = {"accelerator_config": {"dispatch_batches": False}}
     padded = {"collator": lambda t: safepad.SafePadCollator(t, padding="max_length", max_length=24)}
     found = {
@@ -83,6 +109,10 @@ def scenarios(rank):
         "stream": plain(kit.Stream, **padded),
         "probed": plain(collator=kit.lm_collator, pad="</s>"),
         "sharded": sharded,
+        "repaired": repaired(list),
+        "repaired stream": repaired(kit.Stream, **undispatched),
+        "loss passes on": own_loss(PassesOn),
+        "loss corrects": own_loss(Corrects),
         "defect on one rank": plain(breaks),
         "bad last row": plain(lambda rows: spoilt(rows, 31)),
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),
@@ -91,11 +121,20 @@ def scenarios(rank):
     return found | ({"SFT": trl("SFT"), "GRPO": trl("GRPO")} if kit.HAS_TRL else {})
 
 
+class Late(transformers.TrainerCallback):
+    """As `wandb.init` can make rank 0."""
+
+    def on_train_begin(self, args, *_, **__):
+        time.sleep(3 if args.process_index == 0 else 0)
+
+
 def observe(name, build):
     callback = safepad.SafePadCallback(
         prompts=["What"], ignore=["stop-masked"] * (name == "probed")
     )
-    trainer, printed, seen = build([callback]), io.StringIO(), {"raised": False}
+    with contextlib.redirect_stdout(io.StringIO()) as built:
+        trainer = build([callback])
+    printed, seen = io.StringIO(), {"raised": False, "repair": built.getvalue()}
     SCANNED.clear()
     with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True):
         try:
@@ -120,9 +159,14 @@ if __name__ == "__main__":
     rank = kit.arguments().process_index
     results = {name: observe(name, build) for name, build in scenarios(rank).items()}
     ranks._PATIENCE_SECONDS, build = 1, scenarios(rank)["map"]
-    trainer = build([safepad.SafePadCallback()] * (rank == 0))
+    results["late"] = observe(
+        "late", lambda callbacks: build([Late(), *callbacks] if callbacks else [])
+    )
+    callback = safepad.SafePadCallback()
+    trainer = build([callback] if rank == 0 else [])
     trainer.train()
     results["rank 0 alone"] = len(kit.logged(trainer, "safepad/stop_prob"))
+    results["skipped alone"] = callback.report and callback.report.skipped
     Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -1,6 +1,8 @@
 """Each internal of transformers, TRL, PEFT and datasets that safepad leans on. If one of these
-fails, that internal has moved: fix sources/upstream.py, sources/checkpoint.py or evidence/scan.py.
+fails, that internal has moved: fix sources/upstream/, sources/checkpoint.py or evidence/scan.py.
 """
+
+import copy
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 import kit
 from safepad.core.objective import Objective
+from safepad.model.intercepting import intercepting, is_compiled
 from safepad.sources import upstream
 from safepad.sources.trainer import source_of_loader
 
@@ -58,6 +61,8 @@ def test_on_log_follows_the_history_and_logs_can_be_told_apart(recorded):
     assert seen["history is a copy"]
     assert {"loss", "grad_norm", "learning_rate"} <= set(seen["first log"])
     assert "train_runtime" in seen["last log"]
+    kinds = [upstream.kind_of_log(seen[name]) for name in ("first log", "last log")]
+    assert kinds == [upstream.LogKind.TRAINING, upstream.LogKind.FINAL]
 
 
 def test_the_handler_reads_its_list_anew_for_each_event(tokenizer, model):
@@ -79,6 +84,22 @@ def test_training_step_is_looked_up_for_each_batch(tokenizer, model):
     upstream.watch_next_step(trainer, lambda _, inputs, step: batches.append(inputs) or step())
     trainer.train()
     assert [set(batch) for batch in batches] == [{"input_ids", "attention_mask", "labels"}]
+
+
+def test_a_step_goes_backward_through_the_accelerator(tokenizer, model):
+    trainer, losses = kit.make_trainer(tokenizer, model, kit.ended(tokenizer)), []
+    with upstream.watch_backward(trainer, losses.append):
+        trainer.train()
+    assert [loss.item() for loss in losses] == pytest.approx(kit.logged(trainer, "loss")[:1], 1e-3)
+
+
+def test_a_module_is_called_through_the_place_of_its_compiled_call():
+    layer = torch.nn.Identity()
+    with intercepting(layer, lambda call, given: call() + 1):
+        assert (layer(1), copy.deepcopy(layer)(1)) == (2, 1)
+    assert not is_compiled(layer) and is_compiled(torch.compile(layer))
+    layer.compile()
+    assert is_compiled(layer)
 
 
 def test_train_copies_the_tokenizers_ids_to_the_configs(tokenizer):
@@ -108,6 +129,7 @@ def test_a_loader_passes_over_a_generation_config_beside_an_adapter(model, tmp_p
     [
         ("SFT", {"max_length": 40}, {"max_length": 40, "ignores_completion_mask": True}),
         ("SFT", {"packing": True, "packing_strategy": "wrapped"}, {"splits_documents": True}),
+        ("SFT", {"completion_only_loss": True}, {"asks_for_mask": "completion_only_loss"}),
         ("SFT", {"packing": True}, {"splits_documents": False}),
         ("DPO", {"max_length": 600}, {"max_length": 600, "objective": Objective.PREFERENCE}),
         ("KTO", {}, {"objective": Objective.PREFERENCE}),

@@ -43,7 +43,7 @@ class BatchSums:
             output = call()
             if torch.is_grad_enabled() and not seen:
                 seen = True
-                self._read({**batch, **given}, output)
+                self._read({**batch, **self._model_inputs(given)}, output)
             return output
 
         with ExitStack() as stack:
@@ -52,8 +52,8 @@ class BatchSums:
                 if self._head is not None:
                     stack.enter_context(self._head.listening())
             yield
-        if not seen:
-            self._read(batch, None)
+            if not seen:
+                self._read({**batch, **self._model_inputs({})}, None)
 
     def note_loss(self, loss: torch.Tensor) -> None:
         self._add(batches=1, nonfinite=(~torch.as_tensor(loss).isfinite()).sum())
@@ -62,6 +62,11 @@ class BatchSums:
         """This rank's sums since the last call. This waits for the device."""
         sums, self._sums = self._sums, {}
         return {name: float(value) for name, value in sums.items()}
+
+    def _model_inputs(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """TRL's distillation gives its ids to the backbone alone."""
+        has_ids = isinstance(given.get("input_ids"), torch.Tensor)
+        return given if has_ids or self._head is None else {**given, **self._head.inputs}
 
     def _read(self, inputs: Mapping[str, Any], output: Any) -> None:
         with self._guard("the monitor"), torch.no_grad():

@@ -24,6 +24,8 @@ class Head:
         self._model, self._weight = model, weight
         self._output_class: Callable[..., Any] = dict
         self.hidden: torch.Tensor | None = None
+        #: What the backbone made those hidden states from.
+        self.inputs: Mapping[str, Any] = {}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -31,7 +33,7 @@ class Head:
             with intercepting(self._model.base_model, self._keep):
                 yield
         finally:
-            self.hidden = None
+            self.hidden, self.inputs = None, {}
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         model, weight = self._model, self._weight
@@ -51,7 +53,9 @@ class Head:
 
     def _keep(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
         output = call()
-        self._output_class, self.hidden = type(output), output_field(output, "last_hidden_state")
+        if torch.is_grad_enabled():
+            self._output_class, self.inputs = type(output), given
+            self.hidden = output_field(output, "last_hidden_state")
         return output
 
 

@@ -140,8 +140,8 @@ def _rolls_out(trainer: Any) -> bool:
     train on the rows' own answers, so their labels are judged as usual.
     """
     args, methods = trainer.args, _methods_of(trainer)
-    samples = "Base" in methods and "SFT" not in methods and hasattr(args, "temperature")
-    return samples and getattr(args, "lmbda", 1) == 1
+    samples = "Base" in methods and hasattr(args, "temperature")
+    return samples and getattr(args, "lmbda", 0 if "SFT" in methods else 1) == 1
 
 
 def _rollout_stops(trainer: Any) -> tuple[int, ...]:
