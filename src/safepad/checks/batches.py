@@ -185,6 +185,8 @@ def padding_side(evidence: Evidence, split: Split) -> Verdict | None:
         return None
     if split.is_stored(Fact.PADDED_RIGHT):
         fix = "tokenize these rows without padding, and have the collator pad them on the left"
+    elif getattr(split.source.own_collator, "padding_side", None) == "right":
+        fix = 'data_collator.padding_side = "left"'
     elif evidence.tokens.tokenizer.padding_side == "left":
         fix = f"have {split.source.collator_name} pad on the left, as the tokenizer does"
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from typing import TYPE_CHECKING
 
@@ -25,13 +24,8 @@ _UNKNOWN_SHARE = 0.01
 _TOKENS_A_WORD = 3
 #: Longer "words" mean a script that is written without spaces.
 _LETTERS_A_WORD = 15
+_JUDGED_WORDS = 500
 _PLAIN_ENGLISH = "the old man is at the door and the sky is very dark"
-_QUOTE = r"""\s*\\?['"]\s*"""
-_SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")
-_SPEECH = re.compile(rf"(value|content){_QUOTE}:")
-#: Python prints a list of dicts with single quotes, which JSON in a text does not have.
-_CONTENT_PARTS = re.compile(r"[{,] ?'type' ?: ?'(text|image|image_url|video|audio)' ?[,}]")
-_DECODED_ROWS = 32
 
 
 @check(
@@ -142,7 +136,8 @@ def _knows(tokens: Tokens, text: str) -> bool:
 def fragmented(evidence: Evidence, split: Split) -> Verdict | None:
     """The text takes more than three tokens a word."""
     # Numbers, punctuation and a template's line breaks take many tokens in any language.
-    passages = [one.strip(".,;:!?\"'()") for text in split.texts for one in text.words.split()]
+    passages = [passage for text in split.texts for passage in text.words.split()]
+    passages = [one.strip(".,;:!?\"'()") for one in passages[:: len(passages) // _JUDGED_WORDS + 1]]
     words = [passage for passage in passages if _is_word(passage)]
     if not words or 2 * len(words) < len(passages):
         return None
@@ -166,67 +161,4 @@ def _is_word(text: str) -> bool:
     return 0 < len(text) <= _LETTERS_A_WORD and all(
         unicodedata.category(letter)[0] in "LM" and unicodedata.east_asian_width(letter) != "W"
         for letter in text
-    )
-
-
-@check(
-    Reads.ROWS,
-    topic=Topic.DATA,
-    level="warning from half of the sampled rows",
-    harm="""The model learns to write JSON with braces and role names, and does not learn the turns
-        that the chat template will give it at inference. A template that expects a string does
-        the like to content that is a list of parts: it prints the list.""",
-    bad="""
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        rows = [tokenizer(str(chat) + tokenizer.eos_token) for chat in chats]""",
-    good="""
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        tokenizer.chat_template = "{{ bos_token + messages[0].content + eos_token }}"
-        rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
-)
-def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
-    """A conversation, or a message's list of content parts, was tokenized as printed data."""
-    if not evidence.generates:
-        return None
-    return _printed_conversation(split) or _printed_parts(split)
-
-
-def _printed_parts(split: Split) -> Verdict | None:
-    tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)[:_DECODED_ROWS]
-    known = [[token for token in row.real_ids if 0 <= token < tokens.size] for row in rows]
-    texts = map(tokens.tokenizer.decode, known)
-    raw = [row.index for row, text in zip(rows, texts, strict=True) if _CONTENT_PARTS.search(text)]
-    count = Count(len(raw), len(rows), [row for row in raw if row >= 0], True)
-    if count.share < 0.5:
-        return None
-    return Verdict(
-        "warning",
-        f"{count} hold a message's content parts printed as a Python list, as in [{{'type': "
-        "'text', ...}]. The model will learn to read and write those brackets.",
-        Remedy(
-            "make each message's content a string, or use a template that takes a list of parts"
-        ),
-        count,
-        explains=("fragmented", "unk-heavy"),
-    )
-
-
-def _printed_conversation(split: Split) -> Verdict | None:
-    raw = [
-        text.index
-        for text in split.texts
-        if not text.templated and _SPEAKER.search(text.words) and _SPEECH.search(text.words)
-    ]
-    count = Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
-    if count.share < 0.5:
-        return None
-    return Verdict(
-        "warning",
-        f"{count} are a conversation written out as JSON, with no chat template. The model will "
-        "learn braces and role names instead of turns.",
-        Remedy(
-            "parse each into a 'messages' list of roles and contents, and apply the chat template"
-        ),
-        count,
-        explains=("fragmented", "unk-heavy"),
     )

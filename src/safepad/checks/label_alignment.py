@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING
 
 from safepad.checks.levels import by_rows
@@ -77,19 +79,18 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
             Remedy(collator_or(split, "give the collator mlm=False")),
             explains=(*_EXPLAINS, "unk-heavy"),
         )
-    verdicts = [
-        Verdict(
-            # One row of unequal length is enough to crash the run.
-            severity if fact is Fact.LABELS_UNEQUAL else by_rows(split, count, severity),
-            f"The labels of {count} {seen}",
-            Remedy(fix),
-            count,
-            split.occurrences(fact),
-            _EXPLAINS,
-        )
-        for fact, (severity, seen, fix) in _CAUSES.items()
-        if (count := split.count(fact))
-    ]
+    counts = {fact: count for fact in _CAUSES if (count := split.count(fact))}
+    verdicts = []
+    for fact, count in counts.items():
+        severity, seen, fix = _CAUSES[fact]
+        if fact is not Fact.LABELS_UNEQUAL:  # One row of that kind is enough to crash the run.
+            severity = by_rows(split, count, severity)
+        # One mistake shows as several of these facts, so the finding covers the rows of them all.
+        facts = [fact, *(other for other in counts if other is not fact)]
+        covered = reduce(add, [counts[one] for one in facts])
+        rows = [row for one in facts for row in split.occurrences(one)]
+        message = f"The labels of {count} {seen}"
+        verdicts.append(Verdict(severity, message, Remedy(fix), covered, rows, _EXPLAINS))
     if (late := split.count(Fact.ANSWER_START_MASKED)).at_least(0.5):
         message = (
             f"In {late}, the labels start at an answer's second token. The model will not learn "

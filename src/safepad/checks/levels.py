@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import by_share
-from safepad.core.run import TRAIN
 from safepad.report.findings import Severity
 from safepad.rows.tally import Count
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def is_trained_on(split: Split) -> bool:
-    return split.source.name == TRAIN
+    return split.source.name in split.run.training_splits
 
 
 def by_rows(split: Split, count: Count, severity: Severity) -> Severity:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
     from safepad.evidence.split import Split
 
-_RESIZE = "model.resize_token_embeddings(len(tokenizer))"
 _NEW_CTC_HEAD = "load the model with vocab_size=len(tokenizer), ignore_mismatched_sizes=True"
 
 
@@ -59,7 +58,11 @@ def id_out_of_range(evidence: Evidence) -> Verdict | None:
                 "warning" if evidence.labelled_splits or role == "EOS" else "error",
                 f"The {role} token {tokens.name(special)} is past the model's {rows:,} embedding "
                 "rows. The first batch that holds it will crash.",
-                Remedy(_RESIZE, fix_command(evidence.run.saved), Cure.SET_SPECIAL_TOKENS)
+                Remedy(
+                    _resize(evidence, special),
+                    fix_command(evidence.run.saved),
+                    Cure.SET_SPECIAL_TOKENS,
+                )
                 if tokens.tokenizer.vocab_size <= rows
                 else Remedy(OWN_TOKENIZER),
                 explains=("tokenizer-mismatch", "stop-not-configured"),
@@ -86,8 +89,14 @@ def _make_room(evidence: Evidence, token: int) -> Remedy:
     if evidence.task == "ctc" and token < evidence.tokens.size:
         return Remedy(_NEW_CTC_HEAD)
     if token in evidence.tokens.added:
-        return Remedy(_RESIZE, cure=Cure.SET_SPECIAL_TOKENS)
+        return Remedy(_resize(evidence, token), cure=Cure.SET_SPECIAL_TOKENS)
     return Remedy(OWN_TOKENIZER)
+
+
+def _resize(evidence: Evidence, token: int) -> str:
+    """A vocabulary with gaps has ids past its own length."""
+    rows = "len(tokenizer)" if token < evidence.tokens.size else token + 1
+    return f"model.resize_token_embeddings({rows})"
 
 
 def _offender(occurrence: Occurrence, rows: int) -> int:
@@ -101,14 +110,16 @@ def _offender(occurrence: Occurrence, rows: int) -> int:
     topic=Topic.MODEL,
     level="error",
     harm="""A learned position table has no entry past its end, so the run crashes on reaching the
-        row. RoBERTa and Longformer reserve two entries. Rotary models have no such limit.""",
+        row. RoBERTa and Longformer reserve two entries. Rotary models have no such limit. A CTC
+        model needs a frame of audio for each label, or its loss is infinite.""",
     bad="rows = [tokenizer(text * 20 + tokenizer.eos_token) for text in texts]",
     good="""
         rows = [tokenizer(text * 3 + tokenizer.eos_token) for text in texts]
         rows = [row for row in rows if len(row["input_ids"]) <= model.config.n_positions]""",
+    known_problems="The audio of a CTC model is measured only in the sampled batches.",
 )
 def too_long(evidence: Evidence, split: Split) -> Verdict | None:
-    """A row, or a padded batch, is longer than the model's learned position table."""
+    """A row is longer than a model's learned position table, or than its audio can spell."""
     if evidence.run.model is None:
         raise Unavailable("no model was given")
     for fact, verb in ((Fact.TOO_LONG, "are longer than"), (Fact.TOO_WIDE, "are padded past")):

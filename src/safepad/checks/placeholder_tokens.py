@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import collator_or
+from safepad.checks.remedies import STOP_CODES, collator_or
 from safepad.core.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
@@ -100,7 +100,7 @@ def placeholder_missing(evidence: Evidence, split: Split) -> Verdict | None:
             ),
             count,
             ends,
-            explains=("stop-truncated", "stop-absent", "no-labels", "placeholder-in-loss"),
+            explains=(*STOP_CODES, "no-labels"),
         )
     with_placeholder = {row.index for row in split.occurrences(Fact.HAS_PLACEHOLDER)}
     rows = sorted(

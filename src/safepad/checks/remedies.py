@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from safepad.evidence.split import Split
 
 APPEND_EOS = "tokenize text + tokenizer.eos_token"
+MASK_BY_POSITION = "mask the labels where attention_mask is 0, not where they equal the pad id"
 OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and tokenize again"
 STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configured")
 _MEDIA_COLUMNS = {
@@ -32,22 +33,31 @@ def collator_or(split: Split, by_hand: str) -> str:
 
 def safepad_collator(split: Split) -> str | None:
     """The line that uses `SafePadCollator`. None if it is in use already, or refuses the rows."""
-    is_in_use = type(split.source.own_collator).__module__.startswith("safepad")
+    is_in_use = _library_of_collator(split) == "safepad"
     if is_in_use or split.run.settings.objective is not Objective.LABELS or _is_packed(split):
         return None
     media = _MEDIA_COLUMNS.intersection(split.batch_names)
     if media or split.run.tokenizer is not split.context.tokens.tokenizer:
         line = "data_collator=SafePadCollator(processor, model)"
-    elif split.context.task in (None, "causal"):
+    elif split.context.task in (None, "causal") and not split.context.limits.media_tokens:
         line = "data_collator=SafePadCollator(tokenizer)"
     else:
         line = "data_collator=SafePadCollator(tokenizer, model)"
     if not _rows_were_seen(split):
         return f"{line}, if the rows are tokenized already"
     # It only pads, so it cannot replace a collator that tokenizes text or loads images.
-    stored = {*split.stored_names, *getattr(split.sample.batches[0], "row_names", ())}
+    stored = {*split.stored_names, *split.sample.batches[0].row_names}
     needed = {*media, "input_ids" if "input_ids" in split.batch_names else "labels"}
     return line if needed <= stored else None
+
+
+def is_known_collator(split: Split) -> bool:
+    """safepad's and TRL's collators are known to mask by position, and to apply loss masks."""
+    return _library_of_collator(split) in ("safepad", "trl")
+
+
+def _library_of_collator(split: Split) -> str:
+    return str(getattr(split.source.own_collator, "__module__", "")).partition(".")[0]
 
 
 def _rows_were_seen(split: Split) -> bool:

@@ -1,21 +1,27 @@
-"""Faults that keep a model from learning to stop: the stop token is masked, or is not there."""
+"""Answers that end on no stop token."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from safepad.checks.levels import by_rows
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import APPEND_EOS, collator_or, repair_pair
+from safepad.checks.remedies import (
+    APPEND_EOS,
+    MASK_BY_POSITION,
+    collator_or,
+    is_known_collator,
+    repair_pair,
+)
 from safepad.core.remedy import Cure, Remedy
-from safepad.evidence.lengths import holds_blocks, is_cut_before_padding, lacks_stops_at_any_length
+from safepad.evidence.lengths import holds_blocks, lacks_stops_at_any_length
 from safepad.evidence.open_answers import (
-    is_next_roles_marker,
     open_rows,
     spelled_stop,
+    template_forgets_stop,
     template_leaves_answers_open,
 )
-from safepad.evidence.text import has_conversations
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
 
@@ -23,67 +29,12 @@ if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
     from safepad.evidence.split import Split
 
-_MASK_BY_POSITION = "mask the labels where attention_mask is 0, not where they equal the pad id"
-_CLOSE_THE_TEMPLATE = "in the chat template, put {{ eos_token }} after each answer"
-
 
 @check(
     Reads.LABELS,
     topic=Topic.STOPS,
-    level="error",
-    harm="""The loss looks normal, but no gradient ever favours the stop token, so the model talks
-        until it is cut off. The usual causes are pad = EOS under a collator that masks by id, and
-        an assistant mask that closes before the end-of-turn token.""",
-    bad="""
-        tokenizer.pad_token = tokenizer.eos_token
-        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
-    good="""
-        tokenizer.pad_token = tokenizer.eos_token
-        collator = SafePadCollator(tokenizer)""",
-    known_problems="""Where pad is a stop token and no attention mask shows the padding, a cut row
-        looks like one whose stop token is masked. If only the longest rows look so, they are taken
-        to be cut.""",
-)
-def stop_masked(evidence: Evidence, split: Split) -> Verdict | None:
-    """A run of supervised labels ends just before a real stop token, whose label is -100."""
-    count, occurrences = split.count(Fact.STOP_MASKED), split.occurrences(Fact.STOP_MASKED)
-    if not count or is_cut_before_padding(split):
-        return None
-    token, fix = occurrences[0].token, collator_or(split, _MASK_BY_POSITION)
-    if is_next_roles_marker(split, token):
-        return None
-    by_id = token == evidence.tokens.pad
-    if by_id and not split.is_stored(Fact.STOP_MASKED):
-        role = "EOS" if token == evidence.tokens.eos else "that stop token"
-        cause = (
-            f"{split.source.collator_name} masks every token equal to the pad id, "
-            f"and here pad is {role}."
-        )
-    elif token == evidence.tokens.template.end_of_turn and has_conversations(split.source):
-        cause = "The assistant mask closes before the end-of-turn token."
-        fix = "in the chat template, move that token inside {% generation %}...{% endgeneration %}"
-    elif by_id and "labels" in split.stored_names:
-        cause = "The rows' own labels leave it out, as they do when made by masking the pad id."
-    else:
-        cause = "The labels, or the mask that they are made from, close one token too early."
-        fix = "extend each answer's labels or loss mask over its stop token"
-    return Verdict(
-        "error",
-        f"The stop token {evidence.tokens.name(token)} ends a supervised passage in {count}, but "
-        f"its label is -100 there. The loss will look normal, and those rows will never teach "
-        f"the model to stop. {cause}",
-        Remedy(fix, cure=Cure.LABEL_STOPS),
-        count,
-        occurrences,
-        explains=("stop-absent", "stop-truncated"),
-    )
-
-
-@check(
-    Reads.LABELS,
-    topic=Topic.STOPS,
-    level="""warning from 5% of rows, else info; info for pretraining blocks, and where only a
-        conversation's last answer lacks one""",
+    level="warning from 5% of rows, else info; info for pretraining blocks, and where only a "
+    "conversation's last answer lacks one",
     harm="""The model never sees where a text ends, so it does not learn to stop. Llama's and
         GPT-2's tokenizers add no EOS by themselves. The chat template may also end no answer, or
         the stop token may have been tokenized as ordinary text.""",
@@ -111,9 +62,15 @@ def stop_absent(evidence: Evidence, split: Split) -> Verdict | None:
     if not count:
         return _last_answers_are_open(split) if are_whole else None
     cause, remedy = _spelled_out(split, spelled) if spelled else _left_out(split)
-    if tokens.pad_is_stop and _may_mask_by_id(split):
-        also = f"; and since pad is a stop token, {collator_or(split, _MASK_BY_POSITION)}"
-        remedy = Remedy(remedy.text + also, remedy.command, remedy.cure)
+    if tokens.pad_is_stop and split.source.collator is not None and not is_known_collator(split):
+        by_position = collator_or(split, MASK_BY_POSITION)
+        # A target's ids are its labels, so one that is masked leaves no trace in the batch.
+        if split.context.task == "seq2seq" and split.stored is None and tokens.adds_eos:
+            cause = "This tokenizer adds EOS, but pad is EOS, so masking by id would remove it."
+            remedy = replace(remedy, text=by_position)
+        else:
+            text = f"{remedy.text}; and since pad is a stop token, {by_position}"
+            remedy = replace(remedy, text=text)
     return Verdict(
         by_rows(split, count, "warning"),
         f"{count} end on no supervised stop token ({_names(tokens)}). They teach the model to go "
@@ -126,12 +83,11 @@ def stop_absent(evidence: Evidence, split: Split) -> Verdict | None:
 
 
 def _template_ends_no_answer(split: Split) -> Verdict | None:
-    tokens, marker = split.context.tokens, split.context.tokens.template.end_of_turn
-    if not template_leaves_answers_open(split) or marker in tokens.configured:
+    if not template_forgets_stop(split):
         return None
     masked = split.occurrences(Fact.STOP_MASKED)
     count = split.count(Fact.OPEN_SHORTER) + split.count(Fact.OPEN_LONGEST)
-    if masked and masked[0].token == marker:
+    if masked and masked[0].token == split.context.tokens.template.end_of_turn:
         count += split.count(Fact.STOP_MASKED)
     if count.share < 0.5:  # The rows were given their stop tokens in another way.
         return None
@@ -139,7 +95,7 @@ def _template_ends_no_answer(split: Split) -> Verdict | None:
         "warning",
         f"In {count}, an answer ends on no stop token, because the chat template puts nothing "
         "after an answer. The model will learn to go on with the next turn.",
-        Remedy(_CLOSE_THE_TEMPLATE),
+        Remedy("in the chat template, put {{ eos_token }} after each answer"),
         count,
         [*open_rows(split), *masked],
         explains=("stop-truncated", "stop-not-configured"),
@@ -200,10 +156,3 @@ def _append_stop(split: Split) -> str:
 
 def _names(tokens: Tokens) -> str:
     return " or ".join(tokens.name(stop) for stop in sorted(tokens.stops) if stop < tokens.size)
-
-
-def _may_mask_by_id(split: Split) -> bool:
-    """safepad's and TRL's collators are known to mask by position."""
-    collator = split.source.own_collator
-    library = str(getattr(collator, "__module__", "")).partition(".")[0]
-    return collator is not None and library not in ("safepad", "trl")

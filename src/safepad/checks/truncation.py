@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 @check(
     Reads.LABELS,
     topic=Topic.STOPS,
-    level="""warning from 5% of rows, else info; info in an evaluation set, and for documents that
-        go on in another row""",
+    level="warning from 5% of rows, else info; info in an evaluation set, and for documents that "
+    "go on in another row",
     harm="""SFTTrainer appends EOS and then truncates, so a long row loses it. The model learns
         that long answers do not end. In a preference pair, the cut can also leave chosen and
         rejected the same, and then the pair teaches nothing.""",

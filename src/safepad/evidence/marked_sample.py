@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from safepad.core.objective import Objective, Task
+from safepad.core.run import Run
 from safepad.core.schema import IGNORE, LOSS_MASKS
 from safepad.evidence.sample import Batch, Sample
 from safepad.evidence.split import Split
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
-from safepad.rows.layouts import TARGET_TASKS, infer_task, read_rows
+from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows
 from safepad.rows.marking import mark
 from safepad.rows.ragged import Rows, outer_bounds
 
@@ -47,7 +48,7 @@ def _task_of(split: Split) -> Task | None:
     task, names = context.task, set(first.names)
     if task is None and settings.objective is not Objective.ONLINE_RL:
         uncollated = split.source.collator is None
-        task = infer_task(names, first.collated, context.tokens, split.run, uncollated)
+        task = _inferred_task(names, first.collated, context.tokens, split.run, uncollated)
     if task != "causal":
         return task
     if context.limits.takes_shifted_labels or "shift_labels" in names:
@@ -56,6 +57,31 @@ def _task_of(split: Split) -> Task | None:
     unlabelled = names.isdisjoint(("labels", *LOSS_MASKS))
     is_unknown = settings.own_loss and unlabelled and not settings.objective.compares_answers
     return None if is_unknown else task
+
+
+def _inferred_task(
+    names: set[str], columns: Columns, tokens: Tokens, run: Run, stored: bool
+) -> Task | None:
+    """The task of a batch with these column `names`, where no model tells it."""
+    ids, labels = columns.get("input_ids"), columns.get("labels")
+    if "decoder_input_ids" in names:
+        return "seq2seq"
+    if ids is None and labels is not None and hasattr(tokens.tokenizer, "word_delimiter_token"):
+        return "ctc"
+    if labels is None and names & {"label", "labels", "start_positions"} and ids is not None:
+        return "classification"
+    if ids is None or tokens.is_encoder:
+        return None
+    if labels is None:
+        implied = stored and run.model is None
+        return "causal" if implied or "completion_mask" in names else None
+    supervised = labels.values != IGNORE
+    if not labels.lines_up_with(ids):
+        return "seq2seq" if run.model is None and labels.values.max(initial=0) > 1 else None
+    matches = (labels.values == ids.values)[supervised].sum()
+    if run.model is None:  # A model of the user's own may well want them shifted.
+        matches = max(matches, (labels.values == np.roll(ids.values, -1))[supervised].sum())
+    return "causal" if matches >= 0.8 * supervised.sum() else None
 
 
 def _collated_and_stored(split: Split, batch: Batch) -> tuple[Rows | None, Rows | None]:

@@ -47,12 +47,12 @@ def template_leaves_answers_open(split: Split) -> bool:
     return 2 * templated > len(split.texts) or has_conversations(split.source)
 
 
-def is_next_roles_marker(split: Split, token: int | None) -> bool:
-    """Whether `token` only opens the next turn, and generation does not stop at it.
+def template_forgets_stop(split: Split) -> bool:
+    """Whether the template ends no answer, and the model does not stop at the next role's marker.
 
-    GLM stops at the next role's marker. In another model's template that marker follows an answer
-    only because the stop token was forgotten.
+    GLM does stop there. SFTTrainer adds that marker to any model's stop ids, so the ids that were
+    saved with the model count, where they are known.
     """
-    tokens = split.context.tokens
-    opens_turn = token is not None and token == tokens.template.end_of_turn
-    return opens_turn and token not in tokens.configured and template_leaves_answers_open(split)
+    tokens, saved = split.context.tokens, split.run.saved
+    stop_ids = tokens.configured if saved is None else saved.stop_ids
+    return tokens.template.end_of_turn not in stop_ids and template_leaves_answers_open(split)

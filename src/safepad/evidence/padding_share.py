@@ -83,7 +83,8 @@ def _multiple(longest: Ints, widths: Ints) -> int | None:
 
 
 def _rounded_up(lengths: Ints, multiple: int) -> Ints:
-    return -(-lengths // multiple) * multiple
+    rounded: Ints = -(-lengths // multiple) * multiple
+    return rounded
 
 
 def _of_the_whole_split(split: Split, sampled: _Lengths) -> _Lengths:

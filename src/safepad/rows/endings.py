@@ -100,6 +100,7 @@ def mark_stops(
     trained = stops.positions[supervised[stops.positions]]
     owner = row_at(trained, marks.rows.offsets)
     inside = (trained >= marks.start[owner] + causal) & (trained < marks.end[owner])
+    inside &= ~_opens_first_turn(marks, stops, trained, owner)
     trained, owner = trained[inside], owner[inside]
     is_open = marks.flags(Fact.LABELLED) & ~closed & ~marks.flags(Fact.STOP_MASKED)
     if is_open.any():
@@ -111,6 +112,19 @@ def mark_stops(
         ends_turn = stops.ids[trained] == tokens.template.end_of_turn
         unheeded = ~configured & (ends_turn | ~np.isin(owner, owner[configured]))
         marks.add(Fact.STOP_UNCONFIGURED, owner[unheeded], trained[unheeded])
+
+
+def _opens_first_turn(marks: Marks, stops: Stops, position: Ints, row: Ints) -> Flags:
+    """Where the user's marker is the stop token, as in GLM, the first one ends no answer."""
+    template = stops.tokens.template
+    if not template.leaves_answer_open or not template.reply_header:
+        return np.zeros(len(position), bool)
+    replies = np.flatnonzero(stops.ids == template.reply_header[0])
+    replies = np.append(replies[stops.opens_reply(replies)], _FAR)
+    first_reply = replies[np.searchsorted(replies, marks.start[row])]
+    is_early: Flags = (position < first_reply) & (first_reply < marks.end[row])
+    is_early &= stops.ids[position] == template.end_of_turn
+    return is_early
 
 
 def _mark_masked_pad(marks: Marks, stops: Stops) -> None:

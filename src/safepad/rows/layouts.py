@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from safepad.core.objective import Task
-from safepad.core.run import Run
 from safepad.core.schema import IGNORE, LOSS_MASKS
 from safepad.core.settings import Settings
-from safepad.model.tokens import Tokens
 from safepad.rows.attention_masks import document_numbers, document_starts
 from safepad.rows.ragged import (
     Flags,
     Ints,
     Ragged,
     Rows,
+    as_array,
     offsets_of,
     outer_bounds,
     positions_between,
@@ -27,6 +26,8 @@ Columns = dict[str, Ragged]
 
 #: The tasks whose labels are a sequence of their own, and do not line up with the input.
 TARGET_TASKS = ("seq2seq", "ctc")
+#: A column that `token_columns` adds to a batch of audio: one number for each row.
+AUDIO_LENGTHS = "audio_lengths"
 _ANSWERS = ("chosen_", "rejected_", "completion_")
 TOKEN_COLUMNS = frozenset(
     [
@@ -56,7 +57,7 @@ def token_columns(batch: Any) -> Columns:
     """
     given = {name: batch[name] for name in column_names(batch) if name in TOKEN_COLUMNS}
     if "input_ids" not in given:
-        given.pop("attention_mask", None)  # It covers the audio.
+        given |= _audio_lengths(batch, given.pop("attention_mask", None))
     elif "attention_mask" in given:
         shape = tuple(getattr(given["input_ids"], "shape", ()))
         if (numbers := document_numbers(given["attention_mask"], shape)) is not None:
@@ -67,6 +68,16 @@ def token_columns(batch: Any) -> Columns:
         if mask is None or not mask.lines_up_with(columns["input_ids"]):
             return {}
     return columns
+
+
+def _audio_lengths(batch: Any, mask: Any) -> dict[str, Ints]:
+    """A CTC model reads as much of each row's audio as the mask covers, or all of it."""
+    names = [name for name in column_names(batch) if name in ("input_values", "input_features")]
+    shape = tuple(getattr(batch[names[0]], "shape", ())) if names else ()
+    if len(shape) < 2:
+        return {}
+    lengths = as_array(mask.sum(-1)) if hasattr(mask, "sum") else np.full(shape[0], shape[1])
+    return {AUDIO_LENGTHS: lengths.astype(np.int64).reshape(-1, 1)}
 
 
 def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settings) -> Rows | None:
@@ -85,31 +96,6 @@ def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settin
     if settings.cuts_batches and settings.max_length:
         rows = _cut(rows, settings.max_length, settings.keeps_end)
     return rows
-
-
-def infer_task(
-    names: set[str], columns: Columns, tokens: Tokens, run: Run, stored: bool
-) -> Task | None:
-    """The task of a batch with these column `names`, where no model tells it."""
-    ids, labels = columns.get("input_ids"), columns.get("labels")
-    if "decoder_input_ids" in names:
-        return "seq2seq"
-    if ids is None and labels is not None and hasattr(tokens.tokenizer, "word_delimiter_token"):
-        return "ctc"
-    if labels is None and names & {"label", "labels", "start_positions"} and ids is not None:
-        return "classification"
-    if ids is None or tokens.is_encoder:
-        return None
-    if labels is None:
-        implied = stored and run.model is None
-        return "causal" if implied or "completion_mask" in names else None
-    supervised = labels.values != IGNORE
-    if not labels.lines_up_with(ids):
-        return "seq2seq" if run.model is None and labels.values.max(initial=0) > 1 else None
-    matches = (labels.values == ids.values)[supervised].sum()
-    if run.model is None:  # A model of the user's own may well want them shifted.
-        matches = max(matches, (labels.values == np.roll(ids.values, -1))[supervised].sum())
-    return "causal" if matches >= 0.8 * supervised.sum() else None
 
 
 def _signed(column: Ragged) -> Ragged:

@@ -73,24 +73,24 @@ def _other_pad_ids(marks: Marks, stops: Stops, context: RowContext) -> list[int]
     tokens, ids, found = context.tokens, marks.rows.ids, set()
     row = np.flatnonzero(marks.end - marks.start > _PADDING_RUN)
     for edge in (marks.start[row], marks.end[row] - _PADDING_RUN):
-        repeats = np.ones(len(row), bool)
-        for step in range(1, _PADDING_RUN):
-            repeats &= ids[edge + step] == ids[edge]
-        for token in np.unique(ids[edge[repeats]]).tolist():
+        repeats = np.arange(len(row))
+        for step in range(_PADDING_RUN - 1, 0, -1):
+            repeats = repeats[ids[edge[repeats] + step] == ids[edge[repeats]]]
+        for token, own in dict(zip(ids[edge[repeats]].tolist(), row[repeats], strict=True)).items():
             if token < 0 or token == tokens.pad or token in context.limits.placeholders:
                 continue
-            # Text may repeat an ordinary token too, but it does not do so after its stop token.
-            own = row[repeats & (ids[edge] == token)][0]
-            after_stop = stops.last_in(marks.start[[own]], marks.end[[own]])[0] + 1
-            fills_the_rest = after_stop > 0 and (ids[after_stop : marks.end[own]] == token).all()
             is_special = tokens.is_marker(token) and token != tokens.unk
-            if (
-                is_special
-                or (token == 0 and not tokens.emits_unk)
-                or (fills_the_rest and after_stop < marks.end[own])
-            ):
+            is_zero = token == 0 and not tokens.emits_unk
+            if is_special or is_zero or _follows_last_stop(marks, stops, own, token):
                 found.add(token)
     return sorted(found)
+
+
+def _follows_last_stop(marks: Marks, stops: Stops, row: int, token: int) -> bool:
+    """Text may repeat an ordinary token too, but not from its stop token to its end."""
+    last_stop = stops.last_in(marks.start[[row]], marks.end[[row]])[0]
+    rest = marks.rows.ids[last_stop + 1 : marks.end[row]]
+    return bool(last_stop >= 0 and len(rest) and (rest == token).all())
 
 
 def _strip(

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.outline import Outline
+from safepad.rows.ragged import Ints
 
 EXAMPLES = 5
 #: What each fact about the longest rows becomes once a longer row has been read.
@@ -39,13 +42,10 @@ class Tally:
         tally.outline = Outline.of(marks)
         if len(lengths):
             tally.shortest = (int(lengths.min()), int(index[lengths.argmin()]))
-        in_order = bool((index[1:] > index[:-1]).all())
         for fact in {*marks.found, *(marks.source.found if marks.source else ())}:
             rows = marks.rows_with(fact)
             tally.counts[fact] = len(rows)
-            tally.examples[fact] = _first(
-                index[rows[: EXAMPLES + 1]].tolist() if in_order else index[rows].tolist()
-            )
+            tally.examples[fact] = _lowest(index[rows])
         return tally
 
     def absorb(self, other: Tally) -> None:
@@ -69,6 +69,12 @@ class Tally:
     def _add(self, fact: Fact, count: int, examples: list[int]) -> None:
         self.counts[fact] += count
         self.examples[fact] = _first([*self.examples.get(fact, []), *examples])
+
+
+def _lowest(indices: Ints) -> list[int]:
+    ordered = np.sort(indices)
+    is_new = np.diff(ordered, prepend=-1) > 0  # This also leaves out -1, which is no index.
+    return list(ordered[is_new][:EXAMPLES].tolist())
 
 
 def _first(indices: list[int]) -> list[int]:

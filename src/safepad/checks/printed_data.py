@@ -1,0 +1,87 @@
+"""Conversations that were tokenized as JSON, or as Python prints them."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.core.remedy import Remedy
+from safepad.rows.facts import Fact
+from safepad.rows.tally import Count
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+    from safepad.evidence.split import Split
+
+_QUOTE = r"""\s*\\?['"]\s*"""
+_SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")
+_SPEECH = re.compile(rf"(value|content){_QUOTE}:")
+#: Python prints a list of dicts with single quotes, which JSON in a text does not have.
+_CONTENT_PARTS = re.compile(r"[{,] ?'type' ?: ?'(text|image|image_url|video|audio)' ?[,}]")
+#: These rows are decoded further than `Split.texts` are, to get past a long system prompt.
+_DECODED_ROWS, _DECODED_TOKENS = 8, 4096
+
+
+@check(
+    Reads.ROWS,
+    topic=Topic.DATA,
+    level="warning from half of the sampled rows",
+    harm="""The model learns to write JSON with braces and role names, and does not learn the turns
+        that the chat template will give it at inference. A template that expects a string does
+        the like to content that is a list of parts: it prints the list.""",
+    bad="""
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        rows = [tokenizer(str(chat) + tokenizer.eos_token) for chat in chats]""",
+    good="""
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        tokenizer.chat_template = "{{ bos_token + messages[0].content + eos_token }}"
+        rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
+)
+def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
+    """A conversation, or a message's list of content parts, was tokenized as printed data."""
+    if not evidence.generates:
+        return None
+    return _printed_conversation(split) or _printed_parts(split)
+
+
+def _printed_parts(split: Split) -> Verdict | None:
+    tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)[:_DECODED_ROWS]
+    heads = [row.real_ids[:_DECODED_TOKENS] for row in rows]
+    known = [[token for token in ids if 0 <= token < tokens.size] for ids in heads]
+    texts = map(tokens.tokenizer.decode, known)
+    raw = [row.index for row, text in zip(rows, texts, strict=True) if _CONTENT_PARTS.search(text)]
+    count = Count(len(raw), len(rows), [row for row in raw if row >= 0], True)
+    if count.share < 0.5:
+        return None
+    return Verdict(
+        "warning",
+        f"{count} hold a message's content parts printed as a Python list, as in [{{'type': "
+        "'text', ...}]. The model will learn to read and write those brackets.",
+        Remedy(
+            "make each message's content a string, or use a template that takes a list of parts"
+        ),
+        count,
+        explains=("fragmented", "unk-heavy"),
+    )
+
+
+def _printed_conversation(split: Split) -> Verdict | None:
+    raw = [
+        text.index
+        for text in split.texts
+        if not text.templated and _SPEAKER.search(text.words) and _SPEECH.search(text.words)
+    ]
+    count = Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
+    if count.share < 0.5:
+        return None
+    return Verdict(
+        "warning",
+        f"{count} are a conversation written out as JSON, with no chat template. The model will "
+        "learn braces and role names instead of turns.",
+        Remedy(
+            "parse each into a 'messages' list of roles and contents, and apply the chat template"
+        ),
+        count,
+        explains=("fragmented", "unk-heavy"),
+    )

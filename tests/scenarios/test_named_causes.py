@@ -1,0 +1,205 @@
+"""Rows that look alike have different causes, and each gets its own level and remedy."""
+
+import random
+
+import kit_rows
+import pytest
+import transformers as hf
+from datasets import Dataset
+from kit_rows import PATCHES, levels, row_of, trained_whole
+
+import kit
+import safepad
+from kit import audit, faults, finding, lm_collator
+
+pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
+LONG_TEXTS = [text * (3 + number % 5) for number, text in enumerate(kit.TEXTS)]
+
+
+@pytest.mark.parametrize("pad", ["<|endoftext|>", "<|im_end|>"])
+@pytest.mark.parametrize(("cut", "level"), [(1, "info"), (8, "warning")])
+def test_a_cut_row_before_padding_that_is_a_stop_token(pad, cut, level):
+    tokenizer = kit.make_tokenizer("qwen", pad_token=pad)
+    ended = [row["input_ids"][:24] for row in kit.ended(tokenizer, LONG_TEXTS[:cut] + kit.TEXTS)]
+    rows = [
+        {
+            "input_ids": (ids + [tokenizer.pad_token_id] * 26)[:26],
+            "labels": (ids + [-100] * 26)[:26],
+        }
+        for ids in ended
+    ]
+    report = audit(tokenizer, kit.make_model(tokenizer), rows, hf.default_data_collator)
+    assert "stop-masked" not in levels(report)
+    assert finding(report, "stop-truncated").severity == level
+    assert "cut at 24 tokens" in finding(report, "stop-truncated").message
+
+
+@pytest.mark.parametrize("family", ["plain", "qwen"])
+def test_documents_that_go_on_in_another_row_are_not_cut(family):
+    tokenizer = kit.make_tokenizer(family)
+    model = kit.make_model(tokenizer)
+    documents = [row["input_ids"] for row in kit.ended(tokenizer, LONG_TEXTS)]
+    pieces = [ids[at : at + 24] for ids in documents for at in range(0, len(ids), 24)]
+    random.Random(0).shuffle(pieces)
+    assert faults(audit(tokenizer, model, trained_whole(pieces))) == {}
+    cut = trained_whole(ids[:60] for ids in documents)
+    assert faults(audit(tokenizer, model, cut)) == {"stop-truncated": "warning"}
+
+
+def test_cut_rows_that_all_start_on_a_small_letter_are_still_cut(tokenizer, model):
+    texts = ["the sky. " + text for text in LONG_TEXTS]
+    rows = kit.ended(tokenizer, texts, truncation=True, max_length=48)
+    assert faults(audit(tokenizer, model, rows)) == {"stop-truncated": "warning"}
+
+
+@pytest.mark.parametrize("labels_left", [True, False])
+def test_one_cut_row_in_a_small_evaluation_set(tokenizer, model, labels_left):
+    rows = kit.ended(tokenizer, [*kit.TEXTS[:7], LONG_TEXTS[4]], truncation=True, max_length=30)
+    rows = trained_whole(row["input_ids"] for row in rows)
+    if not labels_left:
+        rows[-1]["labels"] = [-100] * 30
+    extra = {"eval_dataset": Dataset.from_list(rows)}
+    report = safepad.audit(kit.make_trainer(tokenizer, model, kit.ended(tokenizer), extra=extra))
+    assert levels(report) == {"stop-truncated" if labels_left else "no-labels": "info"}
+
+
+@pytest.mark.parametrize(("strategy", "level"), [("no", "info"), ("steps", "warning")])
+def test_padding_side_warns_only_if_training_generates(tokenizer, model, strategy, level):
+    rows = Dataset.from_list(kit.ended(tokenizer))
+    extra = {"eval_dataset": rows, "compute_metrics": lambda _: {}}
+    options = {"extra": extra, "predict_with_generate": True, "eval_strategy": strategy}
+    report = safepad.audit(kit.make_trainer(tokenizer, model, rows, **options))
+    assert levels(report) == {"padding-side": level}
+
+
+@pytest.mark.parametrize(("turns", "level"), [(1, "warning"), (3, "info")])
+def test_glms_last_answer_is_open_and_not_cut(turns, level):
+    tokenizer = kit.make_tokenizer("glm")
+    tokenizer.chat_template = "{{ '\\n' }}" + tokenizer.chat_template
+    rows = [{"messages": chat * turns} for chat in kit.CHATS]
+    trainer = kit.trl_trainer("SFT", tokenizer, kit.make_model(tokenizer), rows, max_length=None)
+    report = safepad.audit(trainer)
+    assert levels(report) == {"stop-absent": level}
+    assert "'<|user|>'" in finding(report, "stop-absent").fix
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("turns", [1, 2])
+def test_a_template_that_ends_no_answer(masks, turns):
+    def report_with(end):
+        tokenizer = kit.make_tokenizer("glm", chat_template=kit.chat_template("<|%s|>\n", end))
+        model = kit.make_model(tokenizer)
+        model.generation_config.eos_token_id = tokenizer.eos_token_id
+        rows = kit.chat_rows(tokenizer, [chat * turns for chat in kit.CHATS], masks)
+        return audit(tokenizer, model, rows)
+
+    report = report_with("")
+    assert faults(report) == {"stop-absent": "warning"}
+    assert "{{ eos_token }}" in finding(report, "stop-absent").fix
+    assert faults(report_with("{{ eos_token }}")) == {}
+
+
+@pytest.mark.parametrize(
+    ("end", "fix"), [("</s>", "split_special_tokens=False"), ("<|im_end|>", "tokenizer.eos_token")]
+)
+@pytest.mark.parametrize("texts", [kit.TEXTS, kit.TEXTS[:1] * 8])
+def test_a_stop_token_that_was_tokenized_as_text(tokenizer, model, texts, end, fix):
+    rows = [dict(tokenizer(text + end, split_special_tokens=True)) for text in texts]
+    report = safepad.audit(kit.make_trainer(tokenizer, model, rows))
+    assert faults(report) == {"stop-absent": "warning"}
+    assert repr(end) in finding(report, "stop-absent").message
+    assert fix in finding(report, "stop-absent").fix
+    assert "repair" not in finding(report, "stop-absent").fix
+
+
+def test_a_setting_asks_for_a_mask_that_the_rows_cannot_give(tokenizer, model):
+    report = safepad.audit(kit.trl_trainer("SFT", tokenizer, model, completion_only_loss=True))
+    assert faults(report) == {"mask-lost": "error"}
+    assert "completion_only_loss is set" in finding(report, "mask-lost").message
+    trainer = kit.trl_trainer("SFT", tokenizer, model, kit.COMPLETIONS, completion_only_loss=True)
+    assert faults(safepad.audit(trainer)) == {}
+
+
+def test_content_parts_that_a_template_prints_as_a_list():
+    tokenizer = kit.make_tokenizer("qwen")
+    system = {"role": "system", "content": kit.TEXTS[0] * 30}
+    chats = [
+        [system, question, {**answer, "content": [{"type": "text", "text": answer["content"]}]}]
+        for question, answer in kit.CHATS[:8]
+    ]
+    report = audit(tokenizer, kit.make_model(tokenizer), kit.chat_rows(tokenizer, chats))
+    assert faults(report) == {"raw-conversation": "warning"}
+    assert "content parts" in finding(report, "raw-conversation").message
+
+
+@pytest.mark.downloads
+def test_only_words_count_as_fragmented():
+    tokenizer = kit.real_tokenizer(kit.SMOL_INSTRUCT)
+    model = kit.make_model(tokenizer)
+    sums = [f"{number * 137}+{number * 59}={number * 196}" for number in range(16)]
+    for texts in (sums, [f"Add up: {text}" for text in sums], ["Hi!\n\nYes.\n\n"] * 8):
+        assert "fragmented" not in levels(audit(tokenizer, model, kit.ended(tokenizer, texts)))
+    rows = kit.ended(tokenizer, ["வணக்கம் நண்பரே எப்படி இருக்கிறீர்கள்?"] * 8)
+    assert levels(audit(tokenizer, model, rows))["fragmented"] == "info"
+
+
+def test_a_loss_of_ones_own_with_no_labels_breaks_no_check():
+    tokenizer = kit.make_tokenizer("gemma")
+    model = kit.make_model(tokenizer)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    extra = {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.sum()}
+    collator = hf.DataCollatorWithPadding(tokenizer)
+    report = safepad.audit(
+        kit.make_trainer(tokenizer, model, kit.chat_rows(tokenizer), collator, extra=extra)
+    )
+    assert report.complete
+    assert [skip for skip in report.skipped if "Error" in skip] == []
+
+
+@pytest.mark.parametrize(("length", "level"), [(1, "warning"), (5, "info")])
+def test_placeholders_in_the_loss_and_their_cure(length, level):
+    tokenizer, model = kit_rows.llava()
+    rows = [{"text": "<image>" * PATCHES + text * length} for text in kit.TEXTS]
+    collator = kit_rows.picture_collator(tokenizer, masks_images=False)
+    trainer = kit.make_trainer(tokenizer, model, rows, collator, remove_unused_columns=False)
+    found = finding(safepad.audit(trainer), "placeholder-in-loss")
+    assert found.severity == level
+    assert "SafePadCollator" not in found.fix  # It takes no text.
+    safepad.repair(trainer)
+    assert ("placeholder-in-loss" in levels(safepad.audit(trainer))) == (level == "info")
+
+
+def test_safepads_collator_is_named_only_for_rows_that_it_takes():
+    tokenizer = kit.make_tokenizer(pad_token="</s>")
+    model, texts = kit.make_model(tokenizer), [{"text": text} for text in kit.TEXTS]
+
+    def tokenizing(rows):
+        return lm_collator(tokenizer)(kit.ended(tokenizer, [row["text"] for row in rows]))
+
+    fix = finding(audit(tokenizer, model, texts, tokenizing), "stop-masked").fix
+    assert fix.startswith("mask the labels where attention_mask is 0")
+    assert "SafePadCollator" not in fix
+
+
+def test_the_collator_that_is_named_for_speech_takes_the_rows():
+    tokenizer, model = kit_rows.whisper()
+    processor = hf.WhisperProcessor.__new__(hf.WhisperProcessor)  # It insists on Whisper's classes.
+    processor.tokenizer = tokenizer
+    processor.feature_extractor = hf.WhisperFeatureExtractor(feature_size=4)
+    rows = kit_rows.whisper_rows(tokenizer, [text + tokenizer.eos_token for text in kit.TEXTS])
+
+    def by_id(rows):
+        batch = kit_rows.collator_of("input_features")(rows)
+        return {**batch, "labels": batch["labels"].masked_fill(batch["labels"] == 0, -100)}
+
+    names = {"SafePadCollator": safepad.SafePadCollator, "processor": processor, "model": model}
+    exec(finding(audit(tokenizer, model, rows, by_id), "stop-masked").fix, names)
+    assert faults(audit(tokenizer, model, rows, names["data_collator"])) == {}
+
+
+def test_no_remedy_names_the_collator_that_is_in_use(tokenizer, model):
+    rows = [row_of(tokenizer, ("<s>" + q, False), (a + "</s>", True)) for q, a in kit.PAIRS]
+    for row in rows:
+        row["completion_mask"] = [int(label != -100) for label in row.pop("labels")]
+    fix = finding(safepad.audit(kit.make_trainer(tokenizer, model, rows)), "mask-lost").fix
+    assert fix.endswith("or TrainingArguments(remove_unused_columns=False)")
