@@ -2,10 +2,12 @@
 
 import kit_check
 import peft
+import pytest
 import transformers
 
 import kit
 import safepad
+from safepad.checks.registry import all_checks
 
 MODELS = {
     "too-long": {"kind": "gpt2"},
@@ -15,7 +17,12 @@ MODELS = {
 LONGER = {
     "not-stopping": {"max_steps": 60, "learning_rate": 1e-2},
     "not-learning": {"max_steps": 6},
+    "loss-too-high": {"max_steps": 1},
 }
+CHECKS = [
+    pytest.param(check, id=code, marks=[pytest.mark.downloads] if "distil" in check.bad else [])
+    for code, check in all_checks().items()
+]
 
 
 def scope_of(code, example):
@@ -27,6 +34,7 @@ def scope_of(code, example):
         rows = [{**row, "label": 1} for row in rows]
     scope = {
         "safepad": safepad,
+        "kit": kit,
         "SafePadCollator": safepad.SafePadCollator,
         "LoraConfig": peft.LoraConfig,
         "get_peft_model": peft.get_peft_model,

@@ -3,16 +3,15 @@
 from pathlib import Path
 
 import pytest
-from kit_examples import report_of, scope_of
+from kit_examples import CHECKS, report_of, scope_of
 
 import kit
-from safepad.checks.registry import all_checks
 from safepad.render.reference import markdown
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 
 
-@pytest.mark.parametrize("check", all_checks().values(), ids=all_checks())
+@pytest.mark.parametrize("check", CHECKS)
 def test_the_bad_example_fires_and_the_good_one_does_not(check):
     bad = report_of(scope_of(check.code, check.bad))
     found = kit.finding(bad, check.code)
