@@ -19,6 +19,9 @@ LONGER = {
     "not-learning": {"max_steps": 6},
     "loss-too-high": {"max_steps": 1},
 }
+COLLATORS = {
+    name: getattr(transformers, name) for name in transformers.__all__ if "ollator" in name
+}
 CHECKS = [
     pytest.param(check, id=code, marks=[pytest.mark.downloads] if "distil" in check.bad else [])
     for code, check in all_checks().items()
@@ -38,7 +41,7 @@ def scope_of(code, example):
         "SafePadCollator": safepad.SafePadCollator,
         "LoraConfig": peft.LoraConfig,
         "get_peft_model": peft.get_peft_model,
-        **{name: getattr(transformers, name) for name in dir(transformers) if "ollator" in name},
+        **COLLATORS,
         **{"tokenizer": tokenizer, "model": model, "texts": kit.TEXTS, "rows": rows},
         **{"collator": None, "args": dict(LONGER.get(code, {})), "code": code},
     }
