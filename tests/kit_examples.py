@@ -1,6 +1,9 @@
 """Running the bad and the good example of a check."""
 
+import functools
+
 import kit_check
+import kit_verify
 import peft
 import pytest
 import transformers
@@ -23,7 +26,12 @@ COLLATORS = {
     name: getattr(transformers, name) for name in transformers.__all__ if "ollator" in name
 }
 CHECKS = [
-    pytest.param(check, id=code, marks=[pytest.mark.downloads] if "distil" in check.bad else [])
+    pytest.param(
+        check,
+        id=code,
+        # In one process, the tests of a check share its `bad_report`.
+        marks=[pytest.mark.xdist_group(code), *[pytest.mark.downloads] * ("distil" in check.bad)],
+    )
     for code, check in all_checks().items()
 ]
 
@@ -38,6 +46,7 @@ def scope_of(code, example):
     scope = {
         "safepad": safepad,
         "kit": kit,
+        "train": functools.partial(kit_verify.train, tokenizer),
         "SafePadCollator": safepad.SafePadCollator,
         "LoraConfig": peft.LoraConfig,
         "get_peft_model": peft.get_peft_model,
@@ -81,3 +90,8 @@ def report_of(scope):
     except safepad.SafePadError as error:
         assert error.report is callback.report
     return callback.report
+
+
+@functools.cache
+def bad_report(check):
+    return report_of(scope_of(check.code, check.bad))

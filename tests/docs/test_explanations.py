@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from kit_examples import CHECKS, report_of, scope_of
+from kit_examples import CHECKS, bad_report, report_of, scope_of
 
 import kit
 from safepad.render.reference import markdown
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_bad_example_fires_and_the_good_one_does_not(check):
-    bad = report_of(scope_of(check.code, check.bad))
+    bad = bad_report(check)
     found = kit.finding(bad, check.code)
     assert found.message and found.fix
     assert check.level.startswith(found.severity)

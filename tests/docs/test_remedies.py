@@ -4,7 +4,7 @@ import re
 
 import pytest
 import transformers as hf
-from kit_examples import CHECKS, report_of, scope_of, trainer_of
+from kit_examples import CHECKS, bad_report, report_of, scope_of, trainer_of
 
 import kit
 import safepad
@@ -12,12 +12,14 @@ import safepad
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 BY_REPAIR = "safepad.repair(trainer), or "
 ENDED = "rows = [tokenizer(text + tokenizer.eos_token) for text in texts]"
+RETRAINED = f"""model = kit.make_model(tokenizer); {ENDED}; train(model, rows)
+report = safepad.verify(model, tokenizer, prompts=["What colour is the sky?"])"""
 #: A remedy that is a line of Python is run as it is printed. For one in words, these are the words
 #: that must be there, and what a reader would type. `\1` is taken from the printed remedy.
 IN_WORDS = {
     "eos-missing": (r"(safepad.repair\(tokenizer, model\)) .* end each text", rf"\1; {ENDED}"),
     "stop-absent": (r"tokenize text \+ tokenizer.eos_token", ENDED),
-    "stop-truncated": (r"raise max_length above", ENDED),
+    "stop-truncated": (r"raise the max_length", ENDED),
     "no-labels": (
         r"make the response marker match",
         'for row in rows: row["completion_mask"][-3:] = [1, 1, 1]',
@@ -32,7 +34,10 @@ IN_WORDS = {
         r"rows = [tokenizer(text, \1) for text in ended]",
     ),
     "padding-waste": (r"pad each batch only to its longest row", "collator = None"),
-    "placeholder-missing": (r"do not truncate", "rows = [tokenizer(text) for text in ended]"),
+    "placeholder-missing": (
+        r"do not truncate",
+        "rows = [tokenizer(text) for text in ended]; collator = None",
+    ),
     "prompt-mismatch": (
         r"make the rows with tokenizer.apply_chat_template",
         "rows = kit.chat_rows(tokenizer)",
@@ -80,6 +85,9 @@ rows = [tokenizer(text + " ʻā" + tokenizer.eos_token) for text in texts]""",
     ),
     "rows-dropped": (r"max_length=(\d+) keeps", r'args["max_length"] = \1'),
     "trainer-fails": (r"remove the (\w+) column", r'for row in rows: del row["\1"]'),
+    "padding-leaks": (r"give SafePadCollator (padding_side=\S+)", r"collator.\1"),
+    "stops-at-once": (r"train again", RETRAINED),
+    "special-in-output": (r"tokenize each answer with add_special_tokens=False", RETRAINED),
     "not-learning": (r"set learning_rate above 0", 'args["learning_rate"] = 1e-3'),
     "not-stopping": (r"data_(collator=SafePadCollator\(tokenizer\))", r"\1"),
     "loss-too-high": (
@@ -87,10 +95,6 @@ rows = [tokenizer(text + " ʻā" + tokenizer.eos_token) for text in texts]""",
         r"model = AutoModelForCausalLM.from_pretrained(model.name_or_path); \1",
     ),
 }
-
-
-def printed_remedy(check):
-    return kit.finding(report_of(scope_of(check.code, check.bad)), check.code).fix
 
 
 def assert_cured(scope):
@@ -116,13 +120,13 @@ def rows_of(trainer):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_printed_remedy_works(check):
-    remedy = printed_remedy(check)
+    remedy = kit.finding(bad_report(check), check.code).fix
     by_hand, scope = remedy.removeprefix(BY_REPAIR), scope_of(check.code, check.bad)
     if check.code in IN_WORDS:
         words, code = IN_WORDS[check.code]
         assert (match := re.search(words, by_hand)), remedy
         by_hand = match.expand(code)
-    exec(by_hand.replace("data_collator=", "collator="), scope)
+    exec(by_hand.replace("data_collator", "collator"), scope)
     assert_cured(scope)
     if not remedy.startswith(BY_REPAIR):
         return
