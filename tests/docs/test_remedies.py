@@ -124,7 +124,8 @@ def test_the_printed_remedy_works(check):
     by_hand, scope = remedy.removeprefix(BY_REPAIR), scope_of(check.code, check.bad)
     if check.code in IN_WORDS:
         words, code = IN_WORDS[check.code]
-        assert (match := re.search(words, by_hand)), remedy
+        match = re.search(words, by_hand)
+        assert match, remedy
         by_hand = match.expand(code)
     exec(by_hand.replace("data_collator", "collator"), scope)
     assert_cured(scope)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+
+from transformers import Trainer
 
 from safepad.checks.judge import Fault, judge_run
 from safepad.checks.summary import report_on
@@ -25,6 +26,11 @@ from safepad.report.findings import Report
 from safepad.sources.child import call_in_child
 from safepad.sources.isolation import is_stream
 from safepad.sources.trainer import read_run
+from safepad.sources.upstream.copies import (
+    forget_dataloaders,
+    has_reference_scores,
+    keeping_columns,
+)
 
 _SETTING_CURES = {
     Cure.SET_SPECIAL_TOKENS: set_special_tokens,
@@ -49,7 +55,7 @@ class _Audit:
     faults: list[Fault]
 
 
-def repair_trainer(trainer: Any, *, dry_run: bool) -> Outcome:
+def repair_trainer(trainer: Trainer, *, dry_run: bool) -> Outcome:
     """If this raises, or under `dry_run`, the trainer is left as it was."""
     edits, tried = Edits(), set()
     try:
@@ -66,7 +72,7 @@ def repair_trainer(trainer: Any, *, dry_run: bool) -> Outcome:
     return Outcome(edits.changes, report)
 
 
-def _audit(trainer: Any) -> _Audit:
+def _audit(trainer: Trainer) -> _Audit:
     run = read_run(trainer, tokenizer=None, model=None, dataset=None, collator=None)
     if run.tokenizer is None:
         raise ValueError(
@@ -104,7 +110,7 @@ def _key(fault: Fault) -> tuple[str, Cure | None, str | None]:
     return fault.finding.code, fault.verdict.remedy.cure, fault.finding.split
 
 
-def _try_cure(trainer: Any, audit: _Audit, fault: Fault, edits: Edits) -> _Audit:
+def _try_cure(trainer: Trainer, audit: _Audit, fault: Fault, edits: Edits) -> _Audit:
     collator = trainer.data_collator
     before = collator.corrections if isinstance(collator, CorrectingCollator) else Corrections()
     treatment, cure = Treatment(trainer, audit.evidence, fault, before), fault.verdict.remedy.cure
@@ -125,9 +131,7 @@ def _try_cure(trainer: Any, audit: _Audit, fault: Fault, edits: Edits) -> _Audit
 
 def _correct_batches(treatment: Treatment, cure: Cure) -> None:
     trainer, corrections, evidence = treatment.trainer, treatment.corrections, treatment.evidence
-    if getattr(trainer, "precompute_ref_log_probs", False) or getattr(
-        trainer, "precompute_ref_logps", False
-    ):
+    if has_reference_scores(trainer):
         return  # The reference model's scores are those of the rows as they were.
     corrections = replace(
         corrections,
@@ -138,10 +142,9 @@ def _correct_batches(treatment: Treatment, cure: Cure) -> None:
         name = treatment.fault.finding.split
         split = next(one for one in evidence.splits if one.source.name == name)
         corrections = replace(corrections, whole_rows=whole_rows_of(split))
-    if cure is Cure.RESTORE_PROMPT_MASK and trainer.args.remove_unused_columns:
-        trainer._set_signature_columns_if_needed()
-        dropped = tuple(name for name in LOSS_MASKS if name not in trainer._signature_columns)
-        treatment.edits.set(trainer, "_signature_columns", [*trainer._signature_columns, *dropped])
+    if cure is Cure.RESTORE_PROMPT_MASK:
+        dropped, keeping = keeping_columns(trainer, LOSS_MASKS)
+        treatment.edits.set(*keeping)
         corrections = replace(corrections, extra_columns=dropped)
     treatment.corrections = corrections
     treatment.edits.changes.append(Change("batches", *BATCH_CURES[cure]))
@@ -155,10 +158,8 @@ def _install(treatment: Treatment) -> None:
         context = replace(unread_evidence(evidence.run).splits[0].context, task=evidence.task)
         collator = CorrectingCollator(treatment.user_collator, treatment.corrections, context)
         edits.set(trainer, "data_collator", collator)
-    # With persistent workers, Trainer keeps the evaluation loaders that the audit had it make.
-    loaders = vars(trainer).get("_eval_dataloaders", {})
-    loaders.clear()
-    edits.on_undo(loaders.clear)
+    forget_dataloaders(trainer)
+    edits.on_undo(lambda: forget_dataloaders(trainer))
 
 
 def _is_better(before: _Audit, after: _Audit, fault: Fault) -> bool:

@@ -13,6 +13,7 @@ from safepad.model.structure import text_config
 from safepad.model.tokens import as_ids
 from safepad.repairing.change import Change
 from safepad.repairing.treatment import Treatment
+from safepad.sources.upstream.copies import rollout_stop_copies
 
 _NEW_ENDING = (
     "Turns end on the base model's own EOS, in the batches and in the chat template, so the "
@@ -75,6 +76,7 @@ def _end_turns_on(treatment: Treatment, old: int, eos: int) -> None:
 
 
 def _rewritten(template: Any, before: str, after: str) -> Any:
+    """A tokenizer may have several templates, by name."""
     if isinstance(template, Mapping):
         return {name: _rewritten(one, before, after) for name, one in template.items()}
     return template.replace(before, after)
@@ -86,12 +88,9 @@ def _stop_generation_at(treatment: Treatment, stop: int) -> None:
     if stop not in (stops := as_ids(config.eos_token_id)):
         edits.set(config, "eos_token_id", [*stops, stop], "generation_config")
     if treatment.evidence.run.settings.objective is Objective.ONLINE_RL:
-        # These trainers copy the stop ids when they are made. Older ones keep a single id.
-        rollout = treatment.evidence.run.settings.rollout_stops
-        stops = list(dict.fromkeys([*rollout, stop]))
-        if "eos_token_ids" in vars(trainer):
-            edits.set(trainer, "eos_token_ids", stops)
-        if "eos_token_id" in vars(trainer):
-            edits.set(trainer, "eos_token_id", stop)
-        if getattr(trainer, "generation_config", None) is not None:
-            edits.set(trainer.generation_config, "eos_token_id", stops, "trainer.generation_config")
+        before = list(treatment.evidence.run.settings.rollout_stops)
+        after = [*(token for token in before if token != stop), stop]
+        for copy in rollout_stop_copies(trainer, after):
+            edits.set(*copy)
+        if stop not in before:
+            edits.changes.append(Change("completions end on", before, after))

@@ -10,6 +10,7 @@ from safepad.model.structure import configured_stops, is_transformers_model, tex
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.pair import PairPlan, grow_embedding, spare_pad
 from safepad.repairing.treatment import Treatment
+from safepad.sources.upstream.copies import pad_id_holders
 
 _PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
 
@@ -60,13 +61,8 @@ def _set_pad(treatment: Treatment, pad: int, note: str = "") -> None:
         edits.set(text_config(model), "pad_token_id", pad, "config")
         if knows_generation(evidence):
             edits.set(model.generation_config, "pad_token_id", pad, "generation_config")
-    # TRL's collators, and its older trainers, keep the id that the tokenizer had.
-    for holder in (treatment.user_collator, treatment.trainer):
-        if (
-            tokens.pad is not None
-            and getattr(holder, "__dict__", {}).get("pad_token_id") == tokens.pad
-        ):
-            edits.set(holder, "pad_token_id", pad)
+    for holder in pad_id_holders(treatment.trainer, treatment.user_collator, tokens.pad):
+        edits.set(holder, "pad_token_id", pad)
 
 
 def _repair_with_new_rows(treatment: Treatment) -> None:

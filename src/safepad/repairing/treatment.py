@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from transformers import Trainer
+
 from safepad.checks.judge import Fault
 from safepad.evidence.evidence import Evidence
 from safepad.repairing.correcting import CorrectingCollator, Corrections
@@ -15,7 +17,7 @@ class Treatment:
     is to be done to each batch.
     """
 
-    trainer: Any
+    trainer: Trainer
     evidence: Evidence
     fault: Fault
     corrections: Corrections
