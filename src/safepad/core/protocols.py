@@ -33,6 +33,7 @@ class Tokenizer(Protocol):
 
     # What only some tokenizers have, such as `backend_tokenizer` and `add_tokens`.
     def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 class Model(Protocol):

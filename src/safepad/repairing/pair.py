@@ -86,12 +86,12 @@ class PairPlan:
         # A speech model's pad has a job: it is CTC's blank, and Whisper reads every id past its
         # vocabulary as a timestamp.
         if is_real and tokens.pad is not None and (tokens.pad not in taken or self._hears):
-            return tokens.pad
+            return int(tokens.pad)
         if (spare := spare_pad(tokens, taken, below=tokens.size)) is not None:
             return spare
         if is_mistral_common(tokens.tokenizer) and tokens.unk is not None:
             # It takes no new token, and no text becomes its UNK.
-            return tokens.pad if is_real and tokens.pad is not None else tokens.unk
+            return int(tokens.pad if is_real and tokens.pad is not None else tokens.unk)
         return self._add(
             named if named and not is_real and named not in self.new_tokens else _NEW_PAD
         )

@@ -46,12 +46,12 @@ def resize(
         line[slice(new_width - len(kept), None) if on_the_left else slice(len(kept))] = kept
     columns = {name: _gathered(block, name, source) for name in block.columns}
     for one in inserted:
-        line = one.beside // width
-        place = int(np.flatnonzero(source[line] == one.beside)[0 if one.goes_before else 1])
+        row = one.beside // width
+        place = int(np.flatnonzero(source[row] == one.beside)[0 if one.goes_before else 1])
         if "input_ids" in columns:
-            columns["input_ids"][line, place] = one.token
-        if "labels" in columns and columns["labels"][line, place] != IGNORE:
-            columns["labels"][line, place] = one.token
+            columns["input_ids"][row, place] = one.token
+        if "labels" in columns and columns["labels"][row, place] != IGNORE:
+            columns["labels"][row, place] = one.token
     if "position_ids" in columns:
         columns["position_ids"] = _positions(block, source).to(columns["position_ids"])
     if "decoder_input_ids" in columns:

@@ -80,7 +80,7 @@ def _repair_with_new_rows(treatment: Treatment) -> None:
     if plan.new_tokens:
         tokenizer = evidence.tokens.tokenizer
         edits.on_undo(partial(_put_back, tokenizer, copy.deepcopy(vars(tokenizer))))
-    if plan.rows is not None:
+    if plan.rows is not None and evidence.limits.input_rows is not None:
         edits.on_undo(partial(grow_embedding, evidence.model, evidence.limits.input_rows))
     plan.apply(edits.set)
     edits.changes += plan.changes
