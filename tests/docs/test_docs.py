@@ -6,9 +6,11 @@ import shlex
 from pathlib import Path
 
 import pytest
+from kit_examples import report_of, scope_of
 from transformers import Trainer
 
 import kit
+import safepad
 from safepad.checks import registry
 
 ROOT = Path(__file__).parents[2]
@@ -51,3 +53,31 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [one.lower().replace("`", "").replace(" ", "-") for one in headings]
+
+
+def test_the_example_check_of_the_architecture_page_works(tokenizer, model, monkeypatch):
+    monkeypatch.setattr(registry, "_CHECKS", registry.all_checks())
+    monkeypatch.setattr(registry, "_RULES", registry.rules_that_read(*registry.Reads))
+    (example,) = [one.values[0] for one in blocks("python") if one.id == "architecture.md"]
+    exec(example, {})
+    added = registry.all_checks()["padded-left"]
+    bad, good = (report_of(scope_of(added.code, code)) for code in (added.bad, added.good))
+    assert (kit.faults(bad), kit.faults(good)) == ({"padded-left": "warning"}, {})
+
+
+def test_the_architecture_page_lists_the_parts_in_the_order_that_is_enforced():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    layers = (ROOT / "pyproject.toml").read_text("utf-8").partition("layers = [")[2]
+    enforced = re.findall(r'"(\w+)"', layers.partition("]")[0])
+    assert re.findall(r"^\| `(\w+)/`", page, re.MULTILINE) == enforced[::-1]
+
+
+def test_no_file_name_is_used_twice():
+    names = [path.name for top in ("src", "tests") for path in (ROOT / top).rglob("[!_]*.py")]
+    assert {name for name in names if names.count(name) > 1} == set()
+
+
+@pytest.mark.parametrize("name", safepad.__all__)
+def test_each_public_name_has_an_example_and_is_on_the_api_page(name):
+    assert ">>>" in getattr(safepad, name).__doc__
+    assert f"`{name}`" in (ROOT / "docs" / "api.md").read_text("utf-8")
