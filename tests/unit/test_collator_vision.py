@@ -169,6 +169,11 @@ def test_with_no_placeholders_each_row_keeps_its_own_entry(tokenizer, model):
     assert (batch["pixel_values"].shape, batch["input_features"].shape) == ((2, 5, 3, 4, 4), (2, 6))
 
 
+def test_a_text_models_per_token_column_may_have_the_name_of_an_audio_column(tokenizer, model):
+    rows = [{"input_ids": ids, "padding_mask": [1] * len(ids)} for ids in ([7, 2], [2])]
+    assert SafePadCollator(tokenizer, model)(rows)["padding_mask"].tolist() == [[1, 1], [1, 0]]
+
+
 def test_an_image_encoder_with_a_text_decoder(tokenizer):
     encoder = hf.ViTConfig(hidden_size=12, num_hidden_layers=1, image_size=4, patch_size=2)
     decoder = kit.make_model(tokenizer, "gpt2").config

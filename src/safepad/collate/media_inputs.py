@@ -9,6 +9,7 @@ from safepad.collate import arrays, audio_inputs
 from safepad.collate.columns import Batch, Columns, lengths_of, stack_column
 from safepad.collate.modalities import Modalities
 from safepad.core.schema import (
+    AUDIO_COLUMNS,
     AUDIO_INPUTS,
     OTHER_MEDIA,
     TOKEN_COLUMNS,
@@ -48,6 +49,10 @@ def take_media(columns: Columns, modalities: Modalities, processing_class: Any) 
     batch, parts = {}, {}
     for name, values in media.items():
         column = schema.get(name, OTHER_MEDIA)
+        if column.layout is Layout.PER_ROW and name in AUDIO_COLUMNS:
+            # The model reads text, so this is a column of the user's that only shares the name.
+            columns[name] = values
+            continue
         given = [_to_array(name, row, value, column) for row, value in enumerate(values)]
         if column.layout is Layout.PER_ROW:
             batch[name] = stack_column(name, [_one_entry(one, column) for one in given], _PASS_BOTH)

@@ -1,4 +1,4 @@
-"""Makes a collator that 0.1.0 pickled load. It names two modules that have since moved.
+"""Lets a collator that 0.1.0 pickled be loaded. Such a pickle names two modules that have moved.
 
 pickle imports the collator's own module first, and that imports this one.
 """

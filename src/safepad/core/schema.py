@@ -80,7 +80,7 @@ TOKEN_COLUMNS = {
 #: A column that the processor says it returns, and that is not listed here.
 OTHER_MEDIA = _concatenated(1)
 AUDIO_INPUTS = ("input_values", "input_features")
-_AUDIO = {
+AUDIO_COLUMNS = {
     "input_values": _concatenated(2),
     "input_features": _concatenated(3),
     **dict.fromkeys(
@@ -89,7 +89,7 @@ _AUDIO = {
 }
 _MATRIX = replace(_concatenated(2), exact_ndim=True)
 MEDIA_COLUMNS = {
-    **_AUDIO,
+    **AUDIO_COLUMNS,
     "pixel_values": _concatenated(4),
     "pixel_values_videos": _concatenated(5),
     "flattened_patches": _concatenated(3),
@@ -143,7 +143,7 @@ def media_columns(
         columns = {name: Column(Layout.PER_ROW, one.ndim) for name, one in columns.items()}
     if not has_text:
         # With no tokens for it to cover, `attention_mask` covers the audio.
-        audio = {**_AUDIO, "attention_mask": TOKEN_COLUMNS["attention_mask"]}
+        audio = {**AUDIO_COLUMNS, "attention_mask": TOKEN_COLUMNS["attention_mask"]}
         columns |= {name: Column(Layout.PADDED, one.ndim) for name, one in audio.items()}
     for family in families:
         columns |= family

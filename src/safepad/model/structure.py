@@ -3,6 +3,7 @@
 from typing import Any
 
 from safepad.core.objective import Task
+from safepad.core.protocols import Model
 from safepad.model.tokens import as_ids
 
 _HEADS: dict[str, Task] = {
@@ -15,13 +16,14 @@ _HEADS: dict[str, Task] = {
 }
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: Model | None) -> Any:
     """The transformers model inside torch.compile, DDP, FSDP, DeepSpeed and PEFT wrappers."""
     children = getattr(model, "_modules", {})
     for name in ("_orig_mod", "_fsdp_wrapped_module", "module"):
         if name in children:
             return unwrap(children[name])
-    return unwrap(model.get_base_model()) if hasattr(model, "get_base_model") else model
+    get_base_model = getattr(model, "get_base_model", None)
+    return model if get_base_model is None else unwrap(get_base_model())
 
 
 def plain_layer(layer: Any) -> Any:
@@ -32,20 +34,22 @@ def plain_layer(layer: Any) -> Any:
     return layer
 
 
-def is_transformers_model(model: Any) -> bool:
+def is_transformers_model(model: object) -> bool:
     return hasattr(getattr(model, "config", None), "get_text_config") and hasattr(
         model, "can_generate"
     )
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: Model) -> Any:
+    """The config that holds the token ids. A vision-language model keeps it inside its own."""
     config = model.config
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
-def task_of(model: Any) -> Task | None:
+def task_of(model: Model | None) -> Task | None:
+    """What the model's head does, or None if that is not known."""
     model = unwrap(model)
-    if not is_transformers_model(model):
+    if model is None or not is_transformers_model(model):
         return None
     for cls in type(model).__mro__:
         for suffix, task in _HEADS.items():
@@ -56,7 +60,7 @@ def task_of(model: Any) -> Task | None:
     return "seq2seq" if model.config.is_encoder_decoder else "causal"
 
 
-def computes_own_loss(model: Any) -> bool:
+def computes_own_loss(model: Model | None) -> bool:
     """Whether `forward` is the user's, which may read labels in any way."""
     if model is None:
         return False
@@ -64,21 +68,21 @@ def computes_own_loss(model: Any) -> bool:
     return not owner.__module__.startswith("transformers")
 
 
-def configured_stops(model: Any) -> list[int]:
+def configured_stops(model: Model | None) -> list[int]:
     """The ids at which `model.generate` stops."""
     generation_config = getattr(unwrap(model), "generation_config", None)
     return as_ids(getattr(generation_config, "eos_token_id", None))
 
 
-def special_ids(model: Any) -> list[int]:
+def special_ids(model: Model | None) -> list[int]:
     """The EOS ids that the model's configs name."""
     model = unwrap(model)
-    if not is_transformers_model(model):
+    if model is None or not is_transformers_model(model):
         return []
     return [*as_ids(getattr(text_config(model), "eos_token_id", None)), *configured_stops(model)]
 
 
-def embedding_layers(model: Any) -> tuple[Any, Any]:
+def embedding_layers(model: Model) -> tuple[Any, Any]:
     """The input and the output embedding, each None if the model has none."""
     try:
         return model.get_input_embeddings(), model.get_output_embeddings()
@@ -86,7 +90,7 @@ def embedding_layers(model: Any) -> tuple[Any, Any]:
         return None, None
 
 
-def unreadable_weights(model: Any) -> str | None:
+def unreadable_weights(model: Model) -> str | None:
     """Why this process cannot run the model or read its weights by itself, if it cannot."""
     for parameter in model.parameters():
         if hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh"):
