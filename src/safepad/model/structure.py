@@ -90,8 +90,10 @@ def embedding_layers(model: Model) -> tuple[Any, Any]:
         return None, None
 
 
-def unreadable_weights(model: Model) -> str | None:
+def unreadable_weights(model: Model | None) -> str | None:
     """Why this process cannot run the model or read its weights by itself, if it cannot."""
+    if model is None:
+        return "no model was given"
     for parameter in model.parameters():
         if hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh"):
             return "the weights are sharded over processes"
