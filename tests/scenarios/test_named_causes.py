@@ -2,6 +2,7 @@
 
 import random
 
+import kit_media
 import kit_rows
 import pytest
 import transformers as hf
@@ -112,6 +113,30 @@ def test_a_stop_token_that_was_tokenized_as_text(tokenizer, model, texts, end, f
     assert "repair" not in finding(report, "stop-absent").fix
 
 
+def test_rows_that_end_on_the_generation_prompt_are_not_cut():
+    tokenizer = kit.make_tokenizer("qwen")
+    rows = tokenizer.apply_chat_template(kit.CHATS, add_generation_prompt=True, return_dict=False)
+    report = audit(tokenizer, kit.make_model(tokenizer), trained_whole(rows))
+    assert levels(report) == {"stop-absent": "info"}
+    assert "add_generation_prompt=False" in finding(report, "stop-absent").fix
+
+
+@pytest.mark.downloads
+def test_targets_that_a_tokenizing_collator_masks_by_id():
+    tokenizer = kit.real_tokenizer(kit.T5, pad_token="</s>")
+
+    def collator(rows):
+        texts = [row["text"] for row in rows]
+        batch = tokenizer(texts, text_target=texts, padding=True, return_tensors="pt")
+        return {**batch, "labels": batch["labels"].masked_fill(batch["labels"] == 1, -100)}
+
+    rows = [{"text": text} for text in kit.TEXTS]
+    found = finding(
+        audit(tokenizer, kit.make_model(tokenizer, "t5"), rows, collator), "stop-absent"
+    )
+    assert found.fix.startswith("mask the labels where attention_mask is 0")
+
+
 def test_a_setting_asks_for_a_mask_that_the_rows_cannot_give(tokenizer, model):
     report = safepad.audit(kit.trl_trainer("SFT", tokenizer, model, completion_only_loss=True))
     assert faults(report) == {"mask-lost": "error"}
@@ -183,9 +208,7 @@ def test_safepads_collator_is_named_only_for_rows_that_it_takes():
 
 def test_the_collator_that_is_named_for_speech_takes_the_rows():
     tokenizer, model = kit_rows.whisper()
-    processor = hf.WhisperProcessor.__new__(hf.WhisperProcessor)  # It insists on Whisper's classes.
-    processor.tokenizer = tokenizer
-    processor.feature_extractor = hf.WhisperFeatureExtractor(feature_size=4)
+    processor = kit_media.Processor(tokenizer, feature_extractor=hf.WhisperFeatureExtractor(4))
     rows = kit_rows.whisper_rows(tokenizer, [text + tokenizer.eos_token for text in kit.TEXTS])
 
     def by_id(rows):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or
 from safepad.core.remedy import Cure, Remedy
+from safepad.core.schema import MEDIA_COLUMNS
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from safepad.evidence.split import Split
 
 _MUCH_OF_THE_LOSS = 0.25
-_FEATURES = ("pixel_values", "pixel_values_videos", "input_features")
 _WITH_AN_IMAGE_TOKEN = """
         tokenizer.add_tokens("<image>", special_tokens=True)
         model.resize_token_embeddings(len(tokenizer))
@@ -106,7 +106,7 @@ def placeholder_missing(evidence: Evidence, split: Split) -> Verdict | None:
     rows = sorted(
         row
         for batch in split.sample.batches
-        if not set(batch.names).isdisjoint(_FEATURES) and with_placeholder.isdisjoint(batch.index)
+        if MEDIA_COLUMNS.keys() & batch.names and with_placeholder.isdisjoint(batch.index)
         for row in batch.index
     )
     if not rows or -1 in with_placeholder:

@@ -9,6 +9,7 @@ from safepad.core.objective import Objective
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.run import Run
 from safepad.core.saved_model import SavedModel
+from safepad.core.schema import MEDIA_COLUMNS
 
 if TYPE_CHECKING:
     from safepad.evidence.split import Split
@@ -17,10 +18,6 @@ APPEND_EOS = "tokenize text + tokenizer.eos_token"
 MASK_BY_POSITION = "mask the labels where attention_mask is 0, not where they equal the pad id"
 OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and tokenize again"
 STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configured")
-_MEDIA_COLUMNS = {
-    *("input_features", "input_values"),
-    *("pixel_values", "pixel_values_videos", "flattened_patches"),
-}
 
 
 def collator_or(split: Split, by_hand: str) -> str:
@@ -36,7 +33,7 @@ def safepad_collator(split: Split) -> str | None:
     is_in_use = _library_of_collator(split) == "safepad"
     if is_in_use or split.run.settings.objective is not Objective.LABELS or _is_packed(split):
         return None
-    media = _MEDIA_COLUMNS.intersection(split.batch_names)
+    media = MEDIA_COLUMNS.keys() & split.batch_names
     if media or split.run.tokenizer is not split.context.tokens.tokenizer:
         line = "data_collator=SafePadCollator(processor, model)"
     elif split.context.task in (None, "causal") and not split.context.limits.media_tokens:

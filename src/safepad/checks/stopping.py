@@ -106,14 +106,17 @@ def _last_answers_are_open(split: Split) -> Verdict | None:
     count = split.count(Fact.OPEN_SHORTER) + split.count(Fact.OPEN_LONGEST)
     if not count:
         return None
-    return Verdict(
-        "info",
-        f"In {count}, the last answer ends on no stop token. The earlier answers do, so the model "
-        "learns to stop from those alone.",
-        Remedy(_append_stop(split)),
-        count,
-        open_rows(split),
-    )
+    rows, header = open_rows(split), split.context.tokens.template.reply_header
+    if header and tuple(rows[0].real_ids[-len(header) :]) == header:
+        message = f"{count} end on the generation prompt, which is trained with no answer after it."
+        fix = "leave the generation prompt off the end, as add_generation_prompt=False asks for"
+    else:
+        message = (
+            f"In {count}, the last answer ends on no stop token. The earlier answers do, so the "
+            "model learns to stop from those alone."
+        )
+        fix = _append_stop(split)
+    return Verdict("info", message, Remedy(fix), count, rows)
 
 
 def _spelled_out(split: Split, text: str) -> tuple[str, Remedy]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safepad.core.objective import Task
-from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.core.schema import AUDIO_INPUTS, IGNORE, LOSS_MASKS
 from safepad.core.settings import Settings
 from safepad.rows.attention_masks import document_numbers, document_starts
 from safepad.rows.ragged import (
@@ -42,7 +42,7 @@ TOKEN_COLUMNS = frozenset(
 )
 
 
-def column_names(batch: Any) -> list[str]:
+def column_names(batch: object) -> list[str]:
     """A column of None is left out: DataCollatorForSeq2Seq gives one to rows with no labels."""
     return [name for name in batch if batch[name] is not None] if isinstance(batch, Mapping) else []
 
@@ -72,7 +72,7 @@ def token_columns(batch: Any) -> Columns:
 
 def _audio_lengths(batch: Any, mask: Any) -> dict[str, Ints]:
     """A CTC model reads as much of each row's audio as the mask covers, or all of it."""
-    names = [name for name in column_names(batch) if name in ("input_values", "input_features")]
+    names = [name for name in column_names(batch) if name in AUDIO_INPUTS]
     shape = tuple(getattr(batch[names[0]], "shape", ())) if names else ()
     if len(shape) < 2:
         return {}

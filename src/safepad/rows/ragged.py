@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[Any]
 Flags = NDArray[np.bool_]
 
 
-def offsets_of(lengths: Any) -> Ints:
+def offsets_of(lengths: ArrayLike) -> Ints:
     """
     >>> offsets_of([2, 0, 3]).tolist()
     [0, 2, 2, 5]
@@ -146,7 +146,7 @@ class Rows:
 
     @staticmethod
     def joined(parts: Sequence[Rows]) -> Rows:
-        def optional(name: str, default: Any) -> Any:
+        def optional(name: str, default: Callable[[Rows], Ints]) -> Ints | None:
             values = [getattr(part, name) for part in parts]
             if all(value is None for value in values):
                 return None
