@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from safepad.evidence.split import Split
 
 _EVALUATES_BY_GENERATING = """
+    from tempfile import mkdtemp
     from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
     args = Seq2SeqTrainingArguments(
-        predict_with_generate=True, eval_strategy="epoch", save_strategy="no", report_to=[]
+        mkdtemp(), max_steps=1, save_strategy="no", report_to=[], use_cpu=True,
+        eval_strategy="epoch", predict_with_generate=True, generation_max_length=32,
     )
     collator = SafePadCollator(tokenizer, padding_side="%s")
-    trainer = Seq2SeqTrainer(model, args, collator, rows, rows, compute_metrics=lambda _: {})
-    report = safepad.audit(trainer)"""
+    trainer = Seq2SeqTrainer(model, args, collator, rows, rows, compute_metrics=lambda _: {})"""
 
 
 @check(
