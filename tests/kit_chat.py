@@ -10,7 +10,6 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 import kit
-import safepad
 from safepad.model.rendering import with_typed_content
 from safepad.model.tokens import Tokens
 
@@ -110,7 +109,3 @@ def templated(tokenizer, rows):
 
 def chat_findings(report):
     return {one.code: one for one in report.findings if one.code in CHAT_CODES}
-
-
-def audited(tokenizer, rows):
-    return safepad.audit(tokenizer=tokenizer, dataset=templated(tokenizer, rows))

@@ -166,3 +166,14 @@ def test_smollm2_whose_bos_opens_every_turn(masked):
     wrong = in_rows(tokenizer, by_hand(tokenizer, ASKS + "<|im_start|>bot\n", masked))
     assert wrong.severity == "warning"
     assert in_rows(tokenizer, by_hand(tokenizer, ASKS + HEADER, masked)) is None
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_template_whose_markers_are_ordinary_text(masked):
+    tokenizer = kit.make_tokenizer(
+        "qwen", chat_template=kit.chat_template("<|%s|>\n", "<|im_end|>")
+    )
+    rows = by_hand(tokenizer, "<|user|>\n%s<|im_end|><|bot|>\n", masked)
+    assert in_rows(tokenizer, rows).severity == "warning"
+    rows = by_hand(tokenizer, "<|user|>\n%s<|im_end|><|assistant|>\n", masked)
+    assert in_rows(tokenizer, rows) is None

@@ -1,18 +1,15 @@
-"""The end-of-turn token of every chat template that the installed TRL ships."""
+"""What safepad makes of the chat templates that the installed TRL ships."""
 
-import importlib.util
-import re
-from pathlib import Path
+import os
 
+import jinja2
+import kit_chat
 import pytest
 
 import kit
 import safepad
 from safepad.model.tokens import Tokens
 
-TRL = importlib.util.find_spec("trl")
-TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
-MARKER = re.compile(r"""<[^<>\s{}'"\\]{1,40}>|\[/?[A-Z_]{3,}\]""")
 EOS = "<|endoftext|>"
 # By the start of the file's name. The first match holds.
 ENDINGS = {
@@ -36,17 +33,63 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_trls_templates(path):
-    source = path.read_text(encoding="utf-8")
-    tokenizer = kit.make_tokenizer("gpt2", chat_template=source)
-    tokenizer.add_special_tokens({"bos_token": "<BOS>"})
-    tokenizer.add_tokens(sorted(set(MARKER.findall(source))), special_tokens=True)
+#: One of each design. With SAFEPAD_ALL_TEMPLATES=1, the sweep takes them all.
+DESIGNS = """deepseek_r1_distill deepseekv3_v5_training gemma4_v10 glm4_7 gptoss llama3_1 mistral_v3
+    olmo3_think phi3 qwen3 qwen3_6 qwen3_thinking_2507 smollm2 smolvlm"""
+SWEPT = [
+    name
+    for name in kit_chat.TRL_TEMPLATES
+    if name in DESIGNS.split() or os.environ.get("SAFEPAD_ALL_TEMPLATES")
+]
+#: What a rendered row must hold, beside its question and its answer.
+WORDS = {
+    "tool": ["Oslo", "It rains.", "Tells the weather."],
+    "reasoning-field": [kit_chat.THOUGHT],
+    "reasoning-text": [kit_chat.THOUGHT],
+}
+
+
+@pytest.mark.parametrize("name", kit_chat.TRL_TEMPLATES)
+def test_trls_templates(name):
+    tokenizer = kit_chat.trls_tokenizer(name)
     template = Tokens(tokenizer).template
-    expected = next((end for name, end in ENDINGS.items() if path.stem.startswith(name)), None)
+    expected = next((end for start, end in ENDINGS.items() if name.startswith(start)), None)
     if expected is None:
         pytest.skip("TRL has added this family since. Add its ending to ENDINGS.")
     assert tokenizer.convert_ids_to_tokens(template.end_of_turn) == expected
+
+
+def prompts_start_the_row(tokenizer, row):
+    """The slow way: render the prompt of each answer, and compare it with the row's ids."""
+    for turn, message in enumerate(row["messages"]):
+        if message["role"] == "assistant":
+            prompt = tokenizer.apply_chat_template(
+                row["messages"][:turn],
+                tools=row.get("tools"),
+                add_generation_prompt=True,
+                return_dict=False,
+            )
+            yield row["input_ids"][: len(prompt)] == prompt
+
+
+@pytest.mark.parametrize("name", SWEPT)
+def test_each_alarm_about_a_template_is_true_and_none_is_missed(name):
+    tokenizer = kit_chat.trls_tokenizer(name)
+    for kind in kit_chat.KINDS:
+        try:
+            data = kit_chat.templated(tokenizer, kit_chat.rows_of(kind, 2))
+        except (jinja2.TemplateError, TypeError):
+            assert kind == "tool"  # It refuses aloud, so no run would start.
+            continue
+        report = safepad.audit(tokenizer=tokenizer, dataset=data)
+        found, row = kit_chat.chat_findings(report), data[0]
+        assert report.complete
+        text = tokenizer.decode(row["input_ids"])
+        words = [*(turn["content"] for turn in kit.CHATS[0]), *WORDS.get(kind, [])]
+        assert ("template-drops" in found) == any(word not in text for word in words), kind
+        if "template-drops" not in found:  # That finding speaks for both.
+            matches = any(prompts_start_the_row(tokenizer, row))
+            assert ("prompt-mismatch" in found) == (not matches), kind
 
 
 @pytest.mark.parametrize(

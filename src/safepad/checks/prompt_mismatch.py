@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
 from safepad.core.remedy import Remedy
+from safepad.evidence.collated_row import count_of, trained_rows
 from safepad.evidence.conversations import conversations_of
-from safepad.evidence.openings import Difference, Opening, count_of, differing_openings
+from safepad.evidence.openings import Difference, Opening, differing_opening
 from safepad.evidence.reply_headers import ReplyHeaders
 from safepad.rows.tally import Count
 
@@ -20,6 +21,7 @@ _HARMFUL = (
     Difference.TEMPLATE_DISAGREES,
     Difference.HALF_OF_OPTION,
     Difference.OTHER_HEADER,
+    Difference.NO_HEADER,
 )
 _EDIT_THE_TEMPLATE = (
     "edit tokenizer.chat_template so that it writes the same text before an answer as in the "
@@ -67,12 +69,13 @@ def prompt_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     if split.context.task != "causal" or evidence.tokens.template.first_token is None:
         return None
     headers = ReplyHeaders(evidence.tokens)
-    openings, compared = differing_openings(split, headers)
+    rows = trained_rows(split)
+    openings = [found for row in rows if (found := differing_opening(row, headers, split))]
     verdicts = []
     for difference in Difference:
         alike = [opening for opening in openings if opening.difference is difference]
         places = [opening.place for opening in alike]
-        count = count_of(places, compared, split)
+        count = count_of(places, len(rows), split)
         # A difference that does no harm is worth a word only where it is the rule.
         if alike and (difference in _HARMFUL or count.share >= 0.5):
             message, fix = _told(alike[0], count, headers, split)
@@ -113,6 +116,12 @@ def _told(opening: Opening, count: Count, headers: ReplyHeaders, split: Split) -
                 f"of the prompt, and the rows lack that. {harm}",
                 f"if the answers hold reasoning, pass {opening.option} to the chat template in "
                 f"training (chat_template_kwargs) and at inference; if not, {_EDIT_THE_TEMPLATE}",
+            )
+        case Difference.NO_HEADER:
+            return (
+                f"{count} open a turn with the chat template's {headers.user_marker!r}, but no "
+                f"answer in them follows {default!r}, on which it ends each prompt. {harm}",
+                _USE_THE_TEMPLATE,
             )
         case Difference.NEEDS_OPTION:
             return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ _SWITCHES = {
     "thinking": (False, True),
     "thinking_mode": ("chat", "thinking"),
 }
+_LAST_MARKER = re.compile(r"(<[^/<>\s][^<>\s]*>|\[[A-Z_]+\])[\w\s:]{0,12}$")
 _QUESTION, _ANSWER = DIALOGUE[0]["content"], DIALOGUE[1]["content"]
 
 
@@ -82,10 +84,15 @@ class ReplyHeaders:
         return next(filter(self._opens_a_turn, candidates), None)
 
     @cached_property
-    def user_marker(self) -> int | None:
-        """The special token with which the template opens a user's turn."""
-        markers = [token for token in self._markers_before_question() if token != self._tokens.bos]
-        return markers[-1] if markers else None
+    def user_marker(self) -> str | None:
+        """The marker that opens a user's turn. In Llama 2's template it is ordinary text."""
+        found = _LAST_MARKER.search(self._rendered(DIALOGUE[:1], True).partition(_QUESTION)[0])
+        tokenizer = self._tokens.tokenizer
+        return (
+            found[1]
+            if found and found[1] not in (tokenizer.bos_token, tokenizer.eos_token)
+            else None
+        )
 
     def for_answers_of(self, conversation: Conversation) -> Iterator[Header]:
         """The row's options, its system prompt or a tool's result may each change the header."""

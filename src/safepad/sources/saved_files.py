@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import safe_open
 
 from safepad.core.late import torch, transformers
-from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
+from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors, weight_of
 
 _ROWS_AT_ONCE = 4096
 
@@ -30,9 +30,8 @@ def embeddings_differ(name: str) -> bool:
     files = files_of_tensors(partial(_local_path, name))
     tables = []
     for layers in (INPUT_LAYERS, OUTPUT_LAYERS):
-        endings = tuple(f".{layer}.weight" for layer in layers)
         # The shortest name is the language model's, where other parts have embeddings too.
-        key = min((key for key in files if f".{key}".endswith(endings)), key=len, default=None)
+        key = weight_of(layers, sorted(files, key=len))
         if key is None or (path := _local_path(name, files[key])) is None:
             return False
         tables.append(safe_open(path, "pt").get_slice(key))
