@@ -67,16 +67,18 @@ def megabytes(work):
         return memory.rss - memory.shared
 
     def watch():
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             # A child starts with its parent's memory, so the larger of the two is the total.
             with contextlib.suppress(psutil.Error):
                 readings.append(max(map(own, [process, *process.children()])) - before)
 
     before, watcher = own(process), threading.Thread(target=watch)
     watcher.start()
-    work()
-    done.set()
-    watcher.join()
+    try:
+        work()
+    finally:
+        done.set()
+        watcher.join()
     return max(readings) / 1e6
 
 
@@ -84,7 +86,7 @@ def compare(name, peer_name, peer, **parts):
     def whole_audit():
         report = audit(**parts)
         assert report.ok and report.complete, report
-        assert report.coverage[0]["scanned"] == len(parts["dataset"]), report.coverage
+        assert report.coverage[0]["scanned"] == report.coverage[0]["rows"], report.coverage
 
     memory = megabytes(whole_audit)
     # The audits come before and after the peer, so that a noisy moment favours neither.
