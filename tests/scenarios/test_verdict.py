@@ -149,3 +149,10 @@ def test_a_fault_in_the_training_set_does_not_hide_one_in_the_evaluation_set(mas
     unended = kit.as_dataset([dict(tokenizer(text)) for text in kit.TEXTS])
     report = audit(tokenizer, model, {"train": rows, "test": unended}, collator)
     assert finding(report, "stop-absent").split == "test"
+
+
+def test_splits_that_there_is_no_time_for_are_listed(tokenizer, model, monkeypatch):
+    monkeypatch.setattr(gather, "_SECONDS_FOR_SAMPLES", 0)
+    report = audit(tokenizer, model, kit.ended(tokenizer))
+    assert not report.complete
+    assert "stop-masked: the other splits used up the time for sampling (train)" in report.skipped

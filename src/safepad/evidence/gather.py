@@ -1,5 +1,6 @@
 """Collecting the evidence about a run."""
 
+import time
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -32,6 +33,8 @@ from safepad.rows.tally import Tally
 from safepad.sources.isolation import is_arrow, is_stream
 
 _FAILED = "safepad failed to read the data"
+#: Each split's sample has its own budget. A run with many slow splits gets no new one after this.
+_SECONDS_FOR_SAMPLES = 60
 
 
 def gather(run: Run, ranks: Ranks, guard: Guard) -> Evidence | None:
@@ -61,10 +64,10 @@ def unread_evidence(run: Run) -> Evidence:
 def _read_splits(unread: tuple[Split, ...], ranks: Ranks, guard: Guard) -> tuple[Split, ...]:
     """This makes two collective calls, also on a rank that has no split to read."""
     splits = {split.source.name: split for split in unread}
-    fingerprints = {}
+    fingerprints, deadline = {}, time.monotonic() + _SECONDS_FOR_SAMPLES
     for name, split in splits.items():
         with guard("reading the data"):
-            splits[name] = split = _opened(split)
+            splits[name] = split = _opened(_unless_late(split, deadline))
             if _can_be_scanned(split):
                 fingerprints[name] = (split.size, split.source.dataset._fingerprint)
     # Ranks that were given different rows must each read all of their own.
@@ -78,11 +81,18 @@ def _read_splits(unread: tuple[Split, ...], ranks: Ranks, guard: Guard) -> tuple
             names = stored_names(source, settings)
             scans[name] = scan(dataset, names, splits[name].context, settings, *part)
     everyones = ranks.gather(scans)
+    deadline = time.monotonic() + _SECONDS_FOR_SAMPLES
     for name, split in splits.items():
         with guard("collating a sample"):
             parts = [one.get(name) for one in (everyones if shared else [scans])]
-            splits[name] = _sampled(split, parts)
+            splits[name] = _sampled(_unless_late(split, deadline), parts)
     return tuple(splits.values())
+
+
+def _unless_late(split: Split, deadline: float) -> Split:
+    if split.live or time.monotonic() < deadline:
+        return split
+    return replace(split, live=True, unread="the other splits used up the time for sampling")
 
 
 def _configured_stops(run: Run) -> list[int]:
@@ -112,6 +122,8 @@ def _stated_task(run: Run) -> Task | None:
 def _opened(split: Split) -> Split:
     """Find out how the split can be read, and what its labels mean."""
     source = split.source
+    if split.live:
+        return split
     if source.fetches_batches or is_stream(source.dataset):
         return replace(split, live=True, unread="a stream is never read ahead of the run")
     if not len(source.dataset):

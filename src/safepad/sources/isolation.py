@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 from safepad.core.errors import Unavailable
 from safepad.core.late import datasets, torch
+from safepad.core.protocols import Collator
 from safepad.core.run import Source
 from safepad.model.encoding import settings_kept, text_tokenizer
 from safepad.model.observing import random_state_kept
+from safepad.rows.layouts import TOKEN_COLUMNS
 from safepad.sources import child
 from safepad.sources.holdings import collator_copy, tokenizer_of
 
@@ -37,17 +39,23 @@ def is_arrow(dataset: Any) -> bool:
 
 
 def isolated(source: Source, read: Callable[[Source], Iterable[T]]) -> Generator[T, None, None]:
-    """The items of `read(source)`, made in a forked child, or on copies where there is no fork.
+    """The items of `read(source)`, made in a forked child, or else on copies.
 
     Raises `Unavailable` where neither can be done.
     """
-    if child.CAN_FORK:
+    if child.CAN_FORK and not _runs_only_safepad(source):
         yield from child.iterate_in_child(lambda: read(source))
         return
     copied = _copy_of(source)
     with random_state_kept(), settings_kept(text_tokenizer(tokenizer_of(source.collator))):
         items = list(read(copied))
     yield from items
+
+
+def _runs_only_safepad(source: Source) -> bool:
+    """A table of token ids under safepad's own collator is not worth a process."""
+    is_tokens = is_arrow(source.dataset) and set(source.dataset.format["columns"]) <= TOKEN_COLUMNS
+    return is_tokens and _is_from(("safepad",), source.collator)
 
 
 class _CopiedRows:
@@ -75,7 +83,7 @@ def _copy_of(source: Source) -> Source:
             "reading this dataset runs your own code, which this platform cannot keep apart from "
             "the run; use SafePadCallback, or pass a list of rows as dataset="
         )
-    if source.is_about_to_run and not _is_from_library(source.collator):
+    if source.is_about_to_run and not _is_from(_LIBRARIES, source.collator):
         raise Unavailable("this platform cannot keep a collator of your own apart from the run")
     try:
         return replace(source, dataset=dataset, collator=collator_copy(source.collator))
@@ -83,9 +91,9 @@ def _copy_of(source: Source) -> Source:
         raise Unavailable(f"the collator cannot be copied ({error})") from error
 
 
-def _is_from_library(collator: Any) -> bool:
-    """Whether this collator, and each one that it wraps, is a library's."""
+def _is_from(libraries: tuple[str, ...], collator: Collator | None) -> bool:
+    """Whether this collator, and each one that it wraps, belongs to one of `libraries`."""
     if collator is None:
         return True
     library = str(getattr(collator, "__module__", "")).partition(".")[0]
-    return library in _LIBRARIES and _is_from_library(getattr(collator, "data_collator", None))
+    return library in libraries and _is_from(libraries, getattr(collator, "data_collator", None))
