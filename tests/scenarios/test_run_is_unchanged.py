@@ -48,19 +48,26 @@ def seq2seq(callbacks):
     return kit.make_trainer(tokenizer, model, rows, callbacks=callbacks, predict_with_generate=True)
 
 
+MODULES_GENERATOR = random.Random()
+
+
 class Augmented(torch.utils.data.Dataset):
-    """Draws on every random generator there is, and counts its reads."""
+    """Draws on every random generator there is, and counts its reads in an array."""
 
     def __init__(self, rows):
-        self.rows, self.own, self.reads = rows, np.random.default_rng(1), 0
+        self.rows, self.own, self.reads = rows, np.random.default_rng(1), np.zeros(1, int)
+        MODULES_GENERATOR.seed(0)
+
+    def draw(self):
+        return MODULES_GENERATOR.randrange(9)
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, index):
         self.reads += 1
-        draws = [random.randrange(9), np.random.randint(9), int(torch.randint(9, ()))]
-        noise = [10 + int(draw) for draw in (*draws, self.own.integers(9), self.reads % 9)]
+        draws = [random.randrange(9), np.random.randint(9), int(torch.randint(9, ())), self.draw()]
+        noise = [10 + int(draw) for draw in (*draws, self.own.integers(9), self.reads[0] % 9)]
         return {"input_ids": [1, *noise, *self.rows[index]["input_ids"][1:]]}
 
 

@@ -65,7 +65,7 @@ def test_a_defect_in_safepad_makes_the_report_incomplete(tokenizer, model, monke
 
 
 def test_check_exits_3_when_the_audit_throws(tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "unread_evidence", None)
+    monkeypatch.setattr(gather, "limits_of", None)
     assert kit.run("check", kit.save(tmp_path, "plain"))[0] == 3
 
 

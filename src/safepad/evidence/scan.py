@@ -2,10 +2,10 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import Dataset
 
 from safepad.core.progress import progress
 from safepad.core.settings import Settings
@@ -22,7 +22,7 @@ _MAX_THREADS = 4
 
 
 def scan(
-    dataset: Any,
+    dataset: Dataset,
     names: list[str],
     context: RowContext,
     settings: Settings,

@@ -1,4 +1,4 @@
-"""Reports for a notebook or a browser. Tints suit any theme's own colours."""
+"""Reports for a notebook or a browser. The colours are translucent, to suit any theme."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ _JOINERS = "\u200c\u200d"
 
 
 def printable(text: str) -> str:
-    r"""`text` with whatever a terminal or a page would act on spelt out.
+    r"""`text` with whatever a terminal or a page would act on written as an escape.
 
     >>> print(printable("a\x1b[2Jé\n"))
     a\x1b[2Jé\n
@@ -43,7 +43,8 @@ def paragraph(text: str, indent: str = "  ") -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """
+    """The number with its noun, in the singular or the plural.
+
     >>> counted(1, "row"), counted(1200, "row")
     ('1 row', '1,200 rows')
     """

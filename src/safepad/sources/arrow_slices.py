@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets import Dataset
 
 from safepad.rows.ragged import Ints, offsets_of
 
@@ -19,14 +19,13 @@ class ArrowSlices:
     """After `shuffle`, `filter` or `train_test_split`, `datasets` fetches one row at a time through
     a mapping of indices. This reads the same rows in the order in which they are stored.
 
-    >>> from datasets import Dataset
     >>> dataset = Dataset.from_dict({"input_ids": [[5], [6, 6], [7]]}).select([2, 0])
     >>> ((index, table),) = ArrowSlices(dataset, ["input_ids"]).between(0, 2)
     >>> index.tolist(), table.to_pydict()
     ([1, 0], {'input_ids': [[5], [7]]})
     """
 
-    def __init__(self, dataset: Any, names: list[str]) -> None:
+    def __init__(self, dataset: Dataset, names: list[str]) -> None:
         self._table = dataset.data.table.select(names)
         mapping = getattr(dataset, "_indices", None)
         self._places = None if mapping is None else mapping.column(0).to_numpy().astype(np.int64)
@@ -47,12 +46,12 @@ class ArrowSlices:
                 yield index[begin:end], _picked(*_span(table, rows[begin:end]))
 
 
-def is_integer_list(column: Any) -> bool:
+def is_integer_list(column: pa.Array | pa.ChunkedArray) -> bool:
     item = getattr(column.type, "value_type", None)
     return item is not None and (pa.types.is_integer(item) or pa.types.is_boolean(item))
 
 
-def lengths_of(column: Any) -> Ints:
+def lengths_of(column: pa.Array | pa.ChunkedArray) -> Ints:
     counts = pc.list_value_length(column)
     lengths: Ints = (counts.fill_null(0) if counts.null_count else counts).to_numpy()
     return lengths
