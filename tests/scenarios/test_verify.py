@@ -13,6 +13,7 @@ from tokenizers import processors
 
 import kit
 import safepad
+from safepad.evidence.answers import Answer, read_signs
 from safepad.evidence.generating import generate
 from safepad.evidence.generations import End
 from safepad.evidence.text import encode_prompt
@@ -67,6 +68,25 @@ def test_a_sound_model_passes_and_is_left_as_it_was(sound):
     assert all(module.training for module in model.modules())
     assert kit.same_weights(model, before[0]) and model.generation_config.to_dict() == before[1]
     assert torch.equal(torch.get_rng_state(), before[2])
+
+
+def test_a_plain_word_is_no_header_where_bos_opens_each_turn():
+    """SmolLM2's BOS is <|im_start|>, which leaves only "user" of its header."""
+    tokenizer = kit.make_tokenizer("qwen", bos_token="<|im_start|>")
+    tokens = Tokens(tokenizer, tokenizer.family_stops)
+    signs, prompt = (
+        read_signs(tokens, tokens.configured, (), False),
+        encode_prompt(tokens, kit.CHATS[0][:1]),
+    )
+    for text, end in [
+        ("The user is red.<|im_end|>", End.STOPPED),
+        ("Red.<|im_start|>", End.NEXT_TURN),
+    ]:
+        answer = Answer(signs, prompt, 99, 99)
+        for token in tokenizer(text)["input_ids"]:
+            assert answer.end is None
+            answer.add(token)
+        assert (answer.end, answer.result().stray_tokens) == (end, ())
 
 
 def test_the_seed_is_fixed(tokenizer, model):

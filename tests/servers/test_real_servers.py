@@ -3,7 +3,6 @@
 Run these with `make test-servers`, which installs the three.
 """
 
-import copy
 import http.client
 import os
 import re
@@ -19,6 +18,7 @@ from pathlib import Path
 import gguf
 import peft
 import pytest
+import torch
 import transformers as hf
 from kit_verify import END, QUESTIONS, as_options, asked, codes, save, train, with_own_turn_end
 
@@ -41,11 +41,12 @@ def smol_tokenizer(**settings):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
+    torch.set_num_threads(2)  # With 49,152 output rows, training takes most of these tests' time.
     root = tmp_path_factory.mktemp("models")
     tokenizer = with_own_turn_end(smol_tokenizer(pad_token="<empty_output>"))
     model = trained(tokenizer, kit.chat_rows(tokenizer))
     save(root / "unconfigured", tokenizer, model)
-    # It stops under transformers, and passed `check` and `fix` in safepad 0.1.
+    # It stops under transformers, which reads the generation config.
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids([END, "<|endoftext|>"])
     save(root / "generation-config", tokenizer, model)
     assert kit.run("fix", root / "generation-config", "--out", root / "fixed")[0] == 0
@@ -161,7 +162,7 @@ def test_llama_cpp_stops_at_the_names_that_safepad_lists(folders, tmp_path, left
     reader, path = gguf.GGUFReader(converted(folders / "fixed")), tmp_path / "names.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     for key, field in reader.fields.items():
-        value = copy.copy(field.contents())
+        value = field.contents()
         if key == "tokenizer.ggml.tokens":
             new = [name for name in names if name not in value]
             value[1000 : 1000 + len(new)] = new

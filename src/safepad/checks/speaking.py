@@ -39,11 +39,13 @@ def runs_past_its_stop(seen: Generations) -> Verdict | None:
     message = runs_past(
         f"{of_all(seen, passed)} end their answer on", token, tokens.configured, tokens
     )
+    if severity_of(seen, seen.that(End.LOOP, End.NEXT_TURN)) != "error":
+        message += " No training is needed."
     if seen.saved is not None and seen.saved.is_adapter:
         message += " An adapter has no generation config, so it stops where its base model does."
     return Verdict(
         severity_of(seen, passed),
-        f"{message} No training is needed.",
+        message,
         _stop_at(token, tokens, seen),
     )
 
@@ -106,7 +108,9 @@ def writes_no_stop(seen: Generations) -> Verdict | None:
             f"Where the reference answers end, a stop token has probability {seen.stop_prob:.2g}."
         )
         opening = f"{opening} {chance}".strip()
-    if seen.share(astray + cut if is_unlikely else astray) >= FAULTY_SHARE:
+    # A sample that reached the limit counts against the model only beside other evidence.
+    never_stops = seen.has_own_prompts and astray and len(astray + cut) == len(seen.samples)
+    if seen.share(astray + cut if is_unlikely or never_stops else astray) >= FAULTY_SHARE:
         cause, remedy = _cause(seen)
         return Verdict(
             "error", f"{opening} The model does not stop where its answer ends. {cause}", remedy
@@ -120,7 +124,7 @@ def writes_no_stop(seen: Generations) -> Verdict | None:
             "not learned where they end.",
             Remedy(TRAIN_AGAIN),
         )
-    if not astray and not cut:
+    if not (astray or cut) or severity_of(seen, seen.that(End.PASSED_STOP)) == "error":
         return None
     notes = [f"{opening} A sound model may do that now and then."] if astray else []
     if cut:

@@ -52,14 +52,16 @@ def read_signs(
     strays |= set(as_ids([tokens.pad, tokens.unk, tokens.bos])) & tokens.special
     header = _user_header(tokens)
     first = header[0] if header and header[0] in tokens.special else None
+    # A header of plain words, such as "User:", counts only at the start of a line.
+    text = tokens.tokenizer.decode(header).strip()
     return Signs(
         tokens,
         frozenset(stops),
         tuple(stop_strings),
         turn_ends | frozenset(stops),
-        user_header=tokens.tokenizer.decode(header).strip() or None,
+        user_header=None if not text else text if text[0] in "<[" else f"\n{text}",
         header_token=first,
-        strays=frozenset(strays - turn_ends - {*stops, first}),
+        strays=frozenset(strays - turn_ends - set(stops)),
         may_start_on_bos=is_seq2seq,
     )
 
@@ -74,8 +76,7 @@ def _user_header(tokens: Tokens) -> list[int]:
     except Exception:  # There is no template, or it refuses this conversation.
         return []
     header = encode(tokens.tokenizer, text.partition("Bravo")[2].partition("Delta")[0])
-    closing = {*tokens.stops, tokens.bos}
-    while header and (header[0] in closing or tokens.is_blank(header[0])):
+    while header and (header[0] in tokens.stops or tokens.is_blank(header[0])):
         header.pop(0)
     return header
 
@@ -90,7 +91,7 @@ class Answer:
         self._headers = user_labels(
             self._decode([one for one in prompt if one != signs.tokens.bos]).lstrip()
         )
-        if signs.user_header and signs.user_header in self._prompt:
+        if signs.user_header and signs.user_header.strip() in self._prompt:
             self._headers = [signs.user_header]
         self._ids: list[int] = []
         self._repeats = Repeats()
@@ -149,6 +150,8 @@ class Answer:
         signs, tokens, end = self._signs, self._signs.tokens, self.end or End.LIMIT
         skips_bos = signs.may_start_on_bos and self._ids[:1] == [tokens.bos]
         written = self._ids[1:] if skips_bos else self._ids
+        if end in (End.NEXT_TURN, End.PASSED_STOP):  # The next turn may rightly open on BOS.
+            written = written[:-1]
         strays = dict.fromkeys(str(tokens.text(one)) for one in written if one in signs.strays)
         return Generation(
             self._prompt,

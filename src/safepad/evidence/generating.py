@@ -25,6 +25,8 @@ _ALWAYS = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "max_time": None,
+    # This would write several tokens in one step.
+    "prompt_lookup_num_tokens": None,
     # `Answer` looks for these, since `generate` would need the tokenizer to do it.
     "stop_strings": None,
     "use_cache": True,

@@ -52,6 +52,8 @@ class Generations:
     tokens: Tokens | None = None
     #: The model as stock code loads it. None for a server, and for a whole model in memory.
     saved: SavedModel | None = None
+    #: The prompts were safepad's own, which call for a few words.
+    has_own_prompts: bool = False
     #: The mean probability of a stop token at the end of the reference answers, if there were any.
     stop_prob: float | None = None
     #: The mean length of those answers, in tokens.

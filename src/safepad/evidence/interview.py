@@ -74,6 +74,7 @@ def interview(
         limit,
         tokens,
         saved,
+        has_own_prompts=not request.prompts and not rows,
         stop_prob=_stop_prob(model, tokens, asked, is_seq2seq),
         reference_length=fmean(lengths or [0]),
         prompt_stop=last_tokens.pop() if ends_in_stop else None,

@@ -11,14 +11,12 @@ from safepad.core.errors import BadInput
 
 #: Each calls for a short answer, so that a sound model is soon done.
 OWN_PROMPTS = (
-    "What is the capital of France?",
-    "What is 2 + 2?",
-    "Say hello.",
-    "What colour is grass? Answer in one word.",
-    "How many days are in a week?",
-    "What is the opposite of hot?",
-    "Translate 'thank you' into Spanish.",
-    "Who wrote Hamlet? Give only the name.",
+    "Name the capital of Japan in one sentence.",
+    "What is the opposite of hot? Be brief.",
+    "Hi!",
+    "Rewrite in the past tense: I walk home.",
+    "Repeat this sentence: The sky is blue.",
+    "Name the largest ocean in one sentence.",
 )
 #: The default limits on a sample's length. A model that reasons first gets the last of them.
 NEW_TOKENS, MOST_NEW_TOKENS, REASONING_TOKENS = 256, 1024, 2048

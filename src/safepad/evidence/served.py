@@ -61,7 +61,7 @@ def interview_server(
                 reply = server.ask(prompt, max_tokens=budget, **settings)
             written.append(generation_of(prompt, reply))
             bar.update()
-    return Generations(tuple(written), limit)
+    return Generations(tuple(written), limit, has_own_prompts=not request.prompts and not rows)
 
 
 def _prompt_of(row: Question) -> Prompt:

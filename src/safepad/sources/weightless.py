@@ -1,5 +1,6 @@
 """A saved model's structure, and single rows of its embedding, without loading its weights."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +55,18 @@ def classifies(saved: Checkpoint) -> bool:
 
 def skeleton(saved: Checkpoint) -> Any:
     """The model on the meta device, where it takes no memory."""
+    config = copy.deepcopy(saved.config)
     if rows := saved.adapter_rows():
-        saved.config.get_text_config().vocab_size = rows
+        config.get_text_config().vocab_size = rows
     cls = (
         transformers.AutoModelForSequenceClassification if classifies(saved) else model_class(saved)
     )
     with blamed_on(f"Cannot build the model {saved.name}", _CHECK_THE_MODEL), torch.device("meta"):
         if hasattr(cls, "from_config"):
             trusted = saved.options["trust_remote_code"]
-            model = cls.from_config(saved.config, trust_remote_code=trusted)
+            model = cls.from_config(config, trust_remote_code=trusted)
         else:
-            model = cls(saved.config)
+            model = cls(config)
     if model.can_generate():
         model.generation_config = saved.generation_config
     return model
