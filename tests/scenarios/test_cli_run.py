@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import kit
 
 SCRIPT = Path(__file__).with_name("unedited_script.py")
 RUN = [sys.executable, "-m", "safepad", "run"]
-posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals or a shell")
 
 
 @pytest.fixture
@@ -93,15 +94,18 @@ def test_trl_sft_is_stopped_by_a_warning_when_asked(run, folder, tmp_path, envir
     assert not list(tmp_path.glob("out/*.safetensors"))
 
 
-def test_a_python_without_safepad_does_not_train_or_pass(run):
-    script = (
-        "import sys; sys.modules['safepad'] = None; from transformers import Trainer\n"
-        "try: Trainer.train(None)\n"
-        "except SystemExit: pass"
-    )
-    result, report = run(sys.executable, "-c", script)
-    assert (result.returncode, report.complete) == (2, False)
-    assert f"{sys.executable} cannot import" in result.stderr
+@posix_only
+def test_a_python_without_safepad_does_not_train_or_pass(run, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    python = tmp_path / "bare/bin/python"
+    # Installing transformers there would take minutes, and only the name of its method matters.
+    write(tmp_path / "transformers/trainer.py", "class Trainer:\n def train(_): print('trained')")
+    script = "from transformers.trainer import Trainer; Trainer().train()"
+    # The shell keeps only safepad's own entry of PYTHONPATH, and hides the script's exit status.
+    line = f'PYTHONPATH="${{PYTHONPATH%%:*}}" "$0" -c "{script}"; true'
+    result, report = run("sh", "-c", line, python)
+    assert (result.returncode, result.stdout, report.complete) == (2, "", False)
+    assert f"{python} cannot import" in result.stderr
 
 
 def test_the_streams_the_status_and_the_users_sitecustomize_are_kept(run, environment, tmp_path):

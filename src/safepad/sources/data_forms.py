@@ -188,8 +188,8 @@ def _unknown(rows: list[Row], names: list[str], name: str) -> BadInput:
         cells = [cell for cell in row.values() if isinstance(cell, str)]
         if cells and sum(_plain(cell) in known for cell in cells) >= min(len(cells), 2):
             return BadInput(
-                f"{name} starts with {names!r:.100}, and its column names {cells!r:.100} seem to "
-                "come later. Delete the lines above them."
+                f"{name} starts with {names!r:.100}, and its column names seem to come later. "
+                "Delete the lines above them."
             )
     return BadInput(
         f"{name} has the columns {names!r:.300}, and none is known, or only one of a pair. Say "
