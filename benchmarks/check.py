@@ -2,7 +2,7 @@
 
 Each measurement has a process of its own, forked once the libraries are imported. The peer loads
 the file with `load_dataset` and builds an `SFTTrainer` on a one-layer model, as a script would.
-Memory is the peak of anonymous memory, summed over the process and its workers, above the start.
+Memory is the peak of anonymous memory in the largest of its processes, above that at the start.
 The pages of mapped Arrow files are left out, since the kernel drops them when it needs to.
 """
 
@@ -25,7 +25,7 @@ import safepad.api.checking  # noqa: F401  The import is not what is measured.
 from safepad.cli.app import app
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 3_000
+ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 2_500
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -56,13 +56,12 @@ def by_trl(model, path, processes=None):
 
 
 def own_memory(process):
-    """Shared pages count once, as they are split among the processes that map them."""
-    total = 0
+    sizes = []
     for one in (process, *process.children(recursive=True)):
         with suppress(OSError, IndexError):
-            rollup = Path(f"/proc/{one.pid}/smaps_rollup").read_text()
-            total += int(rollup.split("Pss_Anon:")[1].split()[0])
-    return total / 1000
+            status = Path(f"/proc/{one.pid}/status").read_text()
+            sizes.append(int(status.split("RssAnon:")[1].split()[0]))
+    return max(sizes) / 1000
 
 
 def measured(work, *arguments):
@@ -73,7 +72,7 @@ def measured(work, *arguments):
     child.start()
     while child.is_alive():
         readings.append(own_memory(me))
-        child.join(0.25)
+        child.join(0.1)
     seconds, after = time.perf_counter() - start, os.times()
     assert child.exitcode == 0
     busy = sum(after[2:4]) - sum(before[2:4])

@@ -2,10 +2,10 @@
 
 import pytest
 import yaml
-
-import kit
 from kit_check import report_in, write
 from kit_frameworks import SETTINGS, as_options, run, write_model_and_data
+
+import kit
 
 
 @pytest.fixture

@@ -20,8 +20,9 @@ app = typer.Typer(
 
 for found in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))]):
     module = import_module(f"{__package__}.commands.{found.name}")
+    name = found.name.removesuffix("_command")
     settings = getattr(module, "CONTEXT_SETTINGS", None)
-    app.command(context_settings=settings)(getattr(module, found.name))
+    app.command(context_settings=settings)(getattr(module, name))
 
 
 def _print_version(asked: bool) -> None:

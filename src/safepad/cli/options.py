@@ -47,7 +47,7 @@ DATA_HELP = (
 )
 DataNames = Annotated[list[str] | None, typer.Option("--data", metavar="FILE", help=DATA_HELP)]
 #: A shell turns `--data *.jsonl` into one file for the option and the others as arguments.
-MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")]
+MoreData = Annotated[list[str] | None, typer.Argument(hidden=True)]
 SplitName = Annotated[
     str | None, typer.Option("--split", metavar="NAME", help="The split to read, if not train.")
 ]

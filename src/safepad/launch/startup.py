@@ -22,11 +22,13 @@ _TRAINER = "transformers.trainer"
 class _TrainerFinder:
     """Lets Python import `transformers.trainer` as usual, and then wraps `Trainer.train`."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _TRAINER:
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+        if fullname != _TRAINER:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (one.find_spec(name, path, target) for one in later if hasattr(one, "find_spec"))
+        specs = (
+            one.find_spec(_TRAINER, path, target) for one in later if hasattr(one, "find_spec")
+        )
         spec = next(filter(None, specs), None)
         if spec is not None:
             spec.loader = _TrainerLoader(spec.loader)

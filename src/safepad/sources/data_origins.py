@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import datasets
 
 from safepad.core.errors import BadInput, blamed_on
+from safepad.sources.data_forms import TEXT_COLUMNS
 from safepad.sources.data_text import (
     COMPRESSIONS,
     Row,
@@ -127,8 +128,8 @@ def _file_rows(file: TextFile, split: str | None) -> Iterator[Row]:
     rows = _TEXT_READERS[_format(file.path)](file)
     first = list(islice(rows, 2))
     lists = {key: cell for key, cell in first[0].items() if _holds_rows(cell)} if first else {}
-    is_wrapper = len(first) == 1 and lists and not {"messages", "prompt", "text"} & set(first[0])
-    splits: Mapping[str, Any] = lists if is_wrapper else {"train": chain(first, rows)}
+    is_wrapper = len(first) == 1 and lists and first[0].keys().isdisjoint(TEXT_COLUMNS)
+    splits: Mapping[str, Iterable[Row]] = lists if is_wrapper else {"train": chain(first, rows)}
     return iter(_chosen(splits, split, str(file.path)))
 
 

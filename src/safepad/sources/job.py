@@ -10,7 +10,7 @@ from safepad.sources.data_forms import Hints
 from safepad.sources.data_origins import NoSuchSplit, Origin, dataset_origin
 from safepad.sources.files import Data, DataFiles, read_origins
 from safepad.sources.trl_config import TrlConfig
-from safepad.sources.trl_run import EVAL, TrainerName
+from safepad.sources.trl_run import EVAL
 
 #: One packed row is made of many, which TRL chooses among this many at a time.
 _ROWS_TO_PACK = 1000
@@ -23,7 +23,8 @@ class Job:
     model: str
     files: DataFiles
     config_path: Path | None = None
-    trainer: TrainerName | None = None
+    #: "sft", "dpo", "kto", "reward" or "grpo".
+    trainer: str | None = None
     chat_template: str | None = None
     max_length: int | None = None
     trust_remote_code: bool = False

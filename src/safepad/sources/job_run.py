@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,56 +80,67 @@ def _with_data(
     if name == "reward":
         model = trl_run.as_reward_model(run.model, job.trust_remote_code)
         run = replace(run, model=model, output_rows=None)
-    uses_trl = task == "causal" or name != "sft"
     steps = MapSteps({split: one.rows for split, one in data.items()})
-    max_length, failure = job.max_length or config.values.get("max_length", _MAX_LENGTH), None
-    if uses_trl:
+    if task == "causal" or name != "sft":
         run, arguments = _with_arguments(run, job, config, name, train, scratch)
-        max_length = getattr(arguments, "max_length", None)
+        trainer, max_length = trl_run.class_name(name), getattr(arguments, "max_length", None)
+        prepare = partial(_by_trl, run, name, arguments, steps.splits, peft_config)
+    else:
+        trainer, max_length = None, job.max_length or config.values.get("max_length", _MAX_LENGTH)
+        prepare = partial(_by_tokenizer, run, train, steps.splits[TRAIN], max_length)
+    # This stays the run if no row comes through.
+    run = replace(run, sources=(Source(TRAIN, []),), settings=Settings(max_length=max_length))
+    failure = None
     try:
         with steps.watching():
-            if uses_trl:
-                parts = (run.tokenizer, run.model, arguments, steps.splits, peft_config)
-                trainer = trl_run.build_trainer(name, *parts)
-                trainer.get_train_dataloader()  # It raises if the steps have left no column.
-            else:
-                parts = (steps.splits[TRAIN], run.tokenizer, task == "seq2seq", max_length)
-                sources = (plain_source(train, *parts),)
+            prepared = prepare()
     except Exception as error:
         if isinstance(error, BadInput) or is_out_of_space(error):
             raise
-        failure = _failure(error)
-    is_empty = any(one.split == TRAIN and one.count == one.total for one in steps.dropped)
-    if failure is not None or is_empty:
-        run = replace(run, sources=(Source(TRAIN, []),), settings=Settings(max_length=max_length))
-    elif uses_trl:
-        run = _as_trained(run, run_of_trainer(trainer))
+        # Where every row was dropped, that is the cause, and the exception only follows from it.
+        failure = None if steps.dropped_all(TRAIN) else _failure(error)
     else:
-        run = replace(run, sources=sources, settings=Settings(max_length=max_length))
+        run = run if steps.dropped_all(TRAIN) else prepared
     original_ids = tuple(special_ids(run.model))
-    lengths = Counter(steps.lengths[TRAIN].tolist() if TRAIN in steps.lengths else ())
-    preparation = Preparation(
-        trl_run.class_name(name) if uses_trl else None,
-        train.read_as,
-        max_length,
-        lengths,
-        tuple(steps.dropped),
-        None if is_empty else failure,
-    )
     run = replace(
         run,
         sources=tuple(replace(one, unprepared=data[one.name].rows) for one in run.sources),
         settings=replace(run.settings, will_align_ids=True, original_ids=original_ids),
     )
+    lengths = Counter(steps.lengths[TRAIN].tolist() if TRAIN in steps.lengths else ())
+    cut_at = None if run.settings.splits_documents else max_length
+    preparation = Preparation(
+        trainer, train.read_as, cut_at, lengths, tuple(steps.dropped), failure
+    )
     return PreparedRun(**vars(run), preparation=preparation)
 
 
+def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:
+    trainer = trl_run.build_trainer(name, run.tokenizer, run.model, arguments, splits, peft_config)
+    trainer.get_train_dataloader()  # It raises if the steps have left no row or no column.
+    of_trainer = run_of_trainer(trainer)
+    return replace(
+        of_trainer,
+        saved=of_trainer.saved or run.saved,
+        output_rows=run.output_rows,
+        has_trainer=False,
+        on_command_line=True,
+        skipped=(*run.skipped, *of_trainer.skipped),
+    )
+
+
+def _by_tokenizer(run: Run, train: Data, rows: Any, max_length: int | None) -> Run:
+    source = plain_source(train, rows, run.tokenizer, task_of(run.model) == "seq2seq", max_length)
+    return replace(run, sources=(source,), settings=Settings(max_length=max_length))
+
+
 def _with_arguments(
-    run: Run, job: Job, config: TrlConfig, name: trl_run.TrainerName, train: Data, scratch: Path
+    run: Run, job: Job, config: TrlConfig, name: str, train: Data, scratch: Path
 ) -> tuple[Run, Any]:
     """The trainer's arguments, and the run with a skip for each setting that is not used."""
     kind = trl_run.config_class(name)
-    overrides = {"dataset_num_proc": processes_for(train.rows), "chat_template_path": None}
+    overrides: dict[str, Any] = {"dataset_num_proc": processes_for(train.rows)}
+    overrides["chat_template_path"] = None  # The tokenizer has that template by now.
     if job.max_length is not None:
         overrides["max_length"] = job.max_length
     if job.files.text_column is not None:
@@ -139,17 +151,6 @@ def _with_arguments(
         unused.append("--max-length")
     skipped = [Skip(", ".join(unused), f"{kind.__name__} has no such setting")] if unused else []
     return replace(run, skipped=(*run.skipped, *skipped)), arguments
-
-
-def _as_trained(run: Run, of_trainer: Run) -> Run:
-    return replace(
-        of_trainer,
-        saved=of_trainer.saved or run.saved,
-        output_rows=run.output_rows,
-        has_trainer=False,
-        on_command_line=True,
-        skipped=(*run.skipped, *of_trainer.skipped),
-    )
 
 
 def _failure(error: Exception) -> TrainerFailure:

@@ -75,6 +75,9 @@ class MapSteps:
             if had_bars:
                 datasets.enable_progress_bars()
 
+    def dropped_all(self, split: str) -> bool:
+        return any(one.split == split and one.count == one.total for one in self.dropped)
+
     def _map(self, rows: Dataset, function: Any = None, **options: Any) -> Dataset:
         if function is not None and not options.get("batched") and not options.get("with_indices"):
             function = partial(_on_row, self._split_of(rows), function)
@@ -87,7 +90,7 @@ class MapSteps:
         if len(kept) == len(rows):
             return rows  # Without an index mapping, it is faster to read.
         gone = np.setdiff1d(np.arange(len(rows)), kept._indices.column(0).to_numpy())
-        lengths = self.lengths[split]
+        lengths = self.lengths.get(split, np.zeros(len(rows), np.int64))
         needed = int(np.quantile(lengths, 0.99, method="higher"))
         examples = tuple(gone[:EXAMPLES].tolist())
         shortest = int(lengths[gone].min())

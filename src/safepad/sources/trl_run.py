@@ -3,7 +3,7 @@
 import copy
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -11,10 +11,8 @@ import trl
 from datasets import Dataset
 
 from safepad.core.errors import blamed_on
-from safepad.core.protocols import Model, Tokenizer
+from safepad.core.protocols import Tokenizer
 from safepad.core.run import TRAIN
-
-TrainerName = Literal["sft", "dpo", "kto", "reward", "grpo"]
 
 EVAL = "eval"
 _PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
@@ -32,7 +30,7 @@ class _NeedsNoWeights:
         """TRL reports each trainer to the Hub, and this one will never train."""
 
 
-def trainer_for(columns: tuple[str, ...], is_classifier: bool) -> TrainerName:
+def trainer_for(columns: tuple[str, ...], is_classifier: bool) -> str:
     """
     >>> trainer_for(("prompt", "chosen", "rejected"), is_classifier=False)
     'dpo'
@@ -44,20 +42,20 @@ def trainer_for(columns: tuple[str, ...], is_classifier: bool) -> TrainerName:
     return "grpo" if columns == ("prompt",) else "sft"
 
 
-def class_name(name: TrainerName) -> str:
+def class_name(name: str) -> str:
     return f"{_PREFIXES[name]}Trainer"
 
 
-def config_class(name: TrainerName) -> type:
+def config_class(name: str) -> type:
     kind: type = getattr(trl, f"{_PREFIXES[name]}Config")
     return kind
 
 
-def as_reward_model(model: Model, trust_remote_code: bool) -> Any:
+def as_reward_model(model: Any, trust_remote_code: bool) -> Any:
     """The model with the head that `RewardTrainer` gives it when it is named by its path."""
     config = copy.deepcopy(model.config)
     config.num_labels = 1
-    kind = transformers.AutoModelForSequenceClassification
+    kind: Any = transformers.AutoModelForSequenceClassification
     with blamed_on("Cannot make a reward model", "Pass another --trainer."), torch.device("meta"):
         return kind.from_config(config, trust_remote_code=trust_remote_code)
 
@@ -67,8 +65,7 @@ def use_chat_template(source: str, tokenizer: Tokenizer, model: Any) -> list[int
     remedy = "Give a Jinja file, or a model that has a chat template."
     with blamed_on(f"Cannot take a chat template from {source}", remedy):
         if Path(source).is_file() or source.endswith((".jinja", ".j2")):
-            template = Path(source).read_text(encoding="utf-8-sig")
-            setattr(tokenizer, "chat_template", template)  # noqa: B010
+            tokenizer.chat_template = Path(source).read_text(encoding="utf-8-sig")
             return []
         # New rows start from the mean of the old ones, and there are no values to take it of.
         model.resize_token_embeddings = partial(model.resize_token_embeddings, mean_resizing=False)
@@ -79,9 +76,9 @@ def use_chat_template(source: str, tokenizer: Tokenizer, model: Any) -> list[int
 
 
 def build_trainer(
-    name: TrainerName,
+    name: str,
     tokenizer: Any,
-    model: Model,
+    model: Any,
     arguments: Any,
     splits: dict[str, Dataset],
     peft_config: Any,

@@ -1,1 +1,1 @@
-"""One module for each command, which holds a function of the same name."""
+"""One module for each command. NAME_command.py holds the function NAME."""
