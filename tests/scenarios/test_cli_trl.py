@@ -77,6 +77,12 @@ def test_rows_on_which_trl_fails_are_a_finding_that_says_why(qwen, rows, option)
     assert (status, kit.faults(report)) == (0, {})
 
 
+def test_text_needs_a_tokenizer_that_has_an_eos(tmp_path):
+    _, report = check(kit.save(tmp_path, "plain", eos_token=None), TEXTS)
+    assert "eos-missing" in kit.faults(report)
+    assert "eos-missing" in kit.finding(report, "trainer-fails").fix
+
+
 def test_the_row_that_a_template_refuses_is_named(qwen, tmp_path):
     refusal = "{% if 'hat is green' in messages[1].content %}{{ raise_exception('No hats') }}"
     template = write(tmp_path / "a.jinja", f"{refusal}{{% endif %}}{kit.CHATML}")

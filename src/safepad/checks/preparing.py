@@ -39,7 +39,8 @@ def trainer_fails(evidence: Evidence) -> Verdict | None:
     where = "" if failure.row is None else f" on row {failure.row} of the {failure.split} set"
     is_train_row = failure.row is not None and failure.split == TRAIN
     if not fix:
-        fix = "correct the setting that it names" if failure.row is None else "fix or drop that row"
+        fix = "change what that exception names"
+        fix += "" if failure.row is None else "; if the other rows are sound, drop this one"
     return Verdict(
         "error",
         f"{preparation.trainer or 'Tokenizing'} fails{where}, so the run would not start. "
@@ -71,6 +72,9 @@ def _known_cause(row: dict[str, Any], evidence: Evidence) -> tuple[str, str]:
     if turns and not evidence.tokens.has_template:
         cause = "The rows are conversations, and the tokenizer has no chat template. "
         return cause, "use an instruct model, or pass --chat-template FILE|MODEL"
+    if not turns and evidence.tokens.eos is None:
+        cause = "TRL appends EOS to text, and the tokenizer has none. "
+        return cause, "give the tokenizer an EOS, as the finding eos-missing says"
     return "", ""
 
 
