@@ -52,6 +52,12 @@ def test_each_document_under_a_packing_mask_is_judged(tokenizer, model, mask_kin
     assert faults(report) == {"stop-absent": "warning"}
 
 
+def test_repair_is_not_offered_where_it_would_have_to_move_packed_tokens(tokenizer, model):
+    rows = trained_whole([1, *row["input_ids"]] for row in kit.ended(tokenizer))
+    report = safepad.audit(kit.make_trainer(tokenizer, model, rows, packer("bool")))
+    assert "repair" not in finding(report, "special-doubled").fix
+
+
 @pytest.mark.parametrize("kind", ["CPO", "ORPO"])
 @pytest.mark.filterwarnings("ignore")
 def test_preference_targets_of_an_encoder_decoder(tokenizer, kind):

@@ -67,6 +67,13 @@ def _is_packed(split: Split) -> bool:
     return has_documents or "position_ids" in split.batch_names
 
 
+def unless_mask_packs(split: Split, cure: Cure) -> Cure | None:
+    """`repair` neither moves tokens nor rewrites a mask that keeps documents apart."""
+    masks = [batch.collated.get("attention_mask") for batch in split.sample.batches]
+    packs = any(mask is not None and mask.values.max(initial=0) > 1 for mask in masks)
+    return None if packs else cure
+
+
 def raise_max_length(split: Split, length: int) -> str:
     """The first of two choices, as in "raise max_length above 512, or ". It may be empty."""
     positions = split.context.limits.positions
