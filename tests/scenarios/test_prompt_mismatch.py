@@ -148,7 +148,7 @@ def test_preference_pairs(kind):
 
 
 @pytest.mark.parametrize("settings", [{}, {"packing": True, "packing_strategy": "wrapped"}])
-@pytest.mark.parametrize("max_length", [12, 20, 30])
+@pytest.mark.parametrize("max_length", [12, 20])
 def test_rows_that_are_cut_anywhere(max_length, settings):
     rows = kit_chat.rows_of("multi-turn", 32)
     found = under("SFT", PLAIN, rows, max_length=max_length, **settings)

@@ -4,7 +4,6 @@ import json
 
 import kit_chat
 import pytest
-from datasets import Dataset
 from kit_chat import CALL, CALLING, RESULT, THOUGHT, WEATHER, thinking_aloud
 
 import kit
@@ -31,7 +30,6 @@ WRITES_CALLS = template("{{ m.content }}" + CALLS, start="{{ tools or '' }}")
 
 def drops(source, rows, kind="SFT", **settings):
     tokenizer = kit.make_tokenizer("qwen", chat_template=source)
-    rows = Dataset.from_list(rows, on_mixed_types="use_json")
     trainer = kit.trl_trainer(kind, tokenizer, kit.make_model(tokenizer), rows, **settings)
     return kit_chat.chat_findings(safepad.audit(trainer)).get("template-drops")
 
@@ -130,6 +128,9 @@ def test_a_template_that_trims_and_escapes_drops_nothing():
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO"])
 def test_prompts_and_answers_in_columns_of_their_own(kind):
+    if kind != "SFT" and kit.TRL < (1,):
+        pytest.skip("these trainers of TRL 0.x overwrite the conversations with text")
+
     def rows(answer):
         names = ["chosen", "rejected"] if kind == "DPO" else ["completion"]
         return [

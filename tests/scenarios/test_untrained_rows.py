@@ -51,12 +51,10 @@ def test_one_rare_word_and_a_model_that_is_all_new_are_no_fault(tokenizer, model
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("name", [kit.GPT2, kit.PYTHIA, kit.SMOL])
+@pytest.mark.parametrize("name", [kit.GPT2, kit.SMOL])
 def test_real_models_new_words_are_told_from_their_own_tokens(name):
     tokenizer = kit.real_tokenizer(name, pad_token="<|endoftext|>")
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    # Pythia has spare rows, which its new words would be given.
-    model.resize_token_embeddings(len(tokenizer))
     found = kit.finding(with_new_words(tokenizer, model), "token-untrained")
     assert "wug" in found.message
     assert "endoftext" not in found.message

@@ -34,8 +34,8 @@ ENDINGS = {
 
 
 #: One of each design. With SAFEPAD_ALL_TEMPLATES=1, the sweep takes them all.
-DESIGNS = """deepseek_r1_distill deepseekv3_v5_training gemma4_v10 glm4_7 gptoss llama3_1 mistral_v3
-    olmo3_think phi3 qwen3 qwen3_6 qwen3_thinking_2507 smollm2 smolvlm"""
+DESIGNS = """deepseek_r1_distill gemma4_v10 gptoss mistral_v3
+    qwen3 qwen3_6 smollm2 smolvlm"""
 SWEPT = [
     name
     for name in kit_chat.TRL_TEMPLATES

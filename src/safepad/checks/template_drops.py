@@ -60,10 +60,10 @@ _WRITE_CALLS = (
         ids = tokenizer.apply_chat_template(chats, return_dict=False)
         data = Dataset.from_dict({"messages": chats, "input_ids": ids})
         report = safepad.audit(tokenizer=tokenizer, model=model, dataset=data)""",
-    known_problems="""It reads up to 64 rows, and needs their conversations. Packing, streams and
-        remove_columns leave only tokens, and in those it can find only answers that came out empty;
-        safepad check reads the conversations before they are packed. It does not follow images or
-        audio.""",
+    known_problems="""It reads up to 64 rows, and needs their conversations. Packing, streams,
+        remove_columns and the preference trainers of TRL 0.x leave only tokens, and in those it can
+        find only answers that came out empty; safepad check reads the conversations before TRL
+        prepares them. It does not follow images or audio.""",
 )
 def template_drops(evidence: Evidence) -> Verdict | None:
     """The chat template leaves out a turn, a tool call or the reasoning that a row holds."""

@@ -9,7 +9,7 @@ from safepad.checks.remedies import fix_command
 from safepad.core.late import torch
 from safepad.core.remedy import Remedy
 from safepad.core.saved_model import SavedModel
-from safepad.model.structure import embedding_layers, is_transformers_model
+from safepad.model.structure import embedding_layers, is_transformers_model, text_config
 from safepad.sources.saved_files import embeddings_differ, saved_json
 
 if TYPE_CHECKING:
@@ -50,11 +50,13 @@ def tie_broken(evidence: Evidence) -> Verdict | None:
         return None
     if first.shape != second.shape or torch.equal(first, second):
         return None
+    is_composite = text_config(model) is not model.config
+    also = "model.config.get_text_config().tie_word_embeddings = " if is_composite else ""
     return Verdict(
         "warning",
         "The config says tie_word_embeddings=True, but the input embedding and the output layer "
         f"are different matrices, and will be saved that way. {_HARM}",
-        Remedy("model.config.tie_word_embeddings = False"),
+        Remedy(f"model.config.tie_word_embeddings = {also}False"),
     )
 
 
@@ -66,7 +68,7 @@ def tie_is_broken_on_disk(evidence: Evidence, saved: SavedModel) -> Verdict | No
     is_untied = saved_json(saved.name, "config.json").get("tie_word_embeddings") is False
     if is_untied or not embeddings_differ(saved.name):
         return None
-    by_hand = 'set "tie_word_embeddings": false in config.json'
+    by_hand = 'set "tie_word_embeddings": false wherever config.json has it'
     return Verdict(
         "warning",
         f"The config of {saved.name} says tie_word_embeddings=True, but its saved input embedding "
@@ -80,5 +82,7 @@ def _says_tied(evidence: Evidence) -> bool:
     model = evidence.model
     if not is_transformers_model(model) or evidence.task != "causal":
         return False
-    can_tie = bool(getattr(model, "_tied_weights_keys", None))
-    return can_tie and bool(getattr(model.config, "tie_word_embeddings", False))
+    # In transformers 4, a multimodal config says so by default, and its text config decides.
+    configs = (model.config, text_config(model))
+    stated = [one.tie_word_embeddings for one in configs if hasattr(one, "tie_word_embeddings")]
+    return bool(stated and all(stated) and getattr(model, "_tied_weights_keys", None))

@@ -29,7 +29,6 @@ class Decoded:
 
     index: int
     words: str
-    ordinary_tokens: int
     templated: bool
 
 
@@ -38,7 +37,7 @@ def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
     ordinary = [token for token in ids if 0 <= token < tokens.size and not tokens.is_marker(token)]
     markers = tokens.template.markers - {tokens.bos, tokens.eos}
     words = tokens.tokenizer.decode(ordinary)
-    return Decoded(index, words, len(ordinary), not markers.isdisjoint(ids))
+    return Decoded(index, words, not markers.isdisjoint(ids))
 
 
 def original_rows(source: Source, index: list[int]) -> list[Row]:

@@ -34,7 +34,8 @@ def embeddings_differ(name: str) -> bool:
         key = weight_of(layers, sorted(files, key=len))
         if key is None or (path := _local_path(name, files[key])) is None:
             return False
-        tables.append(safe_open(path, "pt").get_slice(key))
+        file: Any = safe_open(path, "pt")
+        tables.append(file.get_slice(key))
     inputs, outputs = tables
     if inputs.get_shape() != outputs.get_shape():  # One of them is packed by a quantiser.
         return False
