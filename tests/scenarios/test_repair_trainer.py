@@ -368,3 +368,12 @@ def test_the_pair_repair_keeps_a_ctc_models_blank(tmp_path):
     }
     model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=len(tokenizer), pad_token_id=0, **sizes))
     assert [str(one) for one in repair(tokenizer, model)] == ["config.pad_token_id: 0 -> 3"]
+
+
+def test_a_decoder_that_generates_from_its_rows_gets_no_stop_after_a_prompt(tokenizer, model):
+    tokenizer.padding_side, rows = "left", [dict(tokenizer(text)) for text in kit.TEXTS]
+    settings = {"predict_with_generate": True, "eval_strategy": "epoch"}
+    collator, extra = kit.lm_collator(tokenizer), {"eval_dataset": rows}
+    trainer = kit.make_trainer(tokenizer, model, rows, collator, extra=extra, **settings)
+    assert repair(trainer) == []
+    assert not any((batch["input_ids"] == EOS).any() for batch in trainer.get_eval_dataloader())

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.core.schema import IGNORE, LOSS_MASKS, MEDIA_COLUMNS, TARGET_COLUMNS
 from safepad.core.settings import Settings
 from safepad.evidence.marked_sample import locate
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows, token_columns
 from safepad.rows.marking import RowContext, mark
 from safepad.rows.ragged import Ints, Rows
-
-_TARGET_COLUMNS = ("labels", "decoder_input_ids", "decoder_attention_mask")
-_MEDIA = ("pixel_", "image_", "video_", "input_features", "input_values", "feature_")
 
 
 @dataclass
@@ -97,7 +94,7 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
     }
     blocks = []
     if context.task in TARGET_TASKS:
-        targets = {name: tensors.pop(name) for name in _TARGET_COLUMNS if name in tensors}
+        targets = {name: tensors.pop(name) for name in TARGET_COLUMNS if name in tensors}
         if "labels" in targets:
             own = {name: stored[name] for name in ("labels",) if name in stored}
             blocks.append(Block(targets, context, _stored_rows(own, context)))
@@ -110,7 +107,7 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
             name.removeprefix(prefix): tensor
             for name, tensor in tensors.items()
             if name.startswith(prefix)
-            and not name.startswith(_MEDIA)
+            and name not in MEDIA_COLUMNS
             and tensor.shape[:2] == ids.shape
         }
         if ids.ndim != 2:

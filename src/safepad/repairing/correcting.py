@@ -1,7 +1,6 @@
 """The collator that `repair(trainer)` puts around the user's own."""
 
 import copy
-import warnings
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +15,6 @@ from safepad.repairing import relabel, special_edits
 from safepad.repairing.block import Block, blocks_of, write_back
 from safepad.repairing.resize import packing_columns
 from safepad.repairing.whole_rows import WholeRows
-from safepad.report.exceptions import SafePadWarning
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, token_columns
 from safepad.rows.marking import RowContext
 from safepad.rows.ragged import Ragged
@@ -72,10 +70,7 @@ class CorrectingCollator:
         stored = self._stored(rows)  # First, since a collator may edit its rows.
         if extra := self.corrections.extra_columns:
             rows = [{name: row[name] for name in row if name not in extra} for row in rows]
-        with warnings.catch_warnings():
-            # SafePadCollator would warn of faults that are corrected below.
-            warnings.simplefilter("ignore", SafePadWarning)
-            batch = self.data_collator(rows)
+        batch = self.data_collator(rows)
         if not isinstance(batch, MutableMapping):
             return batch
         batch = copy.copy(batch)
@@ -93,7 +88,7 @@ class CorrectingCollator:
         return batch
 
     def _correct(self, block: Block) -> None:
-        """Labels come first: they are matched with the stored rows, which a moved token ends."""
+        """Labels come first, while the batch's rows can still be matched with the stored ones."""
         cures, whole = self.corrections.cures, self.corrections.whole_rows
         for cure, correction in (
             (Cure.CORRECT_ATTENTION, relabel.correct_attention),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from safepad.core.objective import GENERATING
+from safepad.core.schema import AUDIO_INPUTS
 from safepad.model.encoding import in_vocabulary, is_mistral_common
 from safepad.model.limits import limits_of
 from safepad.model.observing import random_state_kept
@@ -26,7 +27,6 @@ from safepad.repairing.change import Change
 _PADDING = re.compile(r"^[<\[].*(?<![a-z])pad(ding)?(?![a-z]).*[>\]]$", re.IGNORECASE)
 _RESERVED = re.compile(r"^[<\[].*(reserved|unused).*[>\]]$", re.IGNORECASE)
 _IN_USE = re.compile(r"image|img|video|vision|audio|fim", re.IGNORECASE)
-_AUDIO_INPUTS = ("input_features", "input_values")
 _NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
 
 
@@ -98,7 +98,7 @@ class PairPlan:
 
     @property
     def _hears(self) -> bool:
-        return getattr(unwrap(self.model), "main_input_name", None) in _AUDIO_INPUTS
+        return getattr(unwrap(self.model), "main_input_name", None) in AUDIO_INPUTS
 
     def _add(self, text: str) -> int:
         if in_vocabulary(self.tokens.tokenizer, text):

@@ -7,6 +7,7 @@ from transformers import Trainer
 
 from safepad.checks.judge import Fault, judge_run
 from safepad.checks.summary import report_on
+from safepad.collate.collator import SafePadCollator
 from safepad.core.guard import Guard
 from safepad.core.objective import Objective
 from safepad.core.ranks import Ranks
@@ -139,6 +140,8 @@ def _correct_batches(treatment: Treatment, cure: Cure) -> None:
         ignores_completion_mask=evidence.run.settings.ignores_completion_mask,
     )
     if cure is Cure.APPEND_STOP:
+        if any(split.holds_prompts for split in evidence.splits):
+            return  # The same collator makes the prompts for generation, which must stay open.
         name = treatment.fault.finding.split
         split = next(one for one in evidence.splits if one.source.name == name)
         corrections = replace(corrections, whole_rows=whole_rows_of(split))
@@ -158,6 +161,9 @@ def _install(treatment: Treatment) -> None:
         context = replace(unread_evidence(evidence.run).splits[0].context, task=evidence.task)
         collator = CorrectingCollator(treatment.user_collator, treatment.corrections, context)
         edits.set(trainer, "data_collator", collator)
+        if isinstance(collator.data_collator, SafePadCollator):
+            # It would warn that no stop token is trained, of batches that are yet to be corrected.
+            edits.set(collator.data_collator._watch, "done", True)
     forget_dataloaders(trainer)
     edits.on_undo(lambda: forget_dataloaders(trainer))
 

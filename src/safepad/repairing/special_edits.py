@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from safepad.core.schema import IGNORE
 from safepad.model.tokens import as_ids
 from safepad.repairing.block import Block
 from safepad.repairing.resize import Insertion, resize
@@ -34,18 +33,19 @@ def add_bos(block: Block, multiple: int) -> None:
 
 def append_stop(block: Block, multiple: int, whole: WholeRows) -> None:
     marks, tokens = block.marks, block.context.tokens
+    if marks.rows.labels is None or not block.has_row_ends:  # These rows are prompts.
+        return
     stopless = marks.flags(Fact.STOPLESS_SHORTER) | marks.flags(Fact.STOPLESS_LONGEST)
     insertions = []
     for row in np.flatnonzero(stopless & whole.among(marks) & _has_room(block)):
         start, end = marks.start[row], marks.end[row]
-        if marks.rows.labels is not None and marks.rows.labels[end - 1] == IGNORE:
+        if marks.rows.labels[end - 1] != marks.rows.ids[end - 1]:
             continue  # The row ends on a prompt, after which the model must go on.
         end_of_turn = tokens.template.end_of_turn
         is_chat = end_of_turn is not None and end_of_turn in marks.rows.ids[start:end]
         stops = as_ids([end_of_turn if is_chat else None, tokens.eos, *sorted(tokens.stops)])
         insertions += [Insertion(stop, int(end) - 1) for stop in stops[:1]]
-    if block.has_row_ends:
-        resize(block, multiple, inserted=insertions)
+    resize(block, multiple, inserted=insertions)
 
 
 def _extra_tokens(block: Block, fact: Fact) -> Ints:
