@@ -53,14 +53,20 @@ def test_a_wrapped_model_is_not_said_to_lose_its_stop(tokenizer, model, capsys):
     assert "does this model stop? Yes" in capsys.readouterr().out
 
 
-def test_labels_made_in_an_overridden_training_step(tokenizer, model):
+@pytest.mark.parametrize("masks_padding", [True, False])
+def test_labels_made_in_an_overridden_training_step(tokenizer, model, masks_padding):
     class Own(hf.Trainer):
         def training_step(self, model, inputs, *args):
-            return super().training_step(model, {**inputs, "labels": inputs["input_ids"]}, *args)
+            padding = (inputs["attention_mask"] == 0) & masks_padding
+            labels = inputs["input_ids"].masked_fill(padding, -100)
+            return super().training_step(model, {**inputs, "labels": labels}, *args)
 
-    collator = hf.DataCollatorWithPadding(tokenizer)
-    report = trained(tokenizer, model, kit.ended(tokenizer), collator, extra={"cls": Own})[1]
-    assert faults(report) == {}
+    parts = tokenizer, model, kit.ended(tokenizer), hf.DataCollatorWithPadding(tokenizer)
+    if masks_padding:
+        assert faults(trained(*parts, extra={"cls": Own})[1]) == {}
+    else:
+        with pytest.raises(safepad.SafePadError, match="pad-in-loss"):
+            trained(*parts, extra={"cls": Own})
 
 
 def test_barts_causal_head_wants_shifted_labels(tokenizer):

@@ -22,6 +22,7 @@ _AUDIT = (Reads.RUN, Reads.ROWS, Reads.LABELS, Reads.SAVED)
 _EXCERPTS = 2
 _OWN_SAMPLER = " This run has a sampler of its own, which may leave those rows out."
 _OWN_LOSS = " This run has a loss function of its own, which may intend that."
+_OWN_STEP = " But the trainer's own code changes batches after the collator, so look there first."
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,9 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     if rule.reads is Reads.SAVED and not run.on_command_line:
         split = CHECKPOINT
     is_repaired = run.has_trainer and severity != "info"  # `repair` leaves an info alone.
+    if run.changes_batches and rule.reads is Reads.LABELS:
+        # `repair` corrects what the collator makes, and that code would undo it.
+        doubt, is_repaired = doubt + _OWN_STEP, False
     return Finding(
         rule.code,
         severity,
