@@ -93,12 +93,11 @@ class Locked:
         return self.inner(rows)
 
 
-def test_a_collator_that_cannot_be_copied_is_watched_live():
+def test_a_collator_that_cannot_be_copied_is_still_read():
     callback = SafePadCallback()
     trainer = build([callback], collator=Locked)
-    assert "cannot be copied" in str(safepad.audit(trainer))
     trainer.train()
-    assert callback.report.summary.startswith("the first 12 rows checked")
+    assert callback.report.summary.startswith("32 rows checked")
     assert_trained_as_usual(trainer)
 
 

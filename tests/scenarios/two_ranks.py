@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from datasets import Dataset
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -20,10 +19,14 @@ from safepad.core import ranks
 from safepad.evidence import scan
 
 SCANNED = []
+#: While this holds something, the scan fails.
+BROKEN = []
 
 
 def counting(columns):
     def count(table):
+        if BROKEN:
+            raise OSError("injected")
         SCANNED.append(len(table))
         return columns(table)
 
@@ -56,17 +59,6 @@ def scenarios(rank):
             {"input_ids": [1, 9999, 2], "attention_mask": [1] * 3},
             *rows[place + 1 :],
         ]
-
-    class BreaksOnOneRank(Dataset):
-        def with_format(self, type=None, **options):
-            if rank == 1 and type == "arrow":
-                raise OSError("injected")
-            return super().with_format(type, **options)
-
-    def breaks(rows):
-        dataset = Dataset.from_list(rows)
-        dataset.__class__ = BreaksOnOneRank
-        return dataset
 
     def sharded(callbacks):
         """On the CPU accelerate turns FSDP into DDP, so torch shards the model here."""
@@ -113,7 +105,7 @@ def scenarios(rank):
         "repaired stream": repaired(kit.Stream, **undispatched),
         "loss passes on": own_loss(PassesOn),
         "loss corrects": own_loss(Corrects),
-        "defect on one rank": plain(breaks),
+        "defect on one rank": plain(),
         "bad last row": plain(lambda rows: spoilt(rows, 31)),
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),
         "bad stream on one rank": plain(lambda rows: kit.Stream(spoilt(rows, 6)), **undispatched),
@@ -136,11 +128,13 @@ def observe(name, build):
         trainer = build([callback])
     printed, seen = io.StringIO(), {"raised": False, "repair": built.getvalue()}
     SCANNED.clear()
+    BROKEN[:] = [True] if name == "defect on one rank" and trainer.args.process_index else []
     with contextlib.redirect_stdout(printed), warnings.catch_warnings(record=True):
         try:
             trainer.train()
         except safepad.SafePadError:
             seen["raised"] = True
+    BROKEN.clear()
     if not seen["raised"]:
         plain = build([])
         plain.train()

@@ -70,9 +70,6 @@ class SafePadCallback(TrainerCallback):
         """A copy keeps the settings and the report, and is tied to no run."""
         return {**vars(self), "_original_ids": {}, "_promises": {}, "_hooks": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_promises": {}, **state})  # 0.1.0 pickled no promises.
-
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Trainer is about to overwrite these with the tokenizer's.
         with Guard()("the config's ids"):
@@ -112,6 +109,7 @@ class SafePadCallback(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (hooks := self._current(state)) and not hooks.audit.printed:
+            hooks.audit.enforce()
             hooks.audit.announce()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -100,7 +100,7 @@ class _Reads(TorchFunctionMode):
 
     def stop(self) -> None:
         if torch.overrides._get_current_function_mode() is self:  # type: ignore[no-untyped-call]
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self.__exit__(None, None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) not in _BLIND_FUNCTIONS:

@@ -11,10 +11,12 @@ from safepad.core.objective import Objective
 from safepad.core.remedy import Remedy
 from safepad.evidence.history import History, Log
 
-_LOW = 0.05
+_LOW_PROBABILITY = 0.05
+#: A stop token lags if the average token is this many times as probable.
 _FAR_BEHIND = 10
 _FEWEST_STEPS = 12
-_EARLIEST = 0.1
+#: Nothing is judged before this share of the run.
+_EARLIEST_SHARE = 0.1
 _STALLED_STEPS = 3
 _ROLLOUT_STEPS = 8
 
@@ -30,6 +32,8 @@ _ROLLOUT_STEPS = 8
     good="""
         tokenizer.pad_token = tokenizer.eos_token
         collator = SafePadCollator(tokenizer)""",
+    known_problems="""During training it needs at least two logs, so a run with a large
+        `logging_steps` may end before it is judged.""",
 )
 def not_stopping(history: History) -> Verdict | None:
     """The loss has fallen by a fifth, while the stop probability stays under 0.05 and under a
@@ -43,12 +47,14 @@ def not_stopping(history: History) -> Verdict | None:
     if not history.logs or history.objective.compares_answers:
         return None
     step = history.logs[-1].step
-    if step <= history.warmup_steps or step < _EARLIEST * history.max_steps:
+    if step <= history.warmup_steps or step < _EARLIEST_SHARE * history.max_steps:
         return None
-    return _capped(history) if history.objective is Objective.ONLINE_RL else _unlikely(history)
+    if history.objective is Objective.ONLINE_RL:
+        return _completions_hit_the_cap(history)
+    return _stop_stays_unlikely(history)
 
 
-def _unlikely(history: History) -> Verdict | None:
+def _stop_stays_unlikely(history: History) -> Verdict | None:
     logs = [log for log in history.logs if log.stop_prob is not None and log.loss]
     if len(logs) < (4 if history.stop_is_trained else 2):
         return None
@@ -57,15 +63,15 @@ def _unlikely(history: History) -> Verdict | None:
     first_loss, loss = logs[0].loss or 0.0, fmean(log.loss or 0.0 for log in recent)
     earlier, now = (fmean(log.stop_prob or 0.0 for log in part) for part in (before, recent))
     # exp(-loss) is what the average token gets; a hard task has a low stop probability too.
-    if loss > 0.8 * first_loss or now >= min(_LOW, math.exp(-loss) / _FAR_BEHIND):
+    if loss > 0.8 * first_loss or now >= min(_LOW_PROBABILITY, math.exp(-loss) / _FAR_BEHIND):
         return None
     if history.stop_is_trained:
         # A supervised stop may lag for a while, and then rise by orders of magnitude.
         step = recent[-1].step
         if step - history.warmup_steps < max(_FEWEST_STEPS, history.max_steps / 4):
             return None
-        growth = math.log(max(now, 1e-30) / max(earlier, 1e-30)) / _apart(before, recent)
-        if growth * (history.max_steps - step) / 2 >= math.log(_LOW / max(now, 1e-30)):
+        growth = math.log(max(now, 1e-30) / max(earlier, 1e-30)) / _steps_between(before, recent)
+        if growth * (history.max_steps - step) / 2 >= math.log(_LOW_PROBABILITY / max(now, 1e-30)):
             return None
         if history.stop_row_is_frozen:
             cause = "The stop token is supervised, but its output row is frozen."
@@ -87,14 +93,14 @@ def _unlikely(history: History) -> Verdict | None:
     )
 
 
-def _capped(history: History) -> Verdict | None:
+def _completions_hit_the_cap(history: History) -> Verdict | None:
     logs = [log for log in history.logs if log.stop_rate is not None]
     if len(logs) < 3 or logs[-1].step < _ROLLOUT_STEPS:
         return None
     span = len(logs) // 2
     before, recent = logs[:-span], logs[-span:]
     earlier, now = (fmean(log.stop_rate or 0.0 for log in part) for part in (before, recent))
-    gain = (now - earlier) / _apart(before, recent) * (history.max_steps - logs[-1].step)
+    gain = (now - earlier) / _steps_between(before, recent) * (history.max_steps - logs[-1].step)
     if max(now, now + gain, logs[-1].stop_rate or 0.0) >= 0.5:
         return None
     return Verdict(
@@ -107,7 +113,7 @@ def _capped(history: History) -> Verdict | None:
     )
 
 
-def _apart(before: list[Log], recent: list[Log]) -> float:
+def _steps_between(before: list[Log], recent: list[Log]) -> float:
     return max(fmean(log.step for log in recent) - fmean(log.step for log in before), 1.0)
 
 
@@ -128,7 +134,10 @@ def not_learning(history: History) -> Verdict | None:
     if not logs:
         return None
     last = logs[-1]
-    if last.nonfinite_share >= 0.5 and _streak(logs, "nonfinite_share", 0.5) >= _STALLED_STEPS:
+    if (
+        last.nonfinite_share >= 0.5
+        and _steps_at_or_above(logs, "nonfinite_share", 0.5) >= _STALLED_STEPS
+    ):
         return Verdict(
             "warning",
             f"The loss is NaN or infinite at step {last.step}, although Trainer may log it as 0.0. "
@@ -140,11 +149,11 @@ def not_learning(history: History) -> Verdict | None:
     logs = [log for log in logs if log.step > history.scaling_steps]
     # One group of completions with equal rewards has no gradient, which is common early on.
     patience = (
-        max(_ROLLOUT_STEPS, _EARLIEST * history.max_steps)
+        max(_ROLLOUT_STEPS, _EARLIEST_SHARE * history.max_steps)
         if history.objective is Objective.ONLINE_RL
         else 0
     )
-    flat = () if history.hides_gradient else _zeros(logs, "grad_norm")
+    flat = () if history.hides_gradient else _latest_zeros(logs, "grad_norm")
     if flat and flat[-1].step - flat[0].step + 1 >= max(_STALLED_STEPS, patience):
         cause = "no row has labels, or nothing that the loss depends on is trainable"
         fix = "check the labels with safepad.show(trainer), and which weights require a gradient"
@@ -154,7 +163,9 @@ def not_learning(history: History) -> Verdict | None:
         if history.objective is Objective.ONLINE_RL or len(flat) == len(logs) or not last.loss:
             message = f"The gradient has been 0 from step {flat[0].step} to step {last.step}"
             return Verdict("warning", f"{message}, so nothing is learned: {cause}.", Remedy(fix))
-    idle = [log for log in _zeros(logs, "learning_rate") if log.step > history.warmup_steps + 1]
+    idle = [
+        log for log in _latest_zeros(logs, "learning_rate") if log.step > history.warmup_steps + 1
+    ]
     if idle and idle[-1].step - idle[0].step + 1 >= _STALLED_STEPS:
         return Verdict(
             "warning",
@@ -167,13 +178,13 @@ def not_learning(history: History) -> Verdict | None:
     return None
 
 
-def _zeros(logs: Sequence[Log], name: str) -> Sequence[Log]:
+def _latest_zeros(logs: Sequence[Log], name: str) -> Sequence[Log]:
     """The latest logs in which `name` is 0."""
     count = next((n for n, log in enumerate(reversed(logs)) if getattr(log, name) != 0), len(logs))
     return logs[len(logs) - count :]
 
 
-def _streak(logs: Sequence[Log], name: str, level: float) -> int:
+def _steps_at_or_above(logs: Sequence[Log], name: str, level: float) -> int:
     """For how many steps `name` has been at `level` or above."""
     below = (log.step for log in reversed(logs) if getattr(log, name) < level)
     return logs[-1].step - next(below, 0)

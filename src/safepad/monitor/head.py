@@ -9,6 +9,7 @@ import torch
 from safepad.core.errors import Unavailable
 from safepad.core.protocols import Model
 from safepad.evidence.evidence import Evidence
+from safepad.evidence.trials import vocabulary_of
 from safepad.model.intercepting import intercepting, is_compiled, output_field
 from safepad.model.structure import embedding_layers
 
@@ -20,8 +21,8 @@ class Head:
     chosen hidden states that stand in for its backbone's output.
     """
 
-    def __init__(self, model: Model, weight: torch.Tensor) -> None:
-        self._model, self._weight = model, weight
+    def __init__(self, model: Model, weight: torch.Tensor, vocabulary: int) -> None:
+        self._model, self._weight, self._vocabulary = model, weight, vocabulary
         self._output_class: Callable[..., Any] = dict
         self.hidden: torch.Tensor | None = None
         #: What the backbone made those hidden states from.
@@ -49,6 +50,8 @@ class Head:
             # The class's own method, since the loss may have replaced the model's.
             forward = type(model).forward  # type: ignore[attr-defined]
             logits: torch.Tensor = forward(model, input_ids=ids).logits
+        if logits.shape[-1] < self._vocabulary:
+            raise Unavailable("the model's logits leave out part of its vocabulary")
         return logits
 
     def _keep(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
@@ -70,4 +73,4 @@ def head_of(evidence: Evidence) -> Head | None:
         return None
     layer, plain = embedding_layers(evidence.model)[1], evidence.model
     is_separate = type(layer) is torch.nn.Linear and plain.base_model is not plain
-    return Head(plain, layer.weight) if is_separate else None
+    return Head(plain, layer.weight, vocabulary_of(evidence)) if is_separate else None

@@ -22,7 +22,7 @@ def kind_of_log(logs: Mapping[str, Any]) -> LogKind:
     # "train_runtime" does not mark the summary: a run that counts tokens logs it every time.
     if "total_flos" in logs:
         return LogKind.FINAL
-    if "learning_rate" in logs or rollout_stop_rate(logs) is not None:
+    if "loss" in logs and "learning_rate" in logs:
         return LogKind.TRAINING
     timed = any(name.endswith("_runtime") and name != "train_runtime" for name in logs)
     return LogKind.EVALUATION if timed else LogKind.OTHER
@@ -42,8 +42,9 @@ def add_notebook_columns(trainer: Any, values: Mapping[str, float]) -> None:
     """
     for callback in callbacks_of(trainer):
         tracker = getattr(callback, "training_tracker", None)
-        if values and hasattr(tracker, "inner_table"):
-            assert tracker is not None
+        if values and tracker is not None and hasattr(tracker, "inner_table"):
             columns, state = tracker.inner_table[0], trainer.state
             place = int(state.epoch or 0) if columns[0] == "Epoch" else state.global_step
-            tracker.write_line({**dict.fromkeys(columns, "No log"), columns[0]: place, **values})
+            # The table's first line must have every column.
+            blanks = dict.fromkeys(columns, "No log") if len(tracker.inner_table) == 1 else {}
+            tracker.write_line({**blanks, columns[0]: place, **values})
