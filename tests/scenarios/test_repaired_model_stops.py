@@ -35,7 +35,9 @@ def chat_job(base, lora=True, loading=None, **settings):
     tokenizer.chat_template = kit.CHATML
     model = hf.AutoModelForCausalLM.from_pretrained(base, **loading or {})
     config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=16, lora_alpha=32)
-    settings = {"max_steps": 120, "learning_rate": 1e-2, "logging_steps": 40, **settings}
+    settings |= {"max_steps": 100, "learning_rate": 3e-3, "per_device_train_batch_size": 16}
+    settings["logging_steps"] = 25
+    hf.set_seed(0)
     rows, extra = (
         [{"messages": chat} for chat in kit.CHATS],
         {"peft_config": config if lora else None},
@@ -58,7 +60,7 @@ def stop_rate(model, folder):
         attention_mask=batch["attention_mask"],
         do_sample=True,
         temperature=0.7,
-        max_new_tokens=16,
+        max_new_tokens=24,
     )[:, batch["input_ids"].shape[1] :]
     stops = torch.tensor(model.generation_config.eos_token_id)
     return torch.isin(written, stops).any(1).float().mean().item()
