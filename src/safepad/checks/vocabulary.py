@@ -108,9 +108,8 @@ def tokenizer_disagrees_with_itself(evidence: Evidence) -> Verdict | None:
     if tokens.size <= _SMALL_VOCABULARY:
         vocabulary = tokenizer.get_vocab()
     else:
-        named = {
-            text: tokenizer.convert_tokens_to_ids(text) for text in tokenizer.all_special_tokens
-        }
+        special = getattr(tokenizer, "all_special_tokens", ())  # Mistral's own may lack it.
+        named = {text: tokenizer.convert_tokens_to_ids(text) for text in special}
         # A text that is no token resolves to UNK, which other findings report.
         vocabulary = {
             text: token for text, token in named.items() if token not in (None, tokens.unk)
@@ -124,15 +123,13 @@ def tokenizer_disagrees_with_itself(evidence: Evidence) -> Verdict | None:
                 f"cannot tell them apart, and both are decoded as {other!r}.",
                 Remedy("build the vocabulary again with one id for each token, and tokenize again"),
             )
-    added = set(encode(tokenizer, "", specials=True)) - tokens.special
-    if stale := sorted(added - set(tokenizer.all_special_ids)):
-        return _stale_post_processor(tokens, stale[0])
-    return None
+    stale = set(encode(tokenizer, "", specials=True)) - tokens.special
+    return _stale_post_processor(tokens, min(stale)) if stale else None
 
 
 def _stale_post_processor(tokens: Tokens, token: int) -> Verdict | None:
     """A post-processor holds ids of its own, which do not follow a change of the vocabulary."""
-    if not tokens.tokenizer.is_fast:
+    if not hasattr(tokens.tokenizer, "backend_tokenizer"):
         return None
     encoding = tokens.tokenizer.backend_tokenizer.encode("")
     meant = dict(zip(encoding.ids, encoding.tokens, strict=True)).get(token)
