@@ -35,7 +35,7 @@ ENDINGS = {
 
 #: One of each design. With SAFEPAD_ALL_TEMPLATES=1, the sweep takes them all.
 DESIGNS = """deepseek_r1_distill gemma4_v10 gptoss mistral_v3
-    qwen3 qwen3_6 smollm2 smolvlm"""
+    qwen3 qwen3_8 smollm2 smolvlm"""
 SWEPT = [
     name
     for name in kit_chat.TRL_TEMPLATES

@@ -96,7 +96,8 @@ class _RowText:
         for header in filter(self.has, headers):
             wanted = _comparable(header.text)
             goes_on = self.whole.count(wanted) == self.whole.count(wanted + "\n")
-            if not (wanted.endswith("\n") and goes_on) or len(self._row.ends_of(header.ids[-2:])):
+            # The header's first token may have merged with the question's last, as at inference.
+            if not (wanted.endswith("\n") and goes_on) or len(self._row.ends_of(header.ids[1:])):
                 return True
         return False
 
