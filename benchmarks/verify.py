@@ -4,11 +4,17 @@ import argparse
 import subprocess
 import sys
 import time
+from functools import partial
 
 import torch
 import transformers as hf
 
 import safepad
+
+CASES = {
+    "No arguments": {},
+    "A long answer, cut at 24 tokens": {"prompts": "Tell me a long story.", "max_new_tokens": 24},
+}
 
 
 def one_by_one(model, tokenizer, samples):
@@ -32,22 +38,18 @@ def main(name):
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     safepad.verify(model, tokenizer, samples=1, max_new_tokens=2)  # The first call imports modules.
-    ours, report = timed(lambda: safepad.verify(model, tokenizer))
-    theirs, _ = timed(lambda: one_by_one(model, tokenizer, report.samples))
-    command = [sys.executable, "-m", "safepad", "verify", name]
-    whole, _ = timed(lambda: subprocess.run(command, check=True, capture_output=True))
-    tokens = sum(sample["tokens"] for sample in report.samples)
-    print(f"{name}, {torch.get_num_threads()} threads: {report.summary}\n")
-    print("| Samples | Tokens | `verify` | One by one | Ratio | The whole command |")
+    print(f"{name}, on {torch.get_num_threads()} threads\n")
+    print("| 16 samples | Stopped | Tokens | `verify` | One by one | Ratio |")
     print("|---|---|---|---|---|---|")
-    cells = [
-        len(report.samples),
-        tokens,
-        f"{ours:.1f} s",
-        f"{theirs:.1f} s",
-        f"{theirs / ours:.1f}x",
-    ]
-    print(f"| {' | '.join(map(str, cells))} | {whole:.0f} s |")
+    for title, options in CASES.items():
+        ours, report = timed(partial(safepad.verify, model, tokenizer, **options))
+        theirs, _ = timed(partial(one_by_one, model, tokenizer, report.samples))
+        tokens = sum(sample["tokens"] for sample in report.samples)
+        times = f"{ours:.1f} s | {theirs:.1f} s | {theirs / ours:.1f}x"
+        print(f"| {title} | {report.measures['stop_rate']:.0%} | {tokens} | {times} |")
+    command = [sys.executable, "-m", "safepad", "verify", name]
+    whole, _ = timed(partial(subprocess.run, command, check=True, capture_output=True))
+    print(f"\nThe whole command, with imports and loading, takes {whole:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,9 @@ from safepad.core.errors import BadInput
 OWN_PROMPTS = (
     "Name the capital of Japan in one sentence.",
     "What is the opposite of hot? Be brief.",
-    "Hi!",
     "Rewrite in the past tense: I walk home.",
     "Repeat this sentence: The sky is blue.",
-    "Name the largest ocean in one sentence.",
+    "Rewrite in the future tense: We eat lunch.",
 )
 #: The default limits on a sample's length. A model that reasons first gets the last of them.
 NEW_TOKENS, MOST_NEW_TOKENS, REASONING_TOKENS = 256, 1024, 2048
