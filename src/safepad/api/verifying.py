@@ -12,6 +12,7 @@ from safepad.checks.registry import Reads
 from safepad.core.errors import BadInput
 from safepad.core.guard import Guard
 from safepad.core.objective import GENERATING
+from safepad.core.saved_model import SavedModel
 from safepad.evidence.generations import End, Generations
 from safepad.evidence.questions import Request, questions_in
 from safepad.evidence.served import interview_server
@@ -60,7 +61,8 @@ def verify(
             raise ValueError(f"{name} is {value!r}. Give a whole number of 1 or more.")
     try:
         rows = [] if dataset is None else questions_in(dataset, samples)
-        request = Request(as_prompts(prompts), lambda as_chat: rows, samples, max_new_tokens)
+        asked = [one if isinstance(one, str) else list(one) for one in as_prompts(prompts)]
+        request = Request(asked, lambda as_chat: rows, samples, max_new_tokens)
         seen = ask_server(model, request) if is_url(model) else ask_model(model, tokenizer, request)
     except BadInput as error:
         raise ValueError(str(error)) from error.__cause__
@@ -92,6 +94,7 @@ def ask_model(
 
     if tokenizer is not None and text_tokenizer(tokenizer) is None:
         raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+    saved: SavedModel | None
     if isinstance(model, str | os.PathLike):
         if is_gguf(os.fspath(model)):
             raise BadInput(

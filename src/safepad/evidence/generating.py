@@ -98,8 +98,9 @@ class _Batch:
     ) -> None:
         plain = unwrap(model)
         # PEFT's wrapper has a `generate` of its own, which prompt tuning needs. DDP's has none.
-        self._model = next(one for one in model.modules() if hasattr(one, "generate"))
-        self._settings, self._cache = settings, None
+        self._model: Any = next(one for one in model.modules() if hasattr(one, "generate"))
+        self._settings = settings
+        self._cache: Any = None
         is_renamed = "cache" in inspect.signature(plain.forward).parameters
         self._cache_name = "cache" if is_renamed else "past_key_values"
         is_seq2seq, config = plain.config.is_encoder_decoder, plain.generation_config
@@ -142,7 +143,7 @@ class _Batch:
 
     def _read_repeated_prompts_once(self) -> None:
         """Fill the cache up to each prompt's last token, which `generate` must read itself."""
-        both = torch.stack([self._ids, self._mask], 1)
+        both: Any = torch.stack([self._ids, self._mask], 1)
         distinct, place = both.cpu().unique(dim=0, return_inverse=True)
         if self._can_resume and len(distinct) < len(both) and self._mask.sum(1).min() > 1:
             ids, mask = distinct[:, :, :-1].to(both.device).unbind(1)
@@ -155,7 +156,7 @@ class _Batch:
         if type(cache) is not transformers.DynamicCache or not layers <= _ATTENTION_LAYERS:
             return
         if cache.get_seq_length() == output.sequences.shape[1] - 1:
-            cache.reorder_cache(torch.tensor(rows))
+            cache.reorder_cache(torch.LongTensor(rows))
             self._cache = cache
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, **options: Any) -> Any:

@@ -109,4 +109,5 @@ def _stand_in(vocabulary: dict[str, int], special: list[str], roles: dict[str, s
     backend = Tokenizer(models.WordLevel({**vocabulary, word: len(vocabulary)}, unk_token=word))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(special)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    wrapper: Any = transformers.PreTrainedTokenizerFast
+    return wrapper(tokenizer_object=backend, **roles)
