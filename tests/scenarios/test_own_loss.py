@@ -82,6 +82,7 @@ def assert_stopped_untrained(trainer, code):
     assert kit.same_weights(trainer.model, untrained)
     assert all(weight.grad is None for weight in trainer.model.parameters())
     assert "backward" not in vars(trainer.accelerator)
+    return kit.finding(caught.value.report, code)
 
 
 @pytest.mark.parametrize("own", [passes_on, counts_tokens, scales_in_place])
@@ -115,7 +116,7 @@ def test_a_loss_that_reads_the_logits_gets_a_warning(own):
 
 def test_a_loss_that_spoils_a_healthy_batch_is_stopped():
     trainer = build(masks_by_id, collator=SafePadCollator, callback=SafePadCallback())
-    assert_stopped_untrained(trainer, "stop-masked")
+    assert "repair" not in assert_stopped_untrained(trainer, "stop-masked").fix
 
 
 def late_fault(rows):

@@ -142,7 +142,8 @@ class LiveEvidence:
                 return
             if batch.same_inputs:
                 self.kept = once_each(judge_run(self.evidence, self._guard, (Reads.ROWS,))[0])
-            self.evidence = _as_stream(self.evidence)
+            stream = _as_stream(self.evidence)
+            self.evidence = replace(stream, run=replace(stream.run, changes_batches=True))
 
 
 def _with_known_loss(evidence: Evidence) -> Evidence:
