@@ -14,13 +14,15 @@ import transformers
 
 from safepad import SafePadCallback, SafePadError
 
-framework, cases_file, results_file = sys.argv[1:]
-if framework == "llamafactory":
-    from llamafactory.train.tuner import run_exp as start
-else:
-    from swift.pipelines import rlhf_main, sft_main
 
-    def start(settings):
+def start(settings):
+    if sys.argv[1] == "llamafactory":
+        from llamafactory.train.tuner import run_exp
+
+        run_exp(settings)
+    else:
+        from swift.pipelines import rlhf_main, sft_main
+
         options = [text for name, value in settings.items() for text in (f"--{name}", str(value))]
         (rlhf_main if "rlhf_type" in settings else sft_main)(options)
 
@@ -72,10 +74,12 @@ def observe(settings):
     return seen
 
 
-results = {}
-for name, settings in json.loads(Path(cases_file).read_text()).items():
-    try:
-        results[name] = observe(settings)
-    except Exception:
-        results[name] = {"crash": traceback.format_exc()}
-Path(results_file).write_text(json.dumps(results))
+if __name__ == "__main__":
+    cases_file, results_file = sys.argv[2:]
+    results = {}
+    for name, settings in json.loads(Path(cases_file).read_text()).items():
+        try:
+            results[name] = observe(settings)
+        except Exception:
+            results[name] = {"crash": traceback.format_exc()}
+    Path(results_file).write_text(json.dumps(results))
