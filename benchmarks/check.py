@@ -72,7 +72,7 @@ def measured(work, *arguments):
     child.start()
     while child.is_alive():
         readings.append(own_memory(me))
-        child.join(0.1)
+        child.join(0.25)
     seconds, after = time.perf_counter() - start, os.times()
     assert child.exitcode == 0
     busy = sum(after[2:4]) - sum(before[2:4])
