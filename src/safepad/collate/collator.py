@@ -12,7 +12,7 @@ from safepad.collate import arguments, bad_rows, lm_labels, stops, target_labels
 from safepad.collate import old_pickles as old_pickles
 from safepad.collate import task as tasks
 from safepad.collate.arrays import Matrix
-from safepad.collate.columns import Batch, Columns, lengths_of, stack_column, to_columns
+from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column, to_columns
 from safepad.collate.media_inputs import take_media
 from safepad.collate.modalities import modalities_of
 from safepad.collate.padder import Padder, pad_values
@@ -165,7 +165,7 @@ class SafePadCollator:
             self._modalities = modalities_of(self._processing_class, self.model)
         self._read_tokenizer()
 
-    def _collate_text(self, columns: Columns, padder: Padder, has_media: bool) -> Batch:
+    def _collate_text(self, columns: ColumnValues, padder: Padder, has_media: bool) -> Batch:
         lengths = lengths_of(columns, "input_ids")
         task = tasks.task_of_text(self.task, columns, lengths, self._tokens)
         if "labels" not in columns and not self.mlm:
@@ -194,7 +194,7 @@ class SafePadCollator:
             self._warn_once(_STOPS_RESTORED)
         return batch
 
-    def _collate_transcripts(self, columns: Columns, padder: Padder) -> Batch:
+    def _collate_transcripts(self, columns: ColumnValues, padder: Padder) -> Batch:
         """Collate the labels of rows whose only input is audio or an image."""
         batch: Batch = {}
         task = tasks.task_without_text(self.task, columns, self.tokenizer)
@@ -237,7 +237,7 @@ class SafePadCollator:
             warnings.warn(message, SafePadWarning, stacklevel=3)
 
 
-def _stack_the_rest(columns: Columns, batch: Batch) -> None:
+def _stack_the_rest(columns: ColumnValues, batch: Batch) -> None:
     for name, values in columns.items():
         if name not in batch:
             batch[name] = stack_column(name, values)

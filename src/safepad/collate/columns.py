@@ -8,20 +8,20 @@ import torch
 from numpy.typing import NDArray
 
 from safepad.collate import arrays, bad_rows
-from safepad.core.schema import TOKEN_COLUMNS
+from safepad.core.schema import PER_TOKEN_COLUMNS
 
-Columns = dict[str, list[Any]]
+ColumnValues = dict[str, list[Any]]
 Batch = dict[str, NDArray[Any]]
 
 _LABEL_ALIASES = ("label", "label_ids")
 #: Text in one of these columns is an error. Any other column of text is left out.
 _MUST_BE_NUMBERS = frozenset(
-    (*(name for name, column in TOKEN_COLUMNS.items() if column.ndim == 2), *_LABEL_ALIASES)
+    (*(name for name, column in PER_TOKEN_COLUMNS.items() if column.ndim == 2), *_LABEL_ALIASES)
 )
 _PLAIN_TYPES = frozenset((list, int, float, np.ndarray))
 
 
-def to_columns(rows: Any, optional: Container[str], takes_classes: bool) -> Columns:
+def to_columns(rows: Any, optional: Container[str], takes_classes: bool) -> ColumnValues:
     """Return new lists that hold the rows' own values, so callers must not edit those values.
 
     Tensors become NumPy arrays, and `label` becomes `labels`. A row that lacks one of the
@@ -55,7 +55,7 @@ def to_columns(rows: Any, optional: Container[str], takes_classes: bool) -> Colu
     return columns
 
 
-def _transpose(rows: Sequence[Any], optional: Container[str]) -> Columns:
+def _transpose(rows: Sequence[Any], optional: Container[str]) -> ColumnValues:
     try:
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         if sum(map(len, rows)) == len(columns) * len(rows):
@@ -70,7 +70,7 @@ def _transpose(rows: Sequence[Any], optional: Container[str]) -> Columns:
     return {name: [row.get(name) for row in rows] for name in all_names}
 
 
-def _convert(columns: Columns, name: str) -> None:
+def _convert(columns: ColumnValues, name: str) -> None:
     values = columns[name]
     if name != "input_ids" and all(value is None for value in values):
         del columns[name]
@@ -91,7 +91,7 @@ def _to_plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def lengths_of(columns: Columns, name: str) -> list[int]:
+def lengths_of(columns: ColumnValues, name: str) -> list[int]:
     try:
         return list(map(len, columns[name]))
     except TypeError:
@@ -99,7 +99,7 @@ def lengths_of(columns: Columns, name: str) -> list[int]:
 
 
 def require_lengths(
-    columns: Columns,
+    columns: ColumnValues,
     name: str,
     lengths: list[int],
     remedy: str = "Truncate and extend every per-token column together.",

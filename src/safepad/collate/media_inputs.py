@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safepad.collate import arrays, audio_inputs
-from safepad.collate.columns import Batch, Columns, lengths_of, stack_column
+from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column
 from safepad.collate.modalities import Modalities
 from safepad.core.schema import (
     AUDIO_COLUMNS,
     AUDIO_INPUTS,
     OTHER_MEDIA,
-    TOKEN_COLUMNS,
+    PER_TOKEN_COLUMNS,
     Column,
-    Layout,
+    ColumnLayout,
     media_columns,
 )
 
@@ -25,7 +25,7 @@ _PASS_BOTH = (
 )
 
 
-def take_media(columns: Columns, modalities: Modalities, processing_class: Any) -> Batch:
+def take_media(columns: ColumnValues, modalities: Modalities, processing_class: Any) -> Batch:
     """Remove the media from `columns`, and return their tensors.
 
     The columns that stay lose their batch axis, if the processor gave them one.
@@ -49,12 +49,12 @@ def take_media(columns: Columns, modalities: Modalities, processing_class: Any) 
     batch, parts = {}, {}
     for name, values in media.items():
         column = schema.get(name, OTHER_MEDIA)
-        if column.layout is Layout.PER_ROW and name in AUDIO_COLUMNS:
+        if column.layout is ColumnLayout.PER_ROW and name in AUDIO_COLUMNS:
             # The model reads text, so this is a column of the user's that only shares the name.
             columns[name] = values
             continue
         given = [_to_array(name, row, value, column) for row, value in enumerate(values)]
-        if column.layout is Layout.PER_ROW:
+        if column.layout is ColumnLayout.PER_ROW:
             batch[name] = stack_column(name, [_one_entry(one, column) for one in given], _PASS_BOTH)
         elif any(one is not None for one in given):
             parts[name] = _with_batch_axis(name, given, column)
@@ -64,11 +64,11 @@ def take_media(columns: Columns, modalities: Modalities, processing_class: Any) 
     return batch | {name: arrays.join(values) for name, values in parts.items()}
 
 
-def _drop_batch_axis(columns: Columns) -> bool:
+def _drop_batch_axis(columns: ColumnValues) -> bool:
     """Replace `[[5, 6]]` by `[5, 6]`, and return whether any row's `input_ids` had that axis."""
     nested = {row for row, ids in enumerate(columns.get("input_ids", ())) if _is_batch_of_one(ids)}
     for name, values in columns.items():
-        is_flat = name in TOKEN_COLUMNS and TOKEN_COLUMNS[name].ndim == 2
+        is_flat = name in PER_TOKEN_COLUMNS and PER_TOKEN_COLUMNS[name].ndim == 2
         for row, value in enumerate(values):
             if (is_flat or row in nested) and _is_batch_of_one(value):
                 values[row] = np.asarray(value[0]) if hasattr(value[0], "ndim") else value[0]
@@ -117,12 +117,12 @@ def _with_batch_axis(
     parts = []
     for row, array in enumerate(given):
         if array is None:
-            if column.layout is Layout.PADDED:  # The row keeps its place, filled with padding.
+            if column.layout is ColumnLayout.PADDED:  # The row keeps its place, as padding.
                 parts.append(np.zeros((1, *[0] * (ndim - 1)), present[0].dtype))
             continue
         part = array[0] if array.ndim > ndim and len(array) == 1 else array
         part = part.reshape((1,) * (ndim - part.ndim) + part.shape)
-        has_many_rows = column.layout is Layout.PADDED and len(part) != 1
+        has_many_rows = column.layout is ColumnLayout.PADDED and len(part) != 1
         # A flat vector is what `pixel_values[0]` leaves of a matrix of patches.
         is_one_patch = name.startswith("pixel_values") and array.ndim == 1
         if part.ndim != ndim or has_many_rows or is_one_patch:

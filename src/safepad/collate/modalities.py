@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safepad.core.protocols import Model
-from safepad.core.schema import FAMILIES, MEDIA_COLUMNS, TOKEN_COLUMNS
+from safepad.core.schema import FAMILIES, MEDIA_COLUMNS, PER_TOKEN_COLUMNS
 from safepad.model.encoding import id_of, text_tokenizer
 from safepad.model.limits import limits_of
 from safepad.model.structure import is_transformers_model, unwrap
@@ -52,10 +52,10 @@ def modalities_of(processing_class: Any, model: Model | None) -> Modalities:
         known_by |= {*inspect.signature(model.forward).parameters, *vars(model.config)}
         if model.config.model_type == "whisper":
             frames = 2 * model.config.max_source_positions  # Its convolution has a stride of 2.
-    names = frozenset({*MEDIA_COLUMNS, *returned} - set(TOKEN_COLUMNS))
+    names = frozenset({*MEDIA_COLUMNS, *returned} - set(PER_TOKEN_COLUMNS))
     return Modalities(
         names=names,
-        optional=names | {name for name, column in TOKEN_COLUMNS.items() if column.optional},
+        optional=names | {name for name, column in PER_TOKEN_COLUMNS.items() if column.optional},
         families=frozenset(known_by.intersection(FAMILIES)),
         placeholders=placeholders,
         is_multimodal=processing_class is not tokenizer or bool(placeholders),

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safepad.collate import arrays, bad_rows
-from safepad.core.schema import TOKEN_COLUMNS, PadWith
+from safepad.core.schema import PER_TOKEN_COLUMNS, PadWith
 from safepad.model.tokens import Tokens, as_ids
 
 _LABEL_COLUMNS = frozenset(
-    name for name, column in TOKEN_COLUMNS.items() if column.pad is PadWith.IGNORED_LABEL
+    name for name, column in PER_TOKEN_COLUMNS.items() if column.pad is PadWith.IGNORED_LABEL
 )
 
 
@@ -22,7 +22,7 @@ def pad_values(tokens: Tokens) -> dict[str, int]:
     }
     return {
         name: column.pad if isinstance(column.pad, int) else values[column.pad]
-        for name, column in TOKEN_COLUMNS.items()
+        for name, column in PER_TOKEN_COLUMNS.items()
         if isinstance(column.pad, int) or column.pad in values
     }
 
@@ -64,7 +64,7 @@ class Padder(NamedTuple):
         try:
             if value is not None:
                 return arrays.pad_integers(rows, width, value, left)
-            if name in TOKEN_COLUMNS and TOKEN_COLUMNS[name].optional:
+            if name in PER_TOKEN_COLUMNS and PER_TOKEN_COLUMNS[name].optional:
                 # Its further axes count the row's images, so they need padding too.
                 return arrays.join([np.asarray(row)[None] for row in rows], 0, left, width)
             return arrays.pad_numbers(rows, width, 0, left)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from safepad.collate.arrays import Matrix
-from safepad.collate.columns import Columns
+from safepad.collate.columns import ColumnValues
 from safepad.collate.padder import Padder
 from safepad.collate.trim import ends_on_stop
 from safepad.core.schema import IGNORE
@@ -13,7 +13,7 @@ from safepad.model.tokens import Tokens
 
 
 def append_stop(
-    columns: Columns, name: str, alongside: list[str], padder: Padder, is_trained: bool
+    columns: ColumnValues, name: str, alongside: list[str], padder: Padder, is_trained: bool
 ) -> None:
     """Add a stop token to each row of column `name` that has none and was not truncated.
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from safepad.collate import stops, trim
-from safepad.collate.columns import Batch, Columns, lengths_of
+from safepad.collate.columns import Batch, ColumnValues, lengths_of
 from safepad.collate.padder import Padder
 from safepad.core.protocols import Model
 from safepad.core.schema import IGNORE, TARGET_COLUMNS
 
 
 def pad_targets(
-    columns: Columns, padder: Padder, *, ends_on_stop: bool, decoder_start: int | None = None
+    columns: ColumnValues, padder: Padder, *, ends_on_stop: bool, decoder_start: int | None = None
 ) -> tuple[Batch, list[int]]:
     """Return the padded target columns, and each target's length. It edits `columns`.
 
@@ -34,7 +34,7 @@ def pad_targets(
     return batch, lengths
 
 
-def _drop_decoder_start(columns: Columns, names: list[str], start: int) -> None:
+def _drop_decoder_start(columns: ColumnValues, names: list[str], start: int) -> None:
     for index in range(len(columns["labels"])):
         # The last label always stays, because some models use EOS as their start token.
         while len(columns["labels"][index]) > 1 and columns["labels"][index][0] == start:

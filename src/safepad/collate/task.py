@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from safepad.collate.arrays import Matrix
-from safepad.collate.columns import Columns, require_lengths
+from safepad.collate.columns import ColumnValues, require_lengths
 from safepad.core.objective import Task
 from safepad.core.protocols import Model, Tokenizer
 from safepad.model.encoding import id_of
@@ -30,7 +30,9 @@ def stated_task(task: str | None, model: Model | None, mlm: bool | None) -> Task
     return task_of(model) if task is None else cast(Task, task)
 
 
-def task_of_text(stated: Task | None, columns: Columns, lengths: list[int], tokens: Tokens) -> Task:
+def task_of_text(
+    stated: Task | None, columns: ColumnValues, lengths: list[int], tokens: Tokens
+) -> Task:
     """The task of rows that have `input_ids`, of these `lengths`."""
     task = stated or _guess_task(columns, lengths)
     if task == "classification":
@@ -56,7 +58,7 @@ def task_without_labels(task: Task, is_causal: bool, is_encoder: bool) -> Task:
     return "causal"
 
 
-def _guess_task(columns: Columns, lengths: list[int]) -> Task:
+def _guess_task(columns: ColumnValues, lengths: list[int]) -> Task:
     """A guess of "causal" for rows with labels stands only if `require_labels_are_ids` passes."""
     if "start_positions" in columns:
         return "classification"
@@ -68,7 +70,9 @@ def _guess_task(columns: Columns, lengths: list[int]) -> Task:
     return "causal"
 
 
-def task_without_text(stated: Task | None, columns: Columns, tokenizer: Tokenizer) -> Task | None:
+def task_without_text(
+    stated: Task | None, columns: ColumnValues, tokenizer: Tokenizer
+) -> Task | None:
     """The task of rows whose only input is audio or an image. None if they have no labels."""
     if "labels" not in columns:
         return None

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from safepad.collate import arrays, stops, trim
-from safepad.collate.columns import Batch, Columns, lengths_of, require_lengths, stack_column
+from safepad.collate.columns import Batch, ColumnValues, lengths_of, require_lengths, stack_column
 from safepad.collate.padder import Padder
 from safepad.core.objective import Task
-from safepad.core.schema import TARGET_COLUMNS, TOKEN_COLUMNS
+from safepad.core.schema import PER_TOKEN_COLUMNS, TARGET_COLUMNS
 
 
 def pad_inputs(
-    columns: Columns, lengths: list[int], task: Task, padder: Padder
+    columns: ColumnValues, lengths: list[int], task: Task, padder: Padder
 ) -> tuple[Batch, list[int], bool]:
     """Remove the padding that the rows arrived with, and pad them again. It edits `columns`.
 
@@ -47,7 +47,7 @@ def pad_inputs(
 
 
 def _per_token_columns(
-    columns: Columns, lengths: list[int], task: Task
+    columns: ColumnValues, lengths: list[int], task: Task
 ) -> tuple[list[str], list[str]]:
     """Name the columns that have a value for each id, and those that may only seem to.
 
@@ -61,7 +61,7 @@ def _per_token_columns(
             continue
         if name in TARGET_COLUMNS and not (name == "labels" and labels_follow_ids):
             continue
-        column = TOKEN_COLUMNS.get(name)
+        column = PER_TOKEN_COLUMNS.get(name)
         if column is not None and column.ndim is not None:
             if column.optional:
                 _fill_missing(values, lengths, column.ndim)
@@ -102,7 +102,11 @@ def _can_stay_in_place(
 
 
 def _trim_doubtful(
-    columns: Columns, doubtful: list[str], lengths: list[int], starts: dict[int, int], task: Task
+    columns: ColumnValues,
+    doubtful: list[str],
+    lengths: list[int],
+    starts: dict[int, int],
+    task: Task,
 ) -> list[str]:
     """The tokens must move, so decide which doubtful columns move with them. Return their names."""
     # With more than two axes it is an image, whose three channels match three tokens by chance.
@@ -119,7 +123,7 @@ def _trim_doubtful(
     return names
 
 
-def _answer_positions(columns: Columns, shifts: list[int]) -> Batch:
+def _answer_positions(columns: ColumnValues, shifts: list[int]) -> Batch:
     """In question answering, positions count from the start of the row, so they move with it."""
     batch: Batch = {}
     for name in ("start_positions", "end_positions"):

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from safepad.collate.columns import Batch, Columns
+from safepad.collate.columns import Batch, ColumnValues
 from safepad.core.schema import IGNORE, TARGET_COLUMNS
 from safepad.model.tokens import MAX_BLANKS, Tokens
 
 
 def strip_padding(
-    columns: Columns, per_token: list[str], tokens: Tokens, restore_stops: bool
+    columns: ColumnValues, per_token: list[str], tokens: Tokens, restore_stops: bool
 ) -> tuple[dict[int, int], bool]:
     """Replace padded rows in `columns` by their real part, and drop a mask that is all ones.
 
@@ -42,7 +42,9 @@ def strip_padding(
     return starts, stops_restored
 
 
-def strip_target_padding(columns: Columns, tokens: Tokens, ignore: int, keep_stop: bool) -> None:
+def strip_target_padding(
+    columns: ColumnValues, tokens: Tokens, ignore: int, keep_stop: bool
+) -> None:
     """Targets have no mask, so their padding is their trailing pad ids and ignored labels.
 
     With `keep_stop`, the first trailing pad stays where it is the stop token that ends the row.

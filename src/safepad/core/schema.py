@@ -12,7 +12,7 @@ LOSS_MASKS = ("completion_mask", "assistant_masks")
 TARGET_COLUMNS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-class Layout(Enum):
+class ColumnLayout(Enum):
     """How the rows' values of a column become one tensor."""
 
     #: One value for each token. It is trimmed and padded together with the tokens.
@@ -36,7 +36,7 @@ class PadWith(Enum):
 
 @dataclass(frozen=True)
 class Column:
-    layout: Layout
+    layout: ColumnLayout
     #: How many axes the batch's tensor has, or None if that varies. It tells whether a row's value
     #: still has the batch axis that its processor gave it.
     ndim: int | None = None
@@ -49,18 +49,18 @@ class Column:
 
 
 def _per_token(pad: PadWith | int | None) -> Column:
-    return Column(Layout.PER_TOKEN, 2, pad)
+    return Column(ColumnLayout.PER_TOKEN, 2, pad)
 
 
 def _concatenated(ndim: int) -> Column:
-    return Column(Layout.CONCATENATED, ndim, optional=True)
+    return Column(ColumnLayout.CONCATENATED, ndim, optional=True)
 
 
 def _padded(ndim: int) -> Column:
-    return Column(Layout.PADDED, ndim, optional=True)
+    return Column(ColumnLayout.PADDED, ndim, optional=True)
 
 
-TOKEN_COLUMNS = {
+PER_TOKEN_COLUMNS = {
     "input_ids": _per_token(PadWith.PAD_ID),
     "attention_mask": _per_token(0),
     "labels": _per_token(PadWith.IGNORED_LABEL),
@@ -70,11 +70,11 @@ TOKEN_COLUMNS = {
     **dict.fromkeys(LOSS_MASKS, _per_token(0)),
     "decoder_input_ids": _per_token(PadWith.PAD_ID),
     "decoder_attention_mask": _per_token(0),
-    "shift_labels": Column(Layout.PER_TOKEN, pad=PadWith.IGNORED_LABEL),
-    "offset_mapping": Column(Layout.PER_TOKEN),
-    "bbox": Column(Layout.PER_TOKEN),
-    "mm_token_type_ids": Column(Layout.PER_TOKEN, 2, 0, optional=True),
-    "cross_attention_mask": Column(Layout.PER_TOKEN, 4, optional=True),
+    "shift_labels": Column(ColumnLayout.PER_TOKEN, pad=PadWith.IGNORED_LABEL),
+    "offset_mapping": Column(ColumnLayout.PER_TOKEN),
+    "bbox": Column(ColumnLayout.PER_TOKEN),
+    "mm_token_type_ids": Column(ColumnLayout.PER_TOKEN, 2, 0, optional=True),
+    "cross_attention_mask": Column(ColumnLayout.PER_TOKEN, 4, optional=True),
 }
 
 #: A column that the processor says it returns, and that is not listed here.
@@ -140,11 +140,11 @@ def media_columns(
     columns = dict(MEDIA_COLUMNS)
     families = [family for name, family in FAMILIES.items() if name in names]
     if not has_text or not (has_placeholders or families):
-        columns = {name: Column(Layout.PER_ROW, one.ndim) for name, one in columns.items()}
+        columns = {name: Column(ColumnLayout.PER_ROW, one.ndim) for name, one in columns.items()}
     if not has_text:
         # With no tokens for it to cover, `attention_mask` covers the audio.
-        audio = {**AUDIO_COLUMNS, "attention_mask": TOKEN_COLUMNS["attention_mask"]}
-        columns |= {name: Column(Layout.PADDED, one.ndim) for name, one in audio.items()}
+        audio = {**AUDIO_COLUMNS, "attention_mask": PER_TOKEN_COLUMNS["attention_mask"]}
+        columns |= {name: Column(ColumnLayout.PADDED, one.ndim) for name, one in audio.items()}
     for family in families:
         columns |= family
     return columns
