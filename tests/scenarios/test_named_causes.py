@@ -226,3 +226,21 @@ def test_no_remedy_names_the_collator_that_is_in_use(tokenizer, model):
         row["completion_mask"] = [int(label != -100) for label in row.pop("labels")]
     fix = finding(safepad.audit(kit.make_trainer(tokenizer, model, rows)), "mask-lost").fix
     assert fix.endswith("or TrainingArguments(remove_unused_columns=False)")
+
+
+def test_a_tables_columns_of_the_type_text_are_no_content_parts():
+    tokenizer = kit.make_tokenizer("qwen")
+    table = [{"name": "title", "type": "text"}, {"name": "year", "type": "real"}]
+    chats = [[{**q, "content": f"{table} {q['content']}"}, a] for q, a in kit.CHATS[:8]]
+    rows = kit.chat_rows(tokenizer, chats)
+    assert faults(audit(tokenizer, kit.make_model(tokenizer), rows)) == {}
+
+
+def test_plain_text_may_evaluate_a_run_that_masks_its_prompts(tokenizer, model):
+    extra = {"eval_dataset": Dataset.from_dict({"text": kit.TEXTS})}
+    trainer = kit.trl_trainer(
+        "SFT", tokenizer, model, kit.COMPLETIONS, extra=extra, completion_only_loss=True
+    )
+    report = safepad.audit(trainer)
+    assert len(report.coverage) == 2
+    assert faults(report) == {}

@@ -246,3 +246,27 @@ def test_a_reward_models_pad_id(tokenizer, model):
     assert faults(safepad.audit(trainer)) == {}
     reward.config.pad_token_id = None
     assert faults(safepad.audit(trainer)) == {"pooling-pad-mismatch": "warning"}
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_an_image_before_bos_is_no_padding(has_model):
+    tokenizer, model = kit_rows.llava()
+    image = "<image>" * kit_rows.PATCHES
+    rows = [row_of(tokenizer, (image, False), (f"<s>{text}</s>", True)) for text in kit.TEXTS]
+    collator = hf.DataCollatorForSeq2Seq(tokenizer)
+    assert faults(audit(tokenizer, model if has_model else None, rows, collator)) == {}
+
+
+def test_rows_that_are_filled_up_on_the_left_with_another_id_than_pad(tokenizer, model):
+    rows = [
+        ([tokenizer.eos_token_id] * 24 + row["input_ids"])[-24:] for row in kit.ended(tokenizer)
+    ]
+    assert "pad-in-loss" in faults(
+        audit(tokenizer, model, trained_whole(rows), hf.default_data_collator)
+    )
+
+
+def test_a_classifiers_second_text_may_start_with_bos(tokenizer):
+    model = kit.make_model(tokenizer, head="SequenceClassification")
+    rows = [{**tokenizer(f"{q}<s>{a}</s>"), "label": 1} for q, a in kit.PAIRS]
+    assert faults(audit(tokenizer, model, rows)) == {}

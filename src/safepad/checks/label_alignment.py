@@ -67,7 +67,8 @@ _CAUSES: dict[Fact, tuple[Severity, str, str]] = {
     good="""
         rows = [{**row, "labels": row["input_ids"]} for row in rows]
         collator = DataCollatorForSeq2Seq(tokenizer)""",
-    known_problems="A loss mask that starts late is seen only after a chat template's prompt.",
+    known_problems="""A loss mask that starts late is seen only after a chat template's prompt. A
+        prompt that is meant to give the answer's first token looks the same.""",
 )
 def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
     """The labels do not line up with the ids: they are shifted by hand, or are another text."""

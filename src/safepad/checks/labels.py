@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         collator = SafePadCollator(tokenizer)""",
     known_problems="""With no attention mask, padding by another id than the pad id is told by four
         copies of it at a row's edge. An ordinary token counts only after a stop token, or if its
-        id is 0.""",
+        id is 0. Rows that all start on the same number of copies are not taken to be padded.""",
 )
 def pad_in_loss(evidence: Evidence, split: Split) -> Verdict | None:
     """Padding has labels other than -100, or a target is closed with pad in place of EOS."""

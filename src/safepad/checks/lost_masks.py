@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from safepad.checks.levels import is_trained_on
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import collator_or, is_known_collator
 from safepad.core.errors import Unavailable
@@ -66,6 +67,8 @@ def _mask_was_never_made(split: Split) -> Verdict | None:
     """There is no cure, since nothing in the rows says where their answers are."""
     setting, count = split.run.settings.asks_for_mask, split.count(Fact.LABELLED)
     if setting is None or not count or split.count(Fact.PROMPT_MASKED):
+        return None
+    if not is_trained_on(split):  # It may be plain text, on which to measure perplexity.
         return None
     if setting == "assistant_only_loss":
         fix = "give the trainer conversations to prepare, or rows with an assistant_masks column"

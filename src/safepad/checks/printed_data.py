@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 _QUOTE = r"""\s*\\?['"]\s*"""
 _SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")
 _SPEECH = re.compile(rf"(value|content){_QUOTE}:")
-#: Python prints a list of dicts with single quotes, which JSON in a text does not have.
-_CONTENT_PARTS = re.compile(r"[{,] ?'type' ?: ?'(text|image|image_url|video|audio)' ?[,}]")
+#: Python prints a list of dicts with single quotes, which JSON in a text does not have. A table's
+#: columns may have the type 'text' too, but they have no key 'text' that holds a string.
+_TEXT_PART = (
+    re.compile(r"[{,] ?'type' ?: ?'text' ?[,}]"),
+    re.compile(r"""[{,] ?'text' ?: ?['"]"""),
+)
 #: These rows are decoded further than `Split.texts` are, to get past a long system prompt.
 _DECODED_ROWS, _DECODED_TOKENS = 8, 4096
 
@@ -50,7 +54,11 @@ def _printed_parts(split: Split) -> Verdict | None:
     heads = [row.real_ids[:_DECODED_TOKENS] for row in rows]
     known = [[token for token in ids if 0 <= token < tokens.size] for ids in heads]
     texts = map(tokens.tokenizer.decode, known)
-    raw = [row.index for row, text in zip(rows, texts, strict=True) if _CONTENT_PARTS.search(text)]
+    raw = [
+        row.index
+        for row, text in zip(rows, texts, strict=True)
+        if all(sign.search(text) for sign in _TEXT_PART)
+    ]
     count = Count(len(raw), len(rows), [row for row in raw if row >= 0], True)
     if count.share < 0.5:
         return None

@@ -8,7 +8,6 @@ import numpy as np
 
 from safepad.rows.endings import Stops
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.layouts import TARGET_TASKS
 from safepad.rows.ragged import Ints, row_at
 
 if TYPE_CHECKING:
@@ -29,7 +28,8 @@ def mark_beginnings(marks: Marks, given_start: Ints, stops: Stops, context: RowC
     twice = (start - given_start[row] == 1) if tokens.pad == tokens.bos else False
     doubled = has_bos & ((ids[start + 1] == tokens.bos) | twice)
     marks.add(Fact.BOS_DOUBLED, row[doubled], start[doubled])
-    if context.task not in TARGET_TASKS and not context.limits.bidirectional:
+    # A classifier's two texts each start with BOS, in training and in use alike.
+    if context.task in (None, "causal") and not context.limits.bidirectional:
         _mark_inner_bos(marks, row[has_bos], stops)
     if context.task != "causal" or has_bos.all():
         return
@@ -41,6 +41,9 @@ def mark_beginnings(marks: Marks, given_start: Ints, stops: Stops, context: RowC
         missing = ~has_bos & np.isin(row, row_at(chats, marks.rows.offsets))
     else:
         return
+    # BLIP-2 and PaliGemma put a run of image placeholders before BOS.
+    repeats = missing & (ids[start] == ids[start + 1])
+    missing[repeats] = ~np.isin(ids[start[repeats]], [*tokens.added, *context.limits.placeholders])
     marks.add(Fact.BOS_MISSING, row[missing], start[missing])
 
 

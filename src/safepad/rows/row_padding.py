@@ -101,8 +101,11 @@ def _strip(
     row, begins, ends = runs(marks.rows.ids == pad, marks.rows.offsets)
     trailing = (begins < end[row]) & (ends >= end[row]) & (end[row] > start[row])
     leading = (begins <= start[row]) & (ends > start[row]) & ~trailing
-    if pad != context.tokens.pad:  # A shorter run at the start is a doubled BOS, or text.
-        leading &= ends - start[row] >= _PADDING_RUN
+    if pad != context.tokens.pad:
+        sizes = ends - start[row]
+        leading &= sizes >= _PADDING_RUN  # A shorter run at the start is a doubled BOS, or text.
+        # Padding differs from row to row. An image's placeholders and a soft prompt do not.
+        leading &= len(set(sizes[leading].tolist())) > 1
     tail, first_pad = row[trailing], np.maximum(begins[trailing], start[row[trailing]])
     keep = np.full(len(tail), may_end)
     if pad not in context.tokens.stops:
