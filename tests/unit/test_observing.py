@@ -24,6 +24,16 @@ def test_observers_of_quantization_aware_training_keep_their_ranges(model):
     assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
 
 
+def test_weights_that_a_model_rescales_for_inference_are_put_back():
+    config = hf.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2, rescale_every=1)
+    model = hf.RwkvForCausalLM(config).train()
+    before = copy.deepcopy(model)
+    with observing(model):
+        model(IDS)
+        assert not kit.same_weights(model, before)
+    assert kit.same_weights(model, before) and not model.rwkv.layers_are_rescaled
+
+
 def test_a_switch_to_inference_is_undone_even_after_an_exception(tokenizer, model):
     model.gradient_checkpointing_enable()
     model.config.use_cache = False

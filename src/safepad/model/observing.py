@@ -15,7 +15,7 @@ from safepad.core.late import torch, transformers
 from safepad.core.protocols import Model
 from safepad.model.encoding import settings_kept, text_tokenizer
 
-#: A buffer with more elements is a fixed table or a quantized weight, and too costly to copy.
+#: A buffer with more elements is treated like a weight: it is copied only if it is written to.
 _LARGEST_COPIED_BUFFER = 2**19
 
 
@@ -25,9 +25,9 @@ def observing(
 ) -> Iterator[torch.device]:
     """Run `model` without gradients or dropout, and undo whatever that does to it.
 
-    Every attribute, hook and buffer of every module is put back afterwards, and so are the
-    configs, the tokenizer's settings, the environment variables and the random state. Compiled
-    code runs eagerly, so that it gains no graph. The block gets the device for its inputs.
+    Every weight, attribute, hook and buffer of every module is put back afterwards, and so are
+    the configs, the tokenizer's settings, the environment variables and the random state.
+    Compiled code runs eagerly, so that it gains no graph. The block gets the device for its inputs.
 
     >>> import torch
     >>> layer = torch.nn.BatchNorm1d(1)
@@ -36,7 +36,10 @@ def observing(
     >>> layer.running_mean.item(), layer.training
     (0.0, True)
     """
+    from safepad.model.weight_writes import weights_kept  # It imports torch.
+
     modules = list(model.modules())
+    tensors = [*model.parameters(), *(one for module in modules for one in module.buffers(False))]
     devices = list(dict.fromkeys(weight.device for weight in model.parameters()))
     with ExitStack() as stack:
         stack.enter_context(_attributes_kept(modules, tokenizer))
@@ -44,7 +47,7 @@ def observing(
         _prepare_for_inference(modules)
         if seed is not None:
             _seed(devices, seed)
-        for context in (torch.no_grad(), _eager(), _autocast(modules)):
+        for context in (torch.no_grad(), _eager(), _autocast(modules), weights_kept(tensors)):
             stack.enter_context(context)
         yield devices[0]
 
