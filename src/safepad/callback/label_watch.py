@@ -61,10 +61,12 @@ class LabelWatch:
         reached = set() if loss is None else _reached(loss, {*self._passes, *self._logits})
         if not reached or reached & self._logits:
             return None
-        given = next(columns for edge, columns in self._passes.items() if edge in reached)
+        given, *others = (columns for edge, columns in self._passes.items() if edge in reached)
         batch = self._batch
-        if "input_ids" in batch and "input_ids" not in given:
+        if "input_ids" in batch and ("input_ids" not in given or _is_part(given, batch)):
             return None
+        if not all(_equal(other["labels"], given["labels"]) for other in others):
+            return None  # One pass may train on what another leaves out.
         if self._kept_logits and given["labels"].shape != given["input_ids"].shape:
             # ms-swift takes out the positions that have no label, to make fewer logits.
             if "labels" not in batch or not _equal(_trained(given), _trained(batch)):
@@ -122,6 +124,17 @@ def _equal(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     if one is None or other is None:
         return one is other
     return torch.equal(one.cpu(), other.cpu())
+
+
+def _is_part(given: Columns, batch: Columns) -> bool:
+    """Whether the model got a piece of the batch. The rest may go to another pass or rank."""
+    is_smaller = given["input_ids"].numel() < batch["input_ids"].numel()
+    return is_smaller and _tokens_in(given) < _tokens_in(batch)
+
+
+def _tokens_in(columns: Columns) -> int:
+    ids, mask = columns["input_ids"], columns.get("attention_mask")
+    return ids.numel() if mask is None or mask.shape != ids.shape else int(mask.count_nonzero())
 
 
 def _trained(columns: Columns) -> torch.Tensor:
