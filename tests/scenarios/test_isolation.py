@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -226,6 +227,49 @@ def test_rows_that_only_the_run_can_read_are_read_live():
     rows = Rows(kit.ended(tokenizer), needs_the_gpu)
     report = stopped_run(tokenizer, rows, kit.lm_collator(tokenizer))
     assert report.complete and report.summary == "the first 4 rows checked."
+
+
+def test_rows_that_wait_for_set_epoch_are_read_live():
+    class Curriculum(Rows):
+        def set_epoch(self, epoch):
+            self.on_read = lambda _: None
+
+    tokenizer = kit.make_tokenizer(pad_token="</s>")
+    rows = Curriculum(kit.ended(tokenizer), on_read=None)
+    assert faults(stopped_run(tokenizer, rows, kit.lm_collator(tokenizer))) == {
+        "stop-masked": "error"
+    }
+
+
+@forks
+def test_some_rows_that_need_a_thread_of_the_run_are_no_fault(audit_with):
+    def fetch(index):
+        try:
+            return index != 7 or pool.submit(int).result(timeout=0.01)
+        except Exception as error:
+            raise ValueError("the store did not answer") from error
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        report = audit_with(fetch)
+    assert report.findings == [] and says(report, "outside the run's process")
+
+
+@forks
+def test_a_signal_during_the_fork_runs_no_handler_in_the_child(audit_with, monkeypatch, tmp_path):
+    def fork_and_signal(fork=os.fork):
+        if (pid := fork()) == 0:
+            signal.raise_signal(signal.SIGUSR1)
+        return pid
+
+    monkeypatch.setattr(os, "fork", fork_and_signal)
+    before = signal.signal(signal.SIGUSR1, lambda *_: (tmp_path / "checkpoint").touch())
+    try:
+        assert not audit_with(lambda _: None).complete
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not (tmp_path / "checkpoint").exists()
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 """A report says what it covers, and hides nothing that is not explained."""
 
+import pickle
+
 import datasets
 import pytest
+import torch
 import transformers as hf
 from torch.utils.data import DataLoader
 
@@ -32,6 +35,19 @@ def test_a_report_that_read_no_row_is_not_complete(tokenizer, model, rows, colla
     report = audit(tokenizer, model, rows, collator)
     assert (report.ok, report.complete, report.to_dict()["complete"]) == (True, False, False)
     assert str(report).startswith("safepad: incomplete, because the training set was not read; ")
+
+
+def test_batches_with_no_rows_do_not_count_as_read(tokenizer, model):
+    nothing = dict.fromkeys(["input_ids", "labels"], torch.zeros(0, 4, dtype=torch.long))
+    assert not audit(tokenizer, model, kit.ended(tokenizer), lambda _: nothing).complete
+
+
+def test_the_error_passes_through_the_search_for_a_batch_size_and_pickles(masked):
+    options = {"callbacks": [safepad.SafePadCallback()], "auto_find_batch_size": True}
+    with pytest.raises(safepad.SafePadError, match="stop-masked") as caught:
+        kit.make_trainer(*masked, **options).train()
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copied), copied.report) == (str(caught.value), caught.value.report)
 
 
 def test_a_report_is_complete_with_rows_read_or_with_no_data_given(tokenizer, model):

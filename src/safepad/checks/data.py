@@ -44,7 +44,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
         failures = other_failures(split)
         if not failures:
             continue
-        if split.source.read_differently and not split.sample.batches:
+        if split.live and not split.sample.batches:
             raise Unavailable("no row could be read outside the run's own way of reading them")
         first = min(failures, key=lambda failure: failure.index)
         rows = sorted({row for failure in failures for row in failure.index})

@@ -45,7 +45,7 @@ class Evidence:
 
     @property
     def read_splits(self) -> list[Split]:
-        return [split for split in self.splits if split.marks is not None]
+        return [split for split in self.splits if split.marks is not None and len(split.marks.rows)]
 
     @property
     def labelled_splits(self) -> list[Split]:

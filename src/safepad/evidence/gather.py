@@ -8,11 +8,11 @@ from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
 from safepad.core.objective import Objective, Task
 from safepad.core.ranks import Ranks
-from safepad.core.run import Run
+from safepad.core.run import TRAIN, Run, Source
 from safepad.evidence.budget import choose_rows
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.marked_sample import with_sample
-from safepad.evidence.sample import stored_names, take_sample
+from safepad.evidence.sample import Sample, stored_names, take_sample
 from safepad.evidence.scan import scan
 from safepad.evidence.split import Split
 from safepad.evidence.text import PromptEncoder
@@ -30,7 +30,7 @@ from safepad.model.tokens import Tokens, as_ids
 from safepad.rows.facts import Fact
 from safepad.rows.marking import RowContext
 from safepad.rows.tally import Tally
-from safepad.sources.isolation import is_arrow, is_stream
+from safepad.sources.isolation import is_arrow, is_stream, is_users_collator
 
 _FAILED = "safepad failed to read the data"
 #: Each split's sample has its own budget. A run with many slow splits gets no new one after this.
@@ -179,6 +179,17 @@ def _with_rows(split: Split, order: list[int], at_least: int) -> Split:
         sample = take_sample(split.source, split.run.settings, order, at_least)
     except Unavailable as reason:
         return replace(split, live=True, scan=None, unread=str(reason))
-    # The rows may need what only the run sets up, such as a dataloader's `worker_init_fn`.
-    needs_the_run = not sample.batches and (split.source.read_differently or not sample.failures)
-    return replace(with_sample(split, sample), live=needs_the_run)
+    return replace(with_sample(split, sample), live=_may_need_the_run(split.source, sample))
+
+
+def _may_need_the_run(source: Source, sample: Sample) -> bool:
+    """Code that makes no batch at all may lack something that only the run sets up, as with a
+    `worker_init_fn` or `set_epoch`. If it is really broken, the first step shows that at once.
+    """
+    if sample.batches:
+        return False
+    is_unreadable = any(failure.stage == "Reading" for failure in sample.failures)
+    is_starting = source.is_about_to_run and source.name == TRAIN
+    if is_starting and (is_unreadable or is_users_collator(source.collator)):
+        return True
+    return source.read_differently or not sample.failures

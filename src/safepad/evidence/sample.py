@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import errno
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -18,11 +17,9 @@ from safepad.evidence.budget import Budget
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
 from safepad.rows.ragged import Ragged
 from safepad.sources.child import portable
-from safepad.sources.isolation import isolated
+from safepad.sources.isolation import isolated, raise_if_cut_off
 
 _MAX_FAILURES = 16
-#: What code raises for a fault of its own or of its data, wherever it is run.
-_PLAIN_ERRORS = (LookupError, TypeError, ValueError, AttributeError, NameError, FileNotFoundError)
 
 
 @dataclass(frozen=True)
@@ -96,30 +93,19 @@ def _parts(
         rows, failures = _read_rows(source.dataset, group, budget)
         has_read_a_row = has_read_a_row or bool(rows)
         tried = len(rows) + len(failures)
-        part = _collated(source, settings, rows, len(group), budget) if rows else Sample()
+        try:
+            part = _collated(source, settings, rows, len(group), budget) if rows else Sample()
+        except Exception as error:
+            raise_if_cut_off(error, has_read_a_row)  # The rows may be tensors on a GPU.
+            raise
         failures += part.failures
         for failure in failures:
-            if _may_come_from_isolation(failure.error, has_read_a_row):
-                cause = f"{type(failure.error).__name__}: {failure.error!s:.160}"
-                raise Unavailable(f"the rows cannot be read outside the run's process ({cause})")
+            raise_if_cut_off(failure.error, has_read_a_row)
         sent = tuple(replace(failure, error=portable(failure.error)) for failure in failures)
         yield Sample(part.batches, sent, tried)
         failed += len(failures)
         if budget.has_enough or failed >= _MAX_FAILURES:
             return
-
-
-def _may_come_from_isolation(error: BaseException, has_read_a_row: bool) -> bool:
-    """A child has no GPU, none of the run's connections, and cannot write to its open files."""
-    causes = [one for one in (error, error.__cause__, error.__context__) if one is not None]
-    is_cut_off = any(
-        getattr(one, "errno", None) in (errno.EBADF, errno.ENOTSOCK)
-        or isinstance(one, MemoryError)
-        or (isinstance(one, RuntimeError) and ("CUDA" in str(one) or "fork" in str(one)))
-        or type(one).__name__ == "OperationalError"  # Python's database drivers raise this.
-        for one in causes
-    )
-    return is_cut_off or not (has_read_a_row or isinstance(error, _PLAIN_ERRORS))
 
 
 def _read_rows(

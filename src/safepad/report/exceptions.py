@@ -20,18 +20,17 @@ class SafePadError(RuntimeError):
     """
 
     def __init__(self, report: Report) -> None:
-        super().__init__(report)
+        lines = [
+            "safepad stopped this run before any weight changed.",
+            *(brief(one) for one in report.findings if one.reaches("warning")),
+            "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback.",
+        ]
+        # The argument must be text, since `auto_find_batch_size` searches it for "out of memory".
+        super().__init__("\n".join(lines))
         self.report = report
 
-    def __str__(self) -> str:
-        faults = [brief(one) for one in self.report.findings if one.reaches("warning")]
-        return "\n".join(
-            [
-                "safepad stopped this run before any weight changed.",
-                *faults,
-                "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback.",
-            ]
-        )
+    def __reduce__(self) -> tuple[type[SafePadError], tuple[Report]]:
+        return type(self), (self.report,)
 
 
 class SafePadWarning(UserWarning):

@@ -72,6 +72,9 @@ def _fork() -> int:
         before = os.environ.get("TOKENIZERS_PARALLELISM")
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         pid = -1
+        # Until the child has dropped the run's handlers, a signal would run them there too, and
+        # Ctrl-C would send the child on through the user's script.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             pid = os.fork()
         except (OSError, RuntimeError) as error:
@@ -81,6 +84,7 @@ def _fork() -> int:
                 del os.environ["TOKENIZERS_PARALLELISM"]
                 if before is not None:
                     os.environ["TOKENIZERS_PARALLELISM"] = before
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return pid
 
 

@@ -54,6 +54,7 @@ def _reset_signals(lifetime_seconds: float) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)) or number == signal.SIGALRM:
             signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # This ends a hanging child whose parent was killed.

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import errno
+import os
+import traceback
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -21,6 +24,14 @@ T = TypeVar("T")
 
 #: The collators of these libraries keep all of their state in themselves.
 _LIBRARIES = ("safepad", "transformers", "trl", "torch")
+#: What code raises for a fault of its own or of its data, wherever it is run.
+_PLAIN_ERRORS = (LookupError, TypeError, ValueError, AttributeError, NameError, FileNotFoundError)
+#: Code that raises inside one of these was talking to another thread, process or machine.
+_TALKING_MODULES = (
+    *("socket", "ssl", "selectors", "asyncio", "threading", "queue", "concurrent"),
+    *("multiprocessing", "torch.distributed"),
+)
+_CUT_OFF_WORDS = ("CUDA", "HIP error", "fork", *map(os.strerror, (errno.EBADF, errno.ENOTSOCK)))
 
 
 def is_stream(dataset: Any) -> bool:
@@ -50,6 +61,41 @@ def isolated(source: Source, read: Callable[[Source], Iterable[T]]) -> Generator
     with random_state_kept(), settings_kept(text_tokenizer(tokenizer_of(source.collator))):
         items = list(read(copied))
     yield from items
+
+
+def raise_if_cut_off(error: Exception, has_read_a_row: bool) -> None:
+    """Raise `Unavailable` if isolation may have caused `error`, so that it is no fault of the run.
+
+    A child has no GPU and none of the run's threads or connections, and cannot write to its files.
+    """
+    is_unexplained = not has_read_a_row and not isinstance(error, _PLAIN_ERRORS)
+    if is_unexplained or any(map(_shows_a_cut, _chain_of(error))):
+        cause = f"{type(error).__name__}: {error!s:.160}"
+        raise Unavailable(f"the rows cannot be read outside the run's process ({cause})")
+
+
+def is_users_collator(collator: Collator | None) -> bool:
+    return not _is_from(_LIBRARIES, collator)
+
+
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """`error` and all that led to it. A network client wraps its errors several times."""
+    chain = [error]
+    for one in chain:
+        causes = (one.__cause__, one.__context__)
+        chain.extend(cause for cause in causes if cause is not None and cause not in chain)
+    return chain
+
+
+def _shows_a_cut(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = [f"{frame.f_globals.get('__name__')}." for frame in frames]
+    return (
+        isinstance(error, MemoryError | ConnectionError | TimeoutError)
+        or type(error).__name__ == "OperationalError"  # Python's database drivers raise this.
+        or (not isinstance(error, _PLAIN_ERRORS) and any(w in str(error) for w in _CUT_OFF_WORDS))
+        or any(one.startswith(f"{name}.") for one in modules for name in _TALKING_MODULES)
+    )
 
 
 def _runs_only_safepad(source: Source) -> bool:
@@ -83,7 +129,7 @@ def _copy_of(source: Source) -> Source:
             "reading this dataset runs your own code, which this platform cannot keep apart from "
             "the run; use SafePadCallback, or pass a list of rows as dataset="
         )
-    if source.is_about_to_run and not _is_from(_LIBRARIES, source.collator):
+    if source.is_about_to_run and is_users_collator(source.collator):
         raise Unavailable("this platform cannot keep a collator of your own apart from the run")
     try:
         return replace(source, dataset=dataset, collator=collator_copy(source.collator))
