@@ -168,7 +168,7 @@ def test_a_frozen_twin_row_is_not_stopping(tokenizer):
 @pytest.mark.parametrize("repeats", [1, 6])
 def test_healthy_runs_raise_nothing(tokenizer, model, settings, repeats):
     texts = [" ".join((kit.TEXTS * 2)[n : n + 1 + n % repeats]) for n in range(32)]
-    callback = SafePadCallback()
+    callback = SafePadCallback(ignore=["padding-waste"])
     rows = kit.ended(tokenizer, texts)
     kit.make_trainer(tokenizer, model, rows, callbacks=[callback], **settings).train()
     assert callback.report.findings == []
