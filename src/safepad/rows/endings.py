@@ -7,7 +7,7 @@ import numpy as np
 
 from safepad.model.tokens import MAX_BLANKS, Tokens
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.ragged import Flags, Ints, row_at
+from safepad.rows.ragged import Flags, Ints, rare_positions, row_at
 
 _FAR = 2**62
 
@@ -19,7 +19,7 @@ class Stops:
         self.ids, self.tokens = ids, tokens
         matches = [ids == stop for stop in tokens.stops] or [np.zeros(len(ids), bool)]
         self.flags: Flags = reduce(np.logical_or, matches)
-        self.positions = np.flatnonzero(self.flags)
+        self.positions = rare_positions(self.flags)
         self._bounded = np.concatenate([[-1], self.positions, [_FAR]])
 
     def at(self, positions: Ints) -> Flags:

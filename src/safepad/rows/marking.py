@@ -16,7 +16,7 @@ from safepad.rows.beginnings import mark_beginnings
 from safepad.rows.endings import Stops, mark_stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS
-from safepad.rows.ragged import Flags, Rows, row_at
+from safepad.rows.ragged import Flags, Ints, Rows, rare_positions, row_at
 from safepad.rows.row_padding import (
     given_extent,
     mark_attention,
@@ -39,13 +39,14 @@ def mark(rows: Rows, context: RowContext) -> Marks:
     """Find the real tokens of each row, and the facts that are true of it."""
     task = context.task
     rows = _without_ignored_label(rows, context.limits.ignored_label)
-    supervised = None if rows.labels is None else rows.labels != IGNORE
+    labels = _labels_like_ids(rows)
+    supervised = None if labels is None else labels != IGNORE
     targets, differing = rows.ids, None
-    if task == "causal" and rows.labels is not None:
-        differing = rows.labels != rows.ids
+    if task == "causal" and labels is not None:
+        differing = labels != rows.ids
         differing &= supervised
         if differing.any():
-            targets = np.where(differing, rows.labels, rows.ids)
+            targets = np.where(differing, labels, rows.ids)
     stops = Stops(targets, context.tokens)
     marks = Marks(rows, *given_extent(rows, supervised, stops, context))
     given = marks.start.copy(), marks.end.copy()
@@ -93,6 +94,13 @@ def _without_ignored_label(rows: Rows, ignored: int | None) -> Rows:
     return replace(rows, labels=labels, attended=labels != IGNORE)
 
 
+def _labels_like_ids(rows: Rows) -> Ints | None:
+    """Datasets store ids in 32 bits and labels in 64, and comparing the two as they are is slow."""
+    if rows.labels is None or rows.ids.dtype != np.int32:
+        return rows.labels
+    return rows.labels.astype(np.int32, copy=False)
+
+
 def _mark_limits(marks: Marks, context: RowContext, labels_are_ids: bool) -> None:
     rows, limits = marks.rows, context.limits
     if not len(rows.ids):
@@ -119,7 +127,7 @@ def _mark_limits(marks: Marks, context: RowContext, labels_are_ids: bool) -> Non
 def _mark_unknown(marks: Marks, supervised: Flags | None, tokens: Tokens) -> None:
     if not tokens.emits_unk:
         return
-    unknown = np.flatnonzero(marks.rows.ids == tokens.unk)
+    unknown = rare_positions(marks.rows.ids == tokens.unk)
     row = row_at(unknown, marks.rows.offsets)
     real = (unknown >= marks.start[row]) & (unknown < marks.end[row])
     total = int((marks.end - marks.start).sum())

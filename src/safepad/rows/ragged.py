@@ -31,6 +31,20 @@ def positions_between(begins: Ints, ends: Ints) -> Ints:
     return positions
 
 
+def rare_positions(flags: Flags) -> Ints:
+    """As `np.flatnonzero`, but faster where few flags are set, since it tests eight at a time.
+
+    >>> rare_positions(np.arange(20) % 9 == 0).tolist()
+    [0, 9, 18]
+    """
+    whole = len(flags) // 8 * 8
+    words = np.ascontiguousarray(flags[:whole]).view(np.uint64)
+    word = np.flatnonzero(words != 0)
+    within = np.flatnonzero(words[word].view(np.bool_))
+    rest = whole + np.flatnonzero(flags[whole:])
+    return np.concatenate([word[within >> 3] * 8 + (within & 7), rest])
+
+
 def runs(flags: Flags, offsets: Ints) -> tuple[Ints, Ints, Ints]:
     """The row, the begin and the end of each run of True. No run crosses rows.
 
@@ -40,7 +54,7 @@ def runs(flags: Flags, offsets: Ints) -> tuple[Ints, Ints, Ints]:
     edges = np.empty(len(flags) + 1, bool)
     np.not_equal(flags[1:], flags[:-1], out=edges[1:-1])
     edges[offsets] = True
-    cuts = np.flatnonzero(edges)
+    cuts = rare_positions(edges)
     true = flags[cuts[:-1]]
     begins, ends = cuts[:-1][true], cuts[1:][true]
     return row_at(begins, offsets), begins, ends
