@@ -123,7 +123,7 @@ def _fill(matrix: NDArray[Any], rows: list[NDArray[Any]], left: bool) -> NDArray
 def _pad_unsigned(rows: Sequence[list[int]], width: int, pad_value: int, left: bool) -> Matrix:
     flat = array(_UNSIGNED)
     add_ids, add_padding = flat.fromlist, flat.frombytes
-    padding = memoryview(struct.pack("q", pad_value) * width)
+    padding = _padding(pad_value, width)
     if left:
         for row in rows:
             add_padding(padding[8 * len(row) :])
@@ -136,11 +136,16 @@ def _pad_unsigned(rows: Sequence[list[int]], width: int, pad_value: int, left: b
 
 
 def _pad_signed(rows: Sequence[list[int]], width: int, pad_value: int, left: bool) -> Matrix:
-    padding = memoryview(struct.pack("q", pad_value) * width)
+    padding = _padding(pad_value, width)
     parts: list[Any] = [None] * (2 * len(rows))
     parts[left::2] = [_packer(len(row))(*row) for row in rows]
     parts[not left :: 2] = [padding[8 * len(row) :] for row in rows]
     return np.ndarray((len(rows), width), np.int64, bytearray().join(parts))
+
+
+@lru_cache(maxsize=256)
+def _padding(pad_value: int, width: int) -> memoryview:
+    return memoryview(struct.pack("q", pad_value) * width)
 
 
 @lru_cache(maxsize=8192)

@@ -1,5 +1,6 @@
 """Telling a row's real tokens from the padding that it arrived with."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from safepad.collate.columns import Batch, ColumnValues
 from safepad.core.schema import IGNORE, TARGET_COLUMNS
 from safepad.model.tokens import MAX_BLANKS, Tokens
+
+#: Up to this length, one NumPy call for all rows is faster than one for each.
+_SHORT_ROW = 1024
 
 
 def strip_padding(
@@ -67,8 +71,11 @@ def strip_target_padding(
 
 def ends_on_stop(tokens: Tokens, ids: Any, end: int) -> bool:
     """`Tokens.ends_on_stop` for any row. A list may hold tensors, which hash by identity."""
-    tail = [*map(int, ids[max(end - MAX_BLANKS - 1, 0) : end])]
-    return not tokens.stops.isdisjoint(tail) and tokens.ends_on_stop(tail)
+    tail = ids[max(end - MAX_BLANKS - 1, 0) : end]
+    for stop in tokens.stops:
+        if stop in tail:
+            return tokens.ends_on_stop([*map(int, tail)])
+    return False
 
 
 def restore_stop_labels(batch: Batch, ignored: Any, padding: int, tokens: Tokens) -> bool:
@@ -90,6 +97,11 @@ def restore_stop_labels(batch: Batch, ignored: Any, padding: int, tokens: Tokens
 
 
 def _not_all_ones(masks: list[Any]) -> list[int]:
+    if type(masks[0]) is np.ndarray and masks[0].size < _SHORT_ROW:
+        with suppress(ValueError):  # Rows of other shapes get their error later.
+            ones = np.concatenate(masks) == 1
+            if ones.ndim == 1 and np.count_nonzero(ones) == len(ones):
+                return []
     return [
         index
         for index, mask in enumerate(masks)
