@@ -244,3 +244,12 @@ def test_plain_text_may_evaluate_a_run_that_masks_its_prompts(tokenizer, model):
     report = safepad.audit(trainer)
     assert len(report.coverage) == 2
     assert faults(report) == {}
+
+
+def test_a_chat_about_messages_under_a_template_whose_only_markers_are_bos_and_eos(
+    tokenizer, model
+):
+    tokenizer.chat_template = kit.chat_template("<s>%s\n", "</s>")
+    code = {"role": "assistant", "content": "return {'role': 'user', 'content': text}"}
+    rows = kit.chat_rows(tokenizer, [[question, code] for question, _ in kit.CHATS[:8]])
+    assert faults(audit(tokenizer, model, rows)) == {}

@@ -177,3 +177,15 @@ def test_a_template_whose_markers_are_ordinary_text(masked):
     assert in_rows(tokenizer, rows).severity == "warning"
     rows = by_hand(tokenizer, "<|user|>\n%s<|im_end|><|assistant|>\n", masked)
     assert in_rows(tokenizer, rows) is None
+
+
+def test_blocks_in_which_only_a_users_turn_opens_under_a_role_token():
+    template = kit.chat_template("<|TURN|><|%s|>", "<|END|>").replace(
+        "m.role }}", "m.role | upper }}"
+    )
+    tokenizer = kit_chat.tokenizer_for(template.replace("<|assistant|>", "<|ASSISTANT|>"))
+    tokenizer.add_tokens("<|USER|>", special_tokens=True)
+    texts = [f"{answer}<|END|><|TURN|><|USER|>{question}" for question, answer in kit.PAIRS]
+    rows = [{"input_ids": tokenizer(text).input_ids} for text in texts]
+    report = kit.audit(tokenizer, kit.make_model(tokenizer), rows)
+    assert kit_chat.chat_findings(report) == {}

@@ -13,16 +13,17 @@ from safepad.evidence.collated_row import CollatedRow
 from safepad.evidence.conversations import conversations_of
 from safepad.evidence.reply_headers import Header, ReplyHeaders
 from safepad.evidence.split import Split
+from safepad.evidence.text import TELLING_TOKENS
 from safepad.rows.facts import Fact, Occurrence
 
-_OTHER_ROLE = re.compile(r"\s*(user|human|system|developer|tool|ipython|observation|functions)")
+_OTHER_ROLE = re.compile(
+    r"[\s<|]*(user|human|system|developer|tool|ipython|observation|functions)", re.IGNORECASE
+)
 _EMPTY_REASONING = re.compile(r"\s*<think>\s*(</think>\s*)?")
 _ANOTHER_FORMAT = re.compile(
     r"<[|｜][^<>\s]+[|｜]>|\[/INST\]|<start_of_turn>|###(Response|Assistant)"
 )
 _SHOWN_TOKENS = 6
-#: A shorter header with no special token, such as a newline, may stand in any text.
-_TELLING_TOKENS = 3
 
 
 class Difference(Enum):
@@ -127,7 +128,7 @@ def _difference(
         return Difference.MERGED
     has_header, written = _own_header(row, headers) is not None, headers.of_last_answer
     agrees = _comparable(written.text).startswith(_comparable(headers.default.text))
-    if not agrees and text.has(written) and (has_header or len(written.ids) >= _TELLING_TOKENS):
+    if not agrees and text.has(written) and (has_header or len(written.ids) >= TELLING_TOKENS):
         return Difference.TEMPLATE_DISAGREES
     if has_header:
         return Difference.OTHER_HEADER

@@ -19,6 +19,8 @@ Row = Mapping[str, Any]
 
 CHAT_COLUMNS = ("messages", "conversations", "completion")
 _SHAREGPT = {"from": "role", "value": "content"}
+#: A shorter header with no special token, such as a newline, may stand in any text.
+TELLING_TOKENS = 3
 _DECODED_TOKENS = 256
 _NAMED_CHARACTERS = 8
 
@@ -33,11 +35,19 @@ class Decoded:
 
 
 def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
-    ids = ids[:_DECODED_TOKENS]
-    ordinary = [token for token in ids if 0 <= token < tokens.size and not tokens.is_marker(token)]
+    head = ids[:_DECODED_TOKENS]
+    ordinary = [token for token in head if 0 <= token < tokens.size and not tokens.is_marker(token)]
     markers = tokens.template.markers - {tokens.bos, tokens.eos}
-    words = tokens.tokenizer.decode(ordinary)
-    return Decoded(index, words, not markers.isdisjoint(ids))
+    # SmolLM2's and Llama 2's templates have no marker but BOS and EOS, so look for the header too.
+    is_templated = not markers.isdisjoint(head) or _holds_header(ids, tokens.template.reply_header)
+    return Decoded(index, tokens.tokenizer.decode(ordinary), is_templated)
+
+
+def _holds_header(ids: list[int], header: tuple[int, ...]) -> bool:
+    if len(header) < TELLING_TOKENS:
+        return False
+    starts = (at for at, token in enumerate(ids) if token == header[0])
+    return any(tuple(ids[at : at + len(header)]) == header for at in starts)
 
 
 def original_rows(source: Source, index: list[int]) -> list[Row]:
