@@ -84,7 +84,9 @@ def _load(saved: Checkpoint, merge: bool) -> tuple[Any, list[Change]]:
     model, unused = load(saved)
     changes = _left_out(unused)
     # Only now are a hub model's weights on disk. transformers 4 has thrown one of the two away.
-    ties = getattr(saved.config, "tie_word_embeddings", False)
+    configs = (saved.config, saved.config.get_text_config())
+    stated = [one.tie_word_embeddings for one in configs if hasattr(one, "tie_word_embeddings")]
+    ties = bool(stated) and all(stated)
     if ties and not saved.config.is_encoder_decoder and embeddings_differ(saved.base):
         del model
         untied = replace(saved, config=copy.deepcopy(saved.config))
