@@ -16,6 +16,8 @@ import kit
 
 SCRIPT = Path(__file__).with_name("unedited_script.py")
 RUN = [sys.executable, "-m", "safepad", "run"]
+#: The user's own. It also spares each process the time that collecting torch's objects takes.
+SITECUSTOMIZE = "import atexit, gc; gc.disable(); atexit.register(gc.freeze); MINE = 'kept'"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals or a shell")
 
 
@@ -27,7 +29,10 @@ def folder(tmp_path):
 @pytest.fixture
 def environment(tmp_path):
     (tmp_path / "tmp").mkdir()
-    yield {**kit.child_environment(), "TMPDIR": str(tmp_path / "tmp"), "OMP_NUM_THREADS": "1"}
+    environment = kit.child_environment()
+    write(tmp_path / "site/sitecustomize.py", SITECUSTOMIZE)
+    environment["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'site'}"
+    yield {**environment, "TMPDIR": str(tmp_path / "tmp"), "OMP_NUM_THREADS": "1"}
     assert not list((tmp_path / "tmp").glob("safepad*"))
 
 
@@ -108,9 +113,7 @@ def test_a_python_without_safepad_does_not_train_or_pass(run, tmp_path):
     assert f"{python} cannot import" in result.stderr
 
 
-def test_the_streams_the_status_and_the_users_sitecustomize_are_kept(run, environment, tmp_path):
-    write(tmp_path / "site/sitecustomize.py", "MINE = 'kept'")
-    environment["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'site'}"
+def test_the_streams_the_status_and_the_users_sitecustomize_are_kept(run):
     script = (
         "import sys, sitecustomize; print(input(), sitecustomize.MINE, sys.argv[1:]); "
         "print([entry for entry in sys.path if 'safepad-run' in entry]); sys.exit(7)"
@@ -174,12 +177,14 @@ def test_ctrl_c_in_a_terminal_reaches_the_command_once(environment):
     [
         (["--", "./no-such-program"], "Cannot start ./no-such-program"),
         (["--dry-run", "python", "-uI", "train.py"], "Leave that flag out"),
+        (["--dry-run", "env", "PYTHONPATH=.", "python", "train.py"], "Set it first"),
+        (["--dry-run", "./train.py"], "in the first line of ./train.py"),
         (["--json", "train.py", "python"], "would overwrite train.py"),
         (["--ignore", "nope", "python"], "Unknown finding code"),
     ],
 )
 def test_bad_arguments(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    write(tmp_path / "train.py", "pass")
+    write(tmp_path / "train.py", "#!/usr/bin/python3 -E\npass")
     status, _, errors = kit.run("run", *arguments)
     assert (status, message in errors) == (2, True)

@@ -21,6 +21,8 @@ from safepad.report.findings import Report
 #: Schedulers send the last two before they end a job. Windows has only the first two.
 _SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PASSED_ON = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
+#: An assignment whose value does not include the variable's old value.
+_REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*PYTHONPATH)")
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,39 @@ def end_by_signal(number: int) -> None:
 
 
 def _require_site_hook(command: Sequence[str]) -> None:
-    """With one of these flags the script would train unseen, even under --dry-run."""
-    if not Path(command[0]).name.startswith("python"):
-        return
-    for flag in takewhile(lambda word: word.startswith("-"), command[1:]):
-        if re.match("-[bBdiOPqsuvx]*[EIS]", flag):
+    """Refuse a command that would train unseen, even under --dry-run, where that can be told."""
+    if any(_REPLACES_PYTHONPATH.search(word) for word in command):
+        raise BadInput(
+            "The command replaces the PYTHONPATH through which safepad reaches its trainers. Set "
+            "it first, as in: PYTHONPATH=src safepad run -- python train.py"
+        )
+    program = shutil.which(command[0]) or command[0]
+    for words, remedy in (
+        (command, "Leave that flag out."),
+        (_shebang(program), f"It is in the first line of {program}. Run that file with python."),
+    ):
+        if flag := _isolating_flag(words):
             raise BadInput(
                 f"With {flag}, Python ignores the PYTHONPATH through which safepad reaches its "
-                "trainers. Leave that flag out."
+                f"trainers. {remedy}"
             )
+
+
+def _isolating_flag(words: Sequence[str]) -> str | None:
+    if not words or not Path(words[0]).name.startswith("python"):
+        return None
+    flags = takewhile(lambda word: word.startswith("-"), words[1:])
+    return next((flag for flag in flags if re.match("-[bBdiOPqsuvx]*[EIS]", flag)), None)
+
+
+def _shebang(program: str) -> list[str]:
+    """The interpreter and its flags. pipx adds -E to the commands that it installs."""
+    try:
+        with open(program, "rb") as file:
+            line = file.readline(1000)
+    except OSError:
+        return []
+    return os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
 
 
 @contextmanager
