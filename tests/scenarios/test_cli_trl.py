@@ -5,11 +5,13 @@ import os
 
 import pytest
 import transformers as hf
+from accelerate.state import AcceleratorState
 from kit_check import check, lines, write
 
 import kit
 import safepad
 from safepad.sources import map_steps
+from safepad.sources.files import DataFiles, read_data
 
 TEXTS = [{"text": text} for text in kit.TEXTS]
 CHATS = [{"messages": chat} for chat in kit.CHATS]
@@ -77,6 +79,15 @@ def test_rows_on_which_trl_fails_are_a_finding_that_says_why(qwen, rows, option)
     assert (status, kit.faults(report)) == (0, {})
 
 
+def test_a_class_in_the_labels_column_is_an_error(plain):
+    rows = [{**row, "labels": 1} for row in TEXTS]
+    status, report = check(plain, rows)
+    assert status == 1
+    if kit.TRL >= (1, 20):  # Old releases fail later, in the collator.
+        assert kit.finding(report, "trainer-fails").fix.endswith("--text-column text")
+    assert check(plain, rows, "--text-column", "text")[0] == 0
+
+
 def test_text_needs_a_tokenizer_that_has_an_eos(tmp_path):
     _, report = check(kit.save(tmp_path, "plain", eos_token=None), TEXTS)
     assert "eos-missing" in kit.faults(report)
@@ -127,6 +138,57 @@ def test_a_config_for_other_hardware_with_its_own_data_and_evaluation(qwen, tmp_
     assert sizes["eval"] == 5 and 1 < sizes["train"] < 16
     assert "max_lenght: SFTConfig has no such setting" in report.skipped
     assert (os.listdir(), "SET_BY_THE_CONFIG" in os.environ) == (["data"], False)
+
+
+def test_a_config_with_a_mixture_of_datasets(qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", kit.SCRATCH.name)
+    part = {"path": "json", "data_files": str(write(tmp_path / "a.jsonl", lines(CHATS[:8])))}
+    config = {"datasets": [part, {**part}], "test_split_size": 0.25, "eval_strategy": "epoch"}
+    status, report = check(qwen, None, **config)
+    assert (status, [entry["rows"] for entry in report.coverage]) == (0, [12, 4])
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [("", "TRL's command cannot read"), ("dataset_streaming: true", "would download all of it")],
+)
+def test_a_configs_own_data_is_not_converted_or_streamed(
+    qwen, tmp_path, monkeypatch, more, message
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", kit.SCRATCH.name)
+    write(tmp_path / "alpaca/train.jsonl", lines([{"instruction": "Hi", "output": "Hello"}]))
+    config = write(tmp_path / "a.yaml", f"dataset_name: alpaca\n{more}")
+    status, _, errors = kit.run("check", qwen, "--config", config)
+    assert (status, message in errors) == (2, True)
+    assert kit.run("check", qwen, "--config", config, "--data", "alpaca")[0] == 0
+
+
+def test_the_files_of_a_folder_that_were_not_read_are_named(plain, tmp_path):
+    # To load_dataset, this folder has a test split and no other.
+    unread = write(tmp_path / "rows.jsonl", lines(TEXTS))
+    write(tmp_path / "test.jsonl", lines(TEXTS[:2]))
+    report = check(plain, None, "--data", tmp_path)[1]
+    assert report.coverage[0]["rows"] == 2
+    assert [one for one in report.skipped if one.startswith(f"{unread}: only one split")]
+    unread.unlink()
+    assert not [one for one in check(plain, None, "--data", tmp_path)[1].skipped if "split" in one]
+
+
+def test_on_a_node_of_a_cluster_job_no_other_rank_is_awaited(plain, monkeypatch):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (check(plain, TEXTS)[0], os.environ["WORLD_SIZE"]) == (0, "2")
+
+
+def test_long_rows_are_stored_and_prepared_a_few_at_a_time(tmp_path):
+    """A batch is held in memory whole, and a row takes far more there once it is tokenized."""
+    path = write(tmp_path / "a.jsonl", lines([{"text": "a" * 600_000}] * 6))
+    rows = read_data(DataFiles((str(path),)), tmp_path).rows
+    with map_steps.MapSteps({"train": rows}).watching():
+        mapped = rows.map(lambda row: {"text": row["text"].upper()})
+    assert [max(map(len, one.data.to_batches())) for one in (rows, mapped)] == [2, 1]
 
 
 def test_a_grpo_config_needs_no_vllm_and_no_reference_model(plain):
@@ -181,6 +243,8 @@ def test_an_encoder_decoder_and_a_classifier(tmp_path, tokenizer):
     assert "32 rows checked, all end" in check(tmp_path / "t5", ended)[1].summary
     status, report = check(tmp_path / "classifier", [{**row, "label": 1} for row in TEXTS])
     assert (status, kit.faults(report), report.coverage[0]["scanned"]) == (0, {}, 32)
+    labelled = check(tmp_path / "classifier", KTO)[1]
+    assert (labelled.complete, kit.faults(labelled)) == (True, {})
     pairs = check(tmp_path / "classifier", kit.PREFERENCES)[1]
     assert pairs.coverage[0]["read_as"].endswith("RewardTrainer")
 
@@ -229,6 +293,7 @@ def test_a_full_scratch_disk_gets_a_message(plain, tmp_path, limit):
         ([], "- a list", "holds no settings"),
         ([], "a: [", "Cannot read"),
         ([], "max_length: long", "invalid int value: 'long'"),
+        (["--trainer", "grpo"], "per_device_train_batch_size: auto", "TRL refuses the settings"),
     ],
 )
 def test_bad_settings(plain, tmp_path, options, config, message):

@@ -43,6 +43,7 @@ SAME_ROWS = {
     "tabs.csv": FRAME.to_csv(index=False, sep="\t"),
     "quoted.tsv": FRAME.to_csv(index=False, sep="\t"),
     "excel.csv": f"\ufeff,\n{CSV},\n,\n".replace("\n", "\r\n"),
+    "one spaced name.csv": FRAME.assign(**{" note": "a"}).to_csv(index=False),
     "index.csv": FRAME.to_csv(),
     "empty column.csv": FRAME.assign(**{"": ""}).to_csv(index=False),
     "spaced.csv": 'prompt, completion\n"Say ""café"", twice;", " café\ncafé"\n'

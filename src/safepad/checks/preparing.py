@@ -69,6 +69,9 @@ def _known_cause(row: dict[str, Any], evidence: Evidence) -> tuple[str, str]:
     if is_sft and "prompt" in row and "completion" not in row and other:
         cause = f"Given a prompt column, TRL looks for a completion and never reads {other}. "
         return cause, f"remove the prompt column; to check it so, pass --text-column {other}"
+    if is_sft and other and not isinstance(row.get("labels", []), list):
+        cause = "TRL takes a column named labels for the label of each token. "
+        return cause, f"remove the labels column; to check it so, pass --text-column {other}"
     if turns and not evidence.tokens.has_template:
         cause = "The rows are conversations, and the tokenizer has no chat template. "
         return cause, "use an instruct model, or pass --chat-template FILE|MODEL"

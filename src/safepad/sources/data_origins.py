@@ -63,7 +63,7 @@ def origins_of(name: str, split: str | None, encoding: str, scratch: Path) -> li
     """`name` is a file, a folder, a glob pattern or a dataset on the Hub."""
     require_found(name)
     path = Path(name)
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+    if _is_saved_dataset(path):
         with blamed_on(f"Cannot read the folder {name}", "Save it again with save_to_disk."):
             return [dataset_origin(name, datasets.load_from_disk(name), split)]
     if path.is_dir():
@@ -82,6 +82,21 @@ def dataset_origin(name: str, loaded: Any, split: str | None) -> Origin:
     """`loaded` is a `Dataset` or a `DatasetDict`."""
     dataset = _chosen(loaded if isinstance(loaded, dict) else {"train": loaded}, split, name)
     return Origin(name, partial(_dataset_rows, dataset))
+
+
+def unread_files(name: str, origins: Iterable[Origin]) -> list[str]:
+    """If `name` is a folder, its data files that are not among `origins`."""
+    folder = Path(name)
+    if not folder.is_dir() or _is_saved_dataset(folder):
+        return []
+    read = {Path(one.name).resolve() for one in origins}
+    # Unlike pathlib, glob leaves out hidden files, as datasets does.
+    files = map(Path, _matches(f"{glob.escape(name)}/**"))
+    return [str(one) for one in files if _format(one) in _FORMATS and one.resolve() not in read]
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
 def _matches(pattern: str) -> list[str]:

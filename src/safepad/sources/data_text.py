@@ -165,7 +165,8 @@ def _dialect(file: TextFile) -> dict[str, Any]:
     unquoted = re.sub('"[^"]*"', "", header)
     by_name = "\t" if ".tsv" in file.path.name.lower() else ","
     separator = next((one for one in by_name + _SEPARATORS if one in unquoted), by_name)
-    dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in unquoted}
+    is_spaced = 0 < unquoted.count(separator) == unquoted.count(f"{separator} ")
+    dialect = {"delimiter": separator, "skipinitialspace": is_spaced}
     if separator == "\t" and _quotes_are_text(file, header.count("\t")):
         dialect["quoting"] = csv.QUOTE_NONE
     return dialect

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from safepad.core.errors import BadInput
 from safepad.core.run import TRAIN
+from safepad.report.console import counted
 from safepad.report.skip import Skip
 from safepad.sources.data_forms import Hints
-from safepad.sources.data_origins import NoSuchSplit, Origin, dataset_origin
+from safepad.sources.data_origins import NoSuchSplit, Origin, dataset_origin, unread_files
 from safepad.sources.files import Data, DataFiles, read_origins
 from safepad.sources.trl_config import TrlConfig
 from safepad.sources.trl_run import EVAL
@@ -42,10 +43,13 @@ def read_splits(
     """The training set, and the evaluation set if the config asks for one."""
     files = job.files
     loaded = None if files.names else config.own_data()
+    read: list[Origin] = []
 
     def origins(split: str | None) -> list[Origin]:
         if loaded is None:
-            return files.origins(split, scratch)
+            found = files.origins(split, scratch)
+            read.extend(found)
+            return found
         return [dataset_origin(f"the data that {config.name} names", loaded, split)]
 
     text_field = config.values.get("dataset_text_field") or "text"
@@ -57,6 +61,8 @@ def read_splits(
     # The config's splits are those of its own data, which --data replaces.
     train_split = files.split or (None if loaded is None else config.train_split)
     splits = {TRAIN: read_origins(origins(train_split), hints, scratch, limit)}
+    if loaded is not None and not files.renamed and files.text_column is None:
+        _require_trls_columns(splits[TRAIN], loaded[train_split].column_names)
     skipped = []
     if config.eval_split is not None and limit is None:
         try:
@@ -72,4 +78,17 @@ def read_splits(
     if splits[TRAIN].has_media:
         reason = "only the text of a file is read; safepad run --dry-run sees all of a batch"
         skipped.append(Skip("images, audio and video", reason))
+    if unread := [file for name in files.names for file in unread_files(name, read)]:
+        what = unread[0] + (f" and {counted(len(unread) - 1, 'other file')}" if unread[1:] else "")
+        reason = "only one split of a folder is read; pass --split, or name the files themselves"
+        skipped.append(Skip(what, reason))
     return splits, skipped
+
+
+def _require_trls_columns(data: Data, names: list[str]) -> None:
+    """safepad converts Alpaca rows and other spellings of a column, but TRL's command does not."""
+    if not set(data.columns) <= set(names):
+        raise BadInput(
+            f"TRL's command cannot read {data.name}, which has the columns {names!r:.300}. Give it "
+            f"the columns {list(data.columns)}. If your own script does so, pass it with --data."
+        )

@@ -39,7 +39,7 @@ def opened(job: Job) -> Iterator[Run]:
     for name in job.files.names:
         require_found(name)
     config = TrlConfig() if job.config_path is None else TrlConfig.read(job.config_path)
-    with scratch_folder() as scratch, warnings.catch_warnings():
+    with scratch_folder() as scratch, warnings.catch_warnings(), trl_run.as_only_process():
         warnings.simplefilter("ignore")
         run, peft_config = _run_without_data(job, config)
         if job.has_data:
@@ -76,7 +76,7 @@ def _with_data(
     run: Run, job: Job, config: TrlConfig, data: dict[str, Data], peft_config: Any, scratch: Path
 ) -> PreparedRun:
     task, train = task_of(run.model), data[TRAIN]
-    name = job.trainer or trl_run.trainer_for(train.columns, task == "classification")
+    name = job.trainer or trl_run.trainer_for(train.columns, task)
     if name == "reward":
         model = trl_run.as_reward_model(run.model, job.trust_remote_code)
         run = replace(run, model=model, output_rows=None)

@@ -49,8 +49,8 @@ class TrlConfig:
         return TrlConfig(str(path), {str(key): value for key, value in values.items()})
 
     @property
-    def train_split(self) -> str | None:
-        return self.values.get("dataset_train_split")
+    def train_split(self) -> str:
+        return str(self.values.get("dataset_train_split", "train"))
 
     @property
     def eval_split(self) -> str | None:
@@ -60,9 +60,14 @@ class TrlConfig:
 
     def own_data(self) -> Any:
         """The `DatasetDict` that the file names, loaded as TRL's command loads it."""
+        if self.values.get("dataset_streaming") or self.values.get("streaming"):
+            raise BadInput(
+                f"{self.name} streams its data, and checking it would download all of it. Pass a "
+                "part of it with --data, or use safepad run --dry-run."
+            )
         with blamed_on(f"Cannot load the data that {self.name} names", "Or pass --data."):
             if self.values.get("datasets"):
-                return trl.get_dataset(self._parsed(trl.DatasetMixtureConfig, streaming=False))
+                return trl.get_dataset(self._parsed(trl.DatasetMixtureConfig))
             if name := self.values.get("dataset_name"):
                 return datasets.load_dataset(name, self.values.get("dataset_config"))
         raise BadInput(f"{self.name} has no dataset_name and no datasets. Pass --data.")
@@ -75,11 +80,11 @@ class TrlConfig:
             for key, value in self.values.items()
             if key not in general and not any(word in key for word in _NEEDS_MORE)
         }
-        if kind.__name__ == "GRPOConfig":  # It would load a reference model for any other beta.
-            size = int(values.get("per_device_train_batch_size", 8))
-            overrides |= {"beta": 0.0, "num_generations": 2, "generation_batch_size": 2 * size}
         here = {"output_dir": str(scratch), "use_cpu": True, "bf16": False, "report_to": "none"}
         with blamed_on(f"TRL refuses the settings in {self.name}", "Correct them there."):
+            if kind.__name__ == "GRPOConfig":  # Any other beta would load a reference model.
+                size = int(values.get("per_device_train_batch_size", 8))
+                overrides |= {"beta": 0.0, "num_generations": 2, "generation_batch_size": 2 * size}
             return TrlConfig(self.name, values)._parsed(
                 kind, gradient_checkpointing=False, **here, **overrides
             )

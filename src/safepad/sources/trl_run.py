@@ -1,9 +1,13 @@
 """One of TRL's real trainers, built around a model that has no weights."""
 
 import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -16,6 +20,8 @@ from safepad.core.run import TRAIN
 
 EVAL = "eval"
 _PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
+#: accelerate learns of the other processes of a job from variables whose names start like these.
+_SET_BY_LAUNCHERS = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "PMI_", "OMPI_", "MV2_", "ACCELERATE_")
 
 
 class _NeedsNoWeights:
@@ -30,13 +36,26 @@ class _NeedsNoWeights:
         """TRL reports each trainer to the Hub, and this one will never train."""
 
 
-def trainer_for(columns: tuple[str, ...], is_classifier: bool) -> str:
-    """
-    >>> trainer_for(("prompt", "chosen", "rejected"), is_classifier=False)
+@contextmanager
+def as_only_process() -> Iterator[None]:
+    """On a node of a cluster job, a trainer would otherwise wait for the other ranks to join it."""
+    others = {
+        key: text for key, text in os.environ.items() if not key.startswith(_SET_BY_LAUNCHERS)
+    }
+    with patch.dict(os.environ, others, clear=True):
+        yield
+
+
+def trainer_for(columns: tuple[str, ...], task: str | None) -> str:
+    """The trainer that takes these columns, for a model with this task.
+
+    >>> trainer_for(("prompt", "chosen", "rejected"), "causal")
     'dpo'
     """
     if "chosen" in columns:
-        return "reward" if is_classifier else "dpo"
+        return "reward" if task == "classification" else "dpo"
+    if task != "causal":
+        return "sft"
     if "label" in columns:
         return "kto"
     return "grpo" if columns == ("prompt",) else "sft"
