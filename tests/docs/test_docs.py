@@ -32,6 +32,7 @@ def test_python(code, tokenizer, model, monkeypatch):
     monkeypatch.setattr(registry, "_CHECKS", registry.all_checks())
     monkeypatch.setattr(registry, "_RULES", registry.rules_that_read(*registry.Reads))
     given = {"args": kit.arguments(), "dataset": kit.ended(tokenizer), "Trainer": Trainer}
+    given["texts"] = kit.TEXTS
     exec(code, {"tokenizer": tokenizer, "model": model, **given})
 
 
@@ -55,6 +56,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [one.lower().replace("`", "").replace(" ", "-") for one in headings]
 
 
+@pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 def test_the_example_check_of_the_architecture_page_works(tokenizer, model, monkeypatch):
     monkeypatch.setattr(registry, "_CHECKS", registry.all_checks())
     monkeypatch.setattr(registry, "_RULES", registry.rules_that_read(*registry.Reads))
@@ -81,3 +83,8 @@ def test_no_file_name_is_used_twice():
 def test_each_public_name_has_an_example_and_is_on_the_api_page(name):
     assert ">>>" in getattr(safepad, name).__doc__
     assert f"`{name}`" in (ROOT / "docs" / "api.md").read_text("utf-8")
+
+
+def test_the_readme_shows_the_finding_that_is_printed():
+    printed = (ROOT / "tests" / "scenarios" / "stop_masked.txt").read_text("utf-8")
+    assert printed in (ROOT / "README.md").read_text("utf-8")
