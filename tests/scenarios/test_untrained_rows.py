@@ -9,6 +9,7 @@ import transformers as hf
 
 import kit
 import safepad
+from safepad.evidence.output_rows import OutputRows, drawn_at_random
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -102,3 +103,11 @@ def test_training_the_row_and_then_fix_gives_an_adapter_that_stops(tmp_path):
     written = model.generate(**prompt, max_new_tokens=32)[0, prompt["input_ids"].shape[1] :]
     assert len(written) < 32
     assert tokenizer.decode(written[-1]) == "<|im_end|>"
+
+
+@pytest.mark.downloads
+def test_a_trained_row_that_has_the_length_of_noise_is_no_noise():
+    model = hf.AutoModelForCausalLM.from_pretrained(kit.GPT2)
+    weight, words = model.lm_head.weight.data, list(range(101, 49_000, 490))
+    weight[words] = torch.nn.functional.normalize(weight[words]) * 0.02 * weight.shape[1] ** 0.5
+    assert drawn_at_random(OutputRows(model), len(weight), words, [], 0.02) == []

@@ -75,9 +75,13 @@ def drawn_at_random(
     directions = torch.nn.functional.normalize(reference)
     # A random direction scores about 1.
     scale = table.shape[1] / len(reference)
-    usual = ((directions @ directions.T).fill_diagonal_(0).square().sum(1) * scale).quantile(0.1)
+    cosines = directions @ directions.T
+    # About one random direction in a thousand scores higher. A trained row can have the noise's
+    # length by chance, so it is not enough that it scores lower than most trained rows.
+    by_chance = 1 + 10 * cosines.square().mean().sqrt()
+    usual = (cosines.fill_diagonal_(0).square().sum(1) * scale).quantile(0.1)
     scores = (torch.nn.functional.normalize(table) @ directions.T).square().sum(1) * scale
-    is_noise = has_its_length & (scores < usual) & (usual > 1.5)
+    is_noise = has_its_length & (scores < torch.minimum(usual, by_chance)) & (usual > 1.5)
     return [token for token, noise in zip(tokens, is_noise.tolist(), strict=True) if noise]
 
 
