@@ -253,3 +253,26 @@ def test_a_chat_about_messages_under_a_template_whose_only_markers_are_bos_and_e
     code = {"role": "assistant", "content": "return {'role': 'user', 'content': text}"}
     rows = kit.chat_rows(tokenizer, [[question, code] for question, _ in kit.CHATS[:8]])
     assert faults(audit(tokenizer, model, rows)) == {}
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize(
+    "words", ["这|是|一个|问题|答案|天气|，|。", "هذا| سؤال| جيد| كتاب| مدرسة"]
+)
+def test_split_documents_are_told_from_cut_ones_in_a_script_with_no_capitals(words):
+    tokenizer, words, rng = kit.real_tokenizer(kit.SMOL), words.split("|"), random.Random(0)
+    model = kit.make_model(tokenizer, hidden_size=8)
+    texts = ["".join([words[0], *rng.choices(words, k=rng.randint(5, 90))]) for _ in range(60)]
+    whole = [row["input_ids"] for row in kit.ended(tokenizer, texts)]
+    pieces = [ids[at : at + 64] for ids in whole for at in range(0, len(ids), 64)]
+    assert faults(audit(tokenizer, model, trained_whole(pieces))) == {}
+    cut = trained_whole(ids[:64] for ids in whole)
+    assert faults(audit(tokenizer, model, cut)) == {"stop-truncated": "warning"}
+
+
+def test_a_split_document_may_leave_only_an_eos_that_is_also_bos_for_its_last_row():
+    tokenizer = kit.make_tokenizer("gpt2")
+    whole = [row["input_ids"] for row in kit.ended(tokenizer)]
+    pieces = [ids[at : at + 12] for ids in whole for at in range(0, len(ids), 12)]
+    pieces = [ids for ids in pieces if len(ids) > 1] + [[tokenizer.eos_token_id]]
+    assert faults(audit(tokenizer, kit.make_model(tokenizer), trained_whole(pieces))) == {}

@@ -40,8 +40,8 @@ if TYPE_CHECKING:
         rows = [row for row in rows if len(row["input_ids"]) <= 12]""",
     known_problems="""Documents that go on in another row are told by rows that start in mid-text:
         with no BOS, or with a space, a small letter or punctuation. In a script that has no
-        capitals, such as Chinese or Arabic, they may be taken to be cut. Pairs are compared in the
-        sample only, and not in a stream.""",
+        capitals, such as Chinese or Arabic, few rows show that, so it may be wrong either way.
+        Pairs are compared in the sample only, and not in a stream.""",
 )
 def stop_truncated(evidence: Evidence, split: Split) -> Verdict | None:
     """The longest rows end on no stop token: truncation cut it off."""

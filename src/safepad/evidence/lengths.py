@@ -9,7 +9,10 @@ from safepad.evidence.text import original_rows, uncut_lengths
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact, Occurrence
 
-_NEVER_FIRST = tuple(" .,;:!?)，。")
+_NEVER_FIRST = tuple(" .,;:!?)，。、،।")
+#: In a script with no capitals, a continued row shows only if it starts on a space or on
+#: punctuation, so far fewer of those rows are expected to show.
+_SHOWN_WITH_CAPITALS, _SHOWN_WITHOUT = 1 / 2, 1 / 20
 
 
 def holds_blocks(split: Split) -> bool:
@@ -42,14 +45,24 @@ def continues_documents(split: Split) -> bool:
     if not full or split.context.task != "causal" or split.count(Fact.PROMPT_MASKED).share >= 0.95:
         return False
     tokens, first_ids = split.context.tokens, split.tally_for(Fact.OPEN_LONGEST).outline.first_ids
-    has_bos = first_ids[:, 0] == tokens.bos
-    if has_bos.any() and not has_bos.all():
+    has_bos, shown = first_ids[:, 0] == tokens.bos, _SHOWN_WITH_CAPITALS
+    # Where BOS is EOS, as in GPT-2, a few rows start on it because it is all that was left over.
+    if has_bos.mean() > (1 - full) / 2 and not has_bos.all():
         continued = 1 - has_bos.mean()
     else:
         words, counts = np.unique(first_ids[:, int(has_bos.all())], return_counts=True)
         in_mid_text = [_is_mid_text(tokens, word) for word in words.tolist()]
         continued = counts[in_mid_text].sum() / counts.sum()
-    return bool(continued >= full / 2 and 1 - continued >= (1 - full) / 2 and continued <= 2 * full)
+        caseless = [_has_no_case(tokens, word) for word in words.tolist()]
+        if counts[caseless].sum() >= counts.sum() / 2 and counts[in_mid_text].sum() > 2:
+            shown = _SHOWN_WITHOUT
+    return bool(shown * full <= continued <= 2 * full and 1 - continued >= (1 - full) / 2)
+
+
+def _has_no_case(tokens: Tokens, token: int) -> bool:
+    """Whether it starts on a letter that has no capital, or on some bytes of a character."""
+    first = tokens.tokenizer.decode([token]).lstrip()[:1] if 0 <= token < tokens.size else ""
+    return first == "\ufffd" or (first.isalpha() and first.lower() == first.upper())
 
 
 def _is_mid_text(tokens: Tokens, token: int) -> bool:
