@@ -185,3 +185,20 @@ def test_audit_takes_any_parts(tokenizer, model, given):
     report = safepad.audit(**{name: parts[name] for name in given.split()})
     assert faults(report) == ({"stop-absent": "warning"} if "dataset" in given else {})
     assert report.skipped
+
+
+def test_after_an_interrupt_the_callback_pickles_and_the_trainer_is_as_it_was(tokenizer, model):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    callback = SafePadCallback()
+    trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), callbacks=[callback])
+    hook = model.lm_head.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    hook.remove()
+    assert pickle.loads(pickle.dumps(callback)).report == callback.report
+    assert "training_step" not in vars(trainer)
+    assert not any("_compiled_call_impl" in vars(module) for module in model.modules())
+    trainer.train()
+    assert len(kit.logged(trainer, "safepad/stop_prob")) == 3

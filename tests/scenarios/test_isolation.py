@@ -1,6 +1,5 @@
 """Whatever a dataset or a collator does while it is sampled, the run cannot tell."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -8,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ import kit
 import safepad
 from kit import faults, finding
 from safepad.evidence import budget
-from safepad.sources import child
+from safepad.sources import child, read_only
 
 forks = pytest.mark.skipif(not child.CAN_FORK, reason="this platform does not fork")
 HEALTHY = "32 rows checked, all end on a supervised '</s>'; padding is masked."
@@ -100,6 +100,21 @@ def test_a_write_to_a_large_shared_cache_ends_the_sample(audit_with, tmp_path):
     assert (report.complete, report.findings, cache[:32].any()) == (False, [], False)
 
 
+@pytest.mark.skipif(not (child.CAN_FORK and read_only.can_forbid_writes()), reason="no Landlock")
+@pytest.mark.parametrize("save", [torch.save, lambda row, path: np.save(path, row)])
+def test_a_cache_on_disk_is_not_filled_and_that_is_no_fault(audit_with, tmp_path, save):
+    report = audit_with(lambda row: row == 7 and save(torch.rand(2), tmp_path / "7"))
+    assert (list(tmp_path.iterdir()), report.findings) == ([], [])
+    assert says(report, "outside the run's process")
+
+
+@forks
+def test_temporary_files_can_be_made_and_are_removed(audit_with, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert audit_with(lambda _: os.write(tempfile.mkstemp()[0], b"sound")).summary == HEALTHY
+    assert not list(tmp_path.glob("safepad-*"))
+
+
 @forks
 def test_a_connection_is_not_used_and_that_is_no_fault(audit_with):
     ours, theirs = socket.socketpair()
@@ -139,19 +154,18 @@ def test_threads_of_torch_and_of_the_tokenizer_do_not_hang_it(audit_with, tokeni
 
 
 @forks
-def test_a_dataset_that_hangs_is_given_up_with_what_it_started(audit_with, monkeypatch, tmp_path):
+def test_a_dataset_that_hangs_is_given_up_with_what_it_started(audit_with, monkeypatch):
     def hang(_):
-        decoder = subprocess.Popen(["sleep", "60"])
-        (tmp_path / "pid").write_text(str(decoder.pid))
+        subprocess.Popen(decoder)
         threading.Event().wait()
 
+    decoder = ["sleep", f"60.{os.getpid()}"]
     monkeypatch.setattr(child, "TIME_LIMIT_SECONDS", 3)
     report = audit_with(hang)
     assert not report.complete and says(report, "did not finish within 3 seconds")
-    with contextlib.suppress(psutil.NoSuchProcess):
-        decoder = psutil.Process(int((tmp_path / "pid").read_text()))
-        psutil.wait_procs([decoder], timeout=1)
-        assert decoder.status() == psutil.STATUS_ZOMBIE
+    left = [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == decoder]
+    _, alive = psutil.wait_procs(left, timeout=1)
+    assert all(one.status() == psutil.STATUS_ZOMBIE for one in alive)
 
 
 @forks

@@ -12,12 +12,14 @@ import warnings
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, TypeVar
 
 import psutil
 
 from safepad.core.errors import Unavailable
 from safepad.sources.detaching import detach_from_parent
+from safepad.sources.read_only import forbid_writes
 
 T = TypeVar("T")
 
@@ -46,10 +48,10 @@ def iterate_in_child(produce: Callable[[], Iterable[T]]) -> Generator[T, None, N
     if not CAN_FORK:
         raise Unavailable("this platform cannot fork a process safely")
     receiver, sender = Pipe(duplex=False)
-    with receiver, sender:
+    with receiver, sender, TemporaryDirectory(prefix="safepad-") as scratch:
         baseline, pid = _allocated(os.getpid()), _fork()
         if pid == 0:
-            _serve(produce, sender)
+            _serve(produce, sender, scratch)
         try:
             sender.close()
             deadline = time.monotonic() + TIME_LIMIT_SECONDS
@@ -88,7 +90,7 @@ def _fork() -> int:
     return pid
 
 
-def _serve(produce: Callable[[], Iterable[Any]], sender: Connection) -> NoReturn:
+def _serve(produce: Callable[[], Iterable[Any]], sender: Connection, scratch: str) -> NoReturn:
     """The child's whole life. It never returns to the caller, and runs no exit handler."""
 
     def send(kind: str, value: Any) -> None:
@@ -98,6 +100,7 @@ def _serve(produce: Callable[[], Iterable[Any]], sender: Connection) -> NoReturn
     try:
         try:
             detach_from_parent(sender.fileno(), TIME_LIMIT_SECONDS + 5)
+            forbid_writes(scratch)
         except OSError as error:
             raise Unavailable(f"a child process cannot be kept apart here ({error})") from error
         for item in produce():

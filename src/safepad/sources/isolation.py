@@ -31,7 +31,11 @@ _TALKING_MODULES = (
     *("socket", "ssl", "selectors", "asyncio", "threading", "queue", "concurrent"),
     *("multiprocessing", "torch.distributed"),
 )
-_CUT_OFF_WORDS = ("CUDA", "HIP error", "fork", *map(os.strerror, (errno.EBADF, errno.ENOTSOCK)))
+_CUT_OFF_WORDS = (
+    *("CUDA", "HIP error", "fork"),
+    *map(os.strerror, (errno.EBADF, errno.ENOTSOCK, errno.EACCES, errno.EXDEV)),
+    *("cannot be opened", "System error"),  # So torch.save and soundfile word a refused write.
+)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -66,7 +70,7 @@ def isolated(source: Source, read: Callable[[Source], Iterable[T]]) -> Generator
 def raise_if_cut_off(error: Exception, has_read_a_row: bool) -> None:
     """Raise `Unavailable` if isolation may have caused `error`, so that it is no fault of the run.
 
-    A child has no GPU and none of the run's threads or connections, and cannot write to its files.
+    A child has no GPU and none of the run's threads or connections, and cannot write to files.
     """
     is_unexplained = not has_read_a_row and not isinstance(error, _PLAIN_ERRORS)
     if is_unexplained or any(map(_shows_a_cut, _chain_of(error))):
