@@ -165,7 +165,8 @@ class Rows:
             if all(value is None for value in values):
                 return None
             pairs = zip(values, parts, strict=True)
-            return np.concatenate([default(p) if v is None else v for v, p in pairs])
+            joined: Ints = np.concatenate([default(p) if v is None else v for v, p in pairs])
+            return joined
 
         sources = [part.source for part in parts if part.source is not None]
         return Rows(
