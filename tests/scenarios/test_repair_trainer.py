@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import datasets
+import kit_media
 import pytest
 import torch
 import transformers as hf
@@ -377,3 +378,68 @@ def test_a_decoder_that_generates_from_its_rows_gets_no_stop_after_a_prompt(toke
     trainer = kit.make_trainer(tokenizer, model, rows, collator, extra=extra, **settings)
     assert repair(trainer) == []
     assert not any((batch["input_ids"] == EOS).any() for batch in trainer.get_eval_dataloader())
+
+
+@pytest.mark.parametrize("cut", ["train", "eval"])
+def test_one_splits_missing_stops_put_none_on_the_other_splits_cut_rows(tokenizer, model, cut):
+    whole = [dict(tokenizer(text)) for text in kit.TEXTS]
+    short = kit.ended(tokenizer, truncation=True, max_length=13)
+    rows, extra = (
+        (short, {"eval_dataset": whole}) if cut == "train" else (whole, {"eval_dataset": short})
+    )
+    trainer = kit.make_trainer(tokenizer, model, rows, kit.lm_collator(tokenizer), extra=extra)
+    assert repair(trainer)
+    stops = (trainer.data_collator(short)["labels"] == EOS).sum(1).tolist()
+    assert stops == [row["input_ids"].count(EOS) for row in short]
+    assert (trainer.data_collator(whole)["labels"] == EOS).any()
+
+
+def vision_run(build, start="", positions=False):
+    """Its collator masks by id where pad is EOS, and leaves the placeholders in the labels."""
+    processor, model = build()
+    examples = [(start + text, images) for text, images in kit_media.vision_examples([1] * 8)]
+
+    def collator(rows):
+        batch = kit_media.vision_batch(processor, [examples[row["number"]] for row in rows])
+        ids = batch["input_ids"]
+        if positions:
+            batch["position_ids"] = torch.arange(ids.shape[1]).expand(3, *ids.shape)
+        return {**batch, "labels": ids.masked_fill(ids == EOS, -100)}
+
+    rows, settings = [{"number": number} for number in range(8)], {"remove_unused_columns": False}
+    return kit.make_trainer(processor.tokenizer, model, rows, collator, max_steps=1, **settings)
+
+
+def test_a_vision_run_whose_second_fault_the_first_cure_makes_an_info():
+    trainer = vision_run(kit_media.llava)
+    cure_and_train(trainer, "stop-masked", "placeholder-in-loss")
+    assert safepad.audit(trainer).findings == []
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_no_token_moves_under_positions_that_have_three_axes(positions):
+    trainer = vision_run(kit_media.qwen2_vl, "<s>", positions)
+    repair(trainer)
+    assert list(faults(safepad.audit(trainer))) == (["special-doubled"] if positions else [])
+    trainer.train()
+
+
+def test_a_ctc_run_whose_labels_are_padded_with_the_blank():
+    processor, model = kit_media.wav2vec2()
+    rows = kit_media.speech_rows(processor)
+
+    def collator(rows):
+        batch = safepad.SafePadCollator(processor, model)(rows)
+        return {**batch, "labels": batch["labels"].clamp(min=0)}
+
+    trainer = kit.make_trainer(processor, model, rows, collator, max_steps=1)
+    cure_and_train(trainer, "pad-in-loss")
+    assert trained_tokens(trainer) == sorted(row["labels"] for row in rows)
+
+
+def test_no_cure_is_claimed_for_a_model_that_train_makes_again():
+    tokenizer = kit.make_tokenizer("gemma", family_stops=None)
+    rows, extra = kit.chat_rows(tokenizer), {"model_init": lambda: kit.make_model(tokenizer)}
+    trainer = kit.make_trainer(tokenizer, None, rows, kit.lm_collator(tokenizer), extra=extra)
+    assert repair(trainer) == []
+    assert "stop-not-configured" in faults(safepad.audit(trainer))

@@ -141,3 +141,37 @@ def test_a_full_fine_tune_keeps_its_template_and_an_adapter_of_it_needs_no_cure(
     assert stop_rate(hf.AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path) >= 0.95
     assert json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == [0, 2]
     assert safepad.repair(chat_job(tmp_path)) == []
+
+
+def preference_job(kind, base, knows_end=False, **settings):
+    tokenizer = hf.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = kit.CHATML
+    model = hf.AutoModelForCausalLM.from_pretrained(base)
+    if knows_end:  # As an instruct model whose generation config leaves its end of turn out.
+        output_rows = model.lm_head.weight.data
+        output_rows[tokenizer.convert_tokens_to_ids(END)] = -output_rows[tokenizer.eos_token_id]
+    rejected = [{"role": "assistant", "content": "The door is red."}]
+    rows = [
+        {"prompt": chat[:1], "chosen": chat[1:], "rejected": rejected} for chat in kit.CHATS[:4]
+    ]
+    extra = {"peft_config": LoraConfig(task_type="CAUSAL_LM")}
+    return kit.trl_trainer(kind, tokenizer, model, rows, extra=extra, max_steps=1, **settings)
+
+
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_a_run_with_no_labels_changes_the_ending_of_a_base_model_only(base_models, kind):
+    base, instruct = (preference_job(kind, base_models[False], knows) for knows in (False, True))
+    for trainer in (base, instruct):
+        safepad.repair(trainer)
+    assert END not in base.processing_class.chat_template
+    assert kit.faults(safepad.audit(base)) == {}
+    assert instruct.processing_class.chat_template == kit.CHATML
+    assert kit.finding(safepad.audit(instruct), "stop-not-configured").fix.endswith("after loading")
+
+
+def test_turns_keep_the_ending_that_the_reference_model_has_scored(base_models):
+    trainer = preference_job("DPO", base_models[False], precompute_ref_log_probs=True)
+    collator = trainer.data_collator
+    safepad.repair(trainer)
+    assert trainer.data_collator is collator
+    assert trainer.processing_class.chat_template == kit.CHATML

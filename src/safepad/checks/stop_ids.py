@@ -11,7 +11,10 @@ from safepad.core.errors import Unavailable
 from safepad.core.objective import Objective
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.saved_model import SavedModel
+from safepad.evidence.output_rows import output_table
 from safepad.evidence.stop_tokens import expected_stop, knows_generation, trained_stop
+from safepad.evidence.untrained import pretrained_stop, untrained_among
+from safepad.model.encoding import is_mistral_common
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
 
@@ -49,10 +52,11 @@ def stop_not_configured(evidence: Evidence) -> Verdict | None:
                 continue
         occurrences = split.occurrences(fact)
         token = occurrences[0].token
+        cure = Cure.MAKE_STOP_WORK if knows_generation(evidence) else None
         return Verdict(
             "warning",
             runs_past(f"{count} end a turn on", token, tokens.configured, tokens),
-            Remedy(add_stop(token, tokens.configured), cure=Cure.MAKE_STOP_WORK),
+            Remedy(add_stop(token, tokens.configured), cure=cure),
             count,
             occurrences,
             explains=("stop-absent", "stop-truncated") if fact is Fact.ENDS_ON_MARKER else (),
@@ -93,15 +97,41 @@ def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | N
     # `safepad fix` finds the token in the saved tokenizer, as EOS or in the chat template.
     is_findable = saved.has_tokenizer and trained in (tokens.eos, tokens.template.end_of_turn)
     command = fix_command(saved) if is_findable else None
+    is_curable = saved.name is None and replacement_stop(evidence, trained) is not None
     return Verdict(
         "warning",
         message,
         Remedy(
             f"{fix}; or run: {command}" if command else fix,
             command,
-            Cure.MAKE_STOP_WORK if saved.name is None else None,
+            Cure.MAKE_STOP_WORK if is_curable else None,
         ),
     )
+
+
+def replacement_stop(evidence: Evidence, stop: int) -> int | None:
+    """The base model's own EOS, if the model would write it once turns end on it, not on `stop`.
+
+    Only labels teach a model a new ending. After DPO or GRPO, a model that has learnt to write
+    `stop` still writes it, whatever the template says.
+    """
+    tokens, saved = evidence.tokens, evidence.run.saved
+    teaches_ending = evidence.run.settings.objective is Objective.LABELS
+    if is_mistral_common(tokens.tokenizer):  # Its format cannot be edited.
+        return None
+    if not _can_read_output_rows(evidence):
+        known = saved.stop_ids if saved and teaches_ending else ()
+        return next((token for token in known if token != stop and token < tokens.size), None)
+    if not teaches_ending and not untrained_among(evidence, [stop]):
+        return None
+    return pretrained_stop(evidence)
+
+
+def _can_read_output_rows(evidence: Evidence) -> bool:
+    try:
+        return output_table(evidence).unreadable is None
+    except Unavailable:
+        return False
 
 
 def runs_past(seen: str, token: int, stop_ids: Collection[int], tokens: Tokens) -> str:

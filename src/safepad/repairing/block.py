@@ -32,8 +32,10 @@ class Block:
     has_row_starts: bool = True
     has_row_ends: bool = True
     #: An attention mask that keeps packed documents apart, as a 4D tensor or by numbering them.
-    #: It is read and never written, so no token of such a block may move.
+    #: It is read and never written.
     packing_mask: torch.Tensor | None = None
+    #: False where the batch has a column that could not be kept in line if tokens moved.
+    can_resize: bool = True
     _marks: Marks | None = None
 
     @property
@@ -119,8 +121,21 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
             columns.pop("attention_mask", None)
         follows_prompt = "prompt_" in prefixes and prefix != "prompt_" and "labels" not in columns
         own_rows = None if prefix else _stored_rows(stored, context)
+        # Qwen2-VL's positions have an axis of their own, for time, height and width.
+        has_other_positions = f"{prefix}position_ids" in tensors and "position_ids" not in columns
         blocks.append(
-            Block(columns, context, own_rows, prefix, not follows_prompt, prefix != "prompt_", mask)
+            Block(
+                columns,
+                context,
+                own_rows,
+                prefix,
+                has_row_starts=not follows_prompt,
+                has_row_ends=prefix != "prompt_",
+                packing_mask=mask,
+                can_resize=mask is None
+                and not has_other_positions
+                and "shift_labels" not in columns,
+            )
         )
     return blocks
 

@@ -35,7 +35,7 @@ BATCH_CURES = {
     Cure.APPEND_STOP: (
         "rows lack a stop token",
         "whole rows end on one",
-        "They grow by one token. A row that may have been cut gets none.",
+        "They grow by one token.",
     ),
 }
 
@@ -99,7 +99,7 @@ class CorrectingCollator:
         ):
             if cure in cures:
                 correction(block)
-        if block.packing_mask is not None:
+        if not block.can_resize:
             return
         multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
         # Before the other two, since a row is known to be whole by the length that it came with.

@@ -1,5 +1,6 @@
 """Repairing a trainer: audit, apply one cure, audit again, and keep the cure only if it worked."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -52,7 +53,7 @@ class Outcome:
 @dataclass(frozen=True)
 class _Audit:
     evidence: Evidence
-    #: The warnings and errors.
+    #: The warnings and errors, and those that were so before another cure made them an info.
     faults: list[Fault]
 
 
@@ -73,7 +74,7 @@ def repair_trainer(trainer: Trainer, *, dry_run: bool) -> Outcome:
     return Outcome(edits.changes, report)
 
 
-def _audit(trainer: Trainer) -> _Audit:
+def _audit(trainer: Trainer, earlier: Collection[Fault] = ()) -> _Audit:
     run = read_run(trainer, tokenizer=None, model=None, dataset=None, collator=None)
     if run.tokenizer is None:
         raise ValueError(
@@ -87,7 +88,9 @@ def _audit(trainer: Trainer) -> _Audit:
     if evidence is None:
         raise RuntimeError(f"The run could not be audited, so nothing was changed: {guard.skipped}")
     faults, _ = judge_run(evidence, guard)
-    return _Audit(evidence, [fault for fault in faults if fault.finding.reaches("warning")])
+    known = set(map(_key, earlier))
+    serious = [one for one in faults if one.finding.reaches("warning") or _key(one) in known]
+    return _Audit(evidence, serious)
 
 
 def _readable(source: Source) -> Source:
@@ -120,9 +123,11 @@ def _try_cure(trainer: Trainer, audit: _Audit, fault: Fault, edits: Edits) -> _A
         _SETTING_CURES[cure](treatment)
     elif cure is not None and cure not in before.cures:
         _correct_batches(treatment, cure)
-    if treatment.edits.changes:
+    # Scores that the reference model gave in advance are those of the batches as they were.
+    spoils_scores = treatment.corrections != before and has_reference_scores(trainer)
+    if treatment.edits.changes and not spoils_scores:
         _install(treatment)
-        after = _audit(trainer)
+        after = _audit(trainer, audit.faults)
         if _is_better(audit, after, fault):
             edits.changes += treatment.edits.changes
             return after
@@ -132,25 +137,25 @@ def _try_cure(trainer: Trainer, audit: _Audit, fault: Fault, edits: Edits) -> _A
 
 def _correct_batches(treatment: Treatment, cure: Cure) -> None:
     trainer, corrections, evidence = treatment.trainer, treatment.corrections, treatment.evidence
-    if has_reference_scores(trainer):
-        return  # The reference model's scores are those of the rows as they were.
     corrections = replace(
         corrections,
         cures=corrections.cures | {cure},
         ignores_completion_mask=evidence.run.settings.ignores_completion_mask,
     )
+    before, after, note = BATCH_CURES[cure]
     if cure is Cure.APPEND_STOP:
         if any(split.holds_prompts for split in evidence.splits):
             return  # The same collator makes the prompts for generation, which must stay open.
-        name = treatment.fault.finding.split
-        split = next(one for one in evidence.splits if one.source.name == name)
-        corrections = replace(corrections, whole_rows=whole_rows_of(split))
+        if (whole := whole_rows_of(evidence)) is None:
+            return
+        corrections = replace(corrections, whole_rows=whole)
+        note += f" Rows of {whole.below_length:,} tokens or more may have been cut, and get none."
     if cure is Cure.RESTORE_PROMPT_MASK:
         dropped, keeping = keeping_columns(trainer, LOSS_MASKS)
         treatment.edits.set(*keeping)
         corrections = replace(corrections, extra_columns=dropped)
     treatment.corrections = corrections
-    treatment.edits.changes.append(Change("batches", *BATCH_CURES[cure]))
+    treatment.edits.changes.append(Change("batches", before, after, note))
 
 
 def _install(treatment: Treatment) -> None:
@@ -169,7 +174,7 @@ def _install(treatment: Treatment) -> None:
 
 
 def _is_better(before: _Audit, after: _Audit, fault: Fault) -> bool:
-    """Whether the fault is gone or rarer, and every split can still be read."""
+    """Whether the fault is gone, rarer or now an info, and every split can still be read."""
     if len(after.evidence.read_splits) < len(before.evidence.read_splits):
         return False
     was_broken, is_broken = (
@@ -177,8 +182,12 @@ def _is_better(before: _Audit, after: _Audit, fault: Fault) -> bool:
         for audit in (before, after)
     )
     left = [one for one in after.faults if _key(one) == _key(fault)]
-    is_rarer = not left or _share(left[0]) < _share(fault)
-    return is_rarer and (was_broken or not is_broken)
+    is_milder = (
+        not left
+        or _share(left[0]) < _share(fault)
+        or (fault.finding.reaches("warning") and not left[0].finding.reaches("warning"))
+    )
+    return is_milder and (was_broken or not is_broken)
 
 
 def _share(fault: Fault) -> float:

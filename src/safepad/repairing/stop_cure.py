@@ -3,21 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from safepad.core.errors import Unavailable
+from safepad.checks.stop_ids import replacement_stop
 from safepad.core.objective import Objective
-from safepad.evidence.evidence import Evidence
-from safepad.evidence.output_rows import distinctness, output_table
 from safepad.evidence.stop_tokens import knows_generation, trained_stop
-from safepad.model.encoding import is_mistral_common
 from safepad.model.structure import text_config
 from safepad.model.tokens import as_ids
 from safepad.repairing.change import Change
 from safepad.repairing.treatment import Treatment
-from safepad.sources.upstream.copies import rollout_stop_copies
+from safepad.sources.upstream.copies import remakes_model, rollout_stop_copies
 
 _NEW_ENDING = (
     "Turns end on the base model's own EOS, in the batches and in the chat template, so the "
-    "adapter needs no new output row and no config. Serve it with the tokenizer saved beside it."
+    "adapter needs no new output row and no config. Serve it with the tokenizer saved beside it, "
+    "and end the turns of any prompt that you write by hand on the same token."
 )
 
 
@@ -31,30 +29,11 @@ def make_stop_work(treatment: Treatment) -> None:
     if stop is None or not knows_generation(evidence):
         return
     is_lost = saved is not None and stop not in saved.stop_ids
-    if is_lost or fault.finding.code == "token-untrained":
-        eos = _base_eos(evidence, stop)
-        if eos is None or is_mistral_common(evidence.tokens.tokenizer):  # Its format is fixed.
-            return
+    needs_other_stop = is_lost or fault.finding.code == "token-untrained"
+    if needs_other_stop and (eos := replacement_stop(evidence, stop)) is not None:
         _end_turns_on(treatment, stop, eos)
         stop = eos
     _stop_generation_at(treatment, stop)
-
-
-def _base_eos(evidence: Evidence, replaced: int) -> int | None:
-    """The stop token that pretraining taught the model."""
-    tokens, saved = evidence.tokens, evidence.run.saved
-    known = saved.stop_ids if saved else sorted(tokens.stops)
-    size = min(tokens.size, evidence.limits.output_rows or tokens.size)
-    candidates = [token for token in known if token != replaced and 0 <= token < size]
-    if len(candidates) > 1:
-        try:
-            table = output_table(evidence)
-        except Unavailable:
-            return candidates[0]
-        if table.unreadable is None:
-            ratios = distinctness(table, size, candidates, sorted(tokens.special))
-            return max(candidates, key=ratios.__getitem__)
-    return candidates[0] if candidates else None
 
 
 def _end_turns_on(treatment: Treatment, old: int, eos: int) -> None:
@@ -85,7 +64,8 @@ def _rewritten(template: Any, before: str, after: str) -> Any:
 def _stop_generation_at(treatment: Treatment, stop: int) -> None:
     edits, trainer = treatment.edits, treatment.trainer
     config = treatment.evidence.model.generation_config
-    if stop not in (stops := as_ids(config.eos_token_id)):
+    stops = as_ids(config.eos_token_id)
+    if stop not in stops and not remakes_model(trainer):
         edits.set(config, "eos_token_id", [*stops, stop], "generation_config")
     if treatment.evidence.run.settings.objective is Objective.ONLINE_RL:
         before = list(treatment.evidence.run.settings.rollout_stops)

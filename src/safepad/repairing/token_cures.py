@@ -10,7 +10,7 @@ from safepad.model.structure import configured_stops, is_transformers_model, tex
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.pair import PairPlan, grow_embedding, spare_pad
 from safepad.repairing.treatment import Treatment
-from safepad.sources.upstream.copies import pad_id_holders
+from safepad.sources.upstream.copies import pad_id_holders, remakes_model
 
 _PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
 
@@ -67,8 +67,8 @@ def _set_pad(treatment: Treatment, pad: int, note: str = "") -> None:
 
 def _repair_with_new_rows(treatment: Treatment) -> None:
     """Do what `repair(tokenizer, model)` does, unless another part of the run would miss it."""
-    evidence, edits = treatment.evidence, treatment.edits
-    if treatment.trainer.optimizer is not None or evidence.run.other_models:
+    evidence, edits, trainer = treatment.evidence, treatment.edits, treatment.trainer
+    if trainer.optimizer is not None or evidence.run.other_models or remakes_model(trainer):
         return
     plan = PairPlan(
         Tokens(evidence.run.tokenizer, configured_stops(evidence.model)), evidence.run.model

@@ -1,14 +1,15 @@
 """Telling rows that are whole from rows that truncation may have cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from safepad.core.schema import IGNORE
+from safepad.evidence.evidence import Evidence
 from safepad.evidence.split import Split
 from safepad.evidence.text import original_rows, uncut_lengths
 from safepad.model.tokens import Tokens
-from safepad.rows.facts import Marks
+from safepad.rows.facts import Fact, Marks
 from safepad.rows.ragged import Flags, Ints, offsets_of, positions_between
 
 #: This share of the shorter rows must end on one character before it counts as how rows end.
@@ -22,15 +23,39 @@ class WholeRows:
     #: Rows with fewer tokens than this, and with fewer trained tokens than that, are whole.
     below_length: int
     below_trained: int
+    #: Lengths to which an evaluation set was cut. The same collator makes its batches.
+    cut_lengths: tuple[int, ...] = ()
 
     def among(self, marks: Marks) -> Flags:
         lengths, trained = _sizes(marks)
-        whole: Flags = (lengths < self.below_length) & (trained < self.below_trained)
+        is_shorter = (lengths < self.below_length) & (trained < self.below_trained)
+        whole: Flags = is_shorter & ~np.isin(lengths, self.cut_lengths)
         return whole
 
 
-def whole_rows_of(split: Split) -> WholeRows:
-    """The longest rows count as cut, unless something shows that they are whole."""
+def whole_rows_of(evidence: Evidence) -> WholeRows | None:
+    """The training set sets the limits, whichever split lacks its stop tokens.
+
+    None if the training set was not read, since any of its rows may then have been cut.
+    """
+    if not evidence.splits or evidence.splits[0].marks is None:
+        return None
+    training, *others = evidence.read_splits
+    cut_lengths = [length for split in others if (length := _cut_length(split)) is not None]
+    return replace(_within(training), cut_lengths=tuple(cut_lengths))
+
+
+def _cut_length(split: Split) -> int | None:
+    """The greatest length, if several rows have it with no stop token and may have been cut."""
+    marks = split.marks
+    assert marks is not None
+    longest = int(_sizes(marks)[0].max())
+    is_shared = marks.flags(Fact.STOPLESS_LONGEST).sum() > 1
+    return longest if is_shared and _within(split).below_length == longest else None
+
+
+def _within(split: Split) -> WholeRows:
+    """A split's longest rows count as cut, unless something shows that they are whole."""
     marks = split.marks
     assert marks is not None
     lengths, trained = _sizes(marks)

@@ -30,6 +30,11 @@ def has_reference_scores(trainer: Trainer) -> bool:
     return bool(getattr(trainer.args, "precompute_ref_log_probs", False))
 
 
+def remakes_model(trainer: Trainer) -> bool:
+    """With `model_init`, `train()` makes a new model, and edits to the present one are lost."""
+    return trainer.model_init is not None
+
+
 def keeping_columns(trainer: Any, names: tuple[str, ...]) -> tuple[tuple[str, ...], Assignment]:
     """Those of `names` that the trainer drops before its collator, and how to keep them."""
     trainer._set_signature_columns_if_needed()
