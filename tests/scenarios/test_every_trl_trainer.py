@@ -91,6 +91,15 @@ def test_a_healthy_run_is_read_silent_and_unchanged(kind, tmp_path, capsys):
     assert "does this model stop?" in closing and "generations" not in closing
 
 
+def test_a_teacher_with_a_tokenizer_of_its_own_may_have_a_smaller_vocabulary(tmp_path):
+    trainer, smaller = build("GOLD", tmp_path), kit.make_tokenizer()
+    trainer.teacher_model = kit.make_model(smaller)
+    expected = {"id-out-of-range": "error", "tokenizer-mismatch": "warning"}
+    assert kit.faults(safepad.audit(trainer)) == expected
+    trainer.teacher_tokenizer = smaller
+    assert kit.faults(safepad.audit(trainer)) == {}
+
+
 def renamed_copy(cls):
     """As Unsloth makes its trainers: the same source, under another name in a top-level module."""
     module = types.ModuleType(f"Unsloth{cls.__name__}")

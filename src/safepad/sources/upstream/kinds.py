@@ -78,6 +78,8 @@ def other_models(trainer: Any) -> tuple[tuple[str, Model], ...]:
     """The models that the run uses and does not train, each after its role."""
     found: list[tuple[str, Any]] = []
     for role, names in _OTHER_MODELS.items():
+        if role == "teacher" and getattr(trainer, "teacher_tokenizer", None) is not None:
+            continue  # GOLD tokenizes the text again for such a teacher, so it never gets our ids.
         for held in (getattr(trainer, name, None) for name in names):
             if isinstance(held, dict):
                 held = list(held.values())
