@@ -16,13 +16,17 @@ EOS, END = "<|endoftext|>", "<|im_end|>"
 
 @pytest.fixture(scope="module")
 def base_models(tmp_path_factory):
-    """Pretrained on plain text, so their rows for ChatML's markers were never trained."""
+    """Pretrained on plain text, so their rows for ChatML's markers were never trained.
+
+    The text has every other token of a conversation, since an adapter cannot learn a frozen row.
+    """
+    texts = [f"user\n{question}\nassistant\n{answer.strip()}" for question, answer in kit.PAIRS]
     folders = {}
     for tied in (False, True):
         tokenizer = kit.make_tokenizer("qwen", eos_token=EOS, chat_template=None, family_stops=None)
         model = kit.make_model(tokenizer, tie_word_embeddings=tied, hidden_size=64)
         settings = {"max_steps": 100, "learning_rate": 1e-2, "logging_steps": 100}
-        kit.make_trainer(tokenizer, model, kit.ended(tokenizer), **settings).train()
+        kit.make_trainer(tokenizer, model, kit.ended(tokenizer, texts), **settings).train()
         model.lm_head.weight.data[1:4] = model.lm_head.weight.data.mean(0)
         folders[tied] = tmp_path_factory.mktemp("base")
         model.save_pretrained(folders[tied])
