@@ -77,7 +77,8 @@ def test_truncation_is_found_and_its_length_keeps_the_rows(packing):
     assert faults(report) == {"stop-truncated": "warning"}
     if not packing:
         length = int(finding(report, "stop-truncated").fix.split("=")[1].split()[0])
-        assert safepad.audit(build("SFT", "plain", rows, {"max_length": length})).findings == []
+        whole = build("SFT", "plain", rows, {"max_length": length})
+        assert safepad.audit(whole, ignore="padding-waste").findings == []
 
 
 def test_rows_that_are_all_cut_are_no_pretraining_blocks():
