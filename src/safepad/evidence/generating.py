@@ -18,7 +18,12 @@ from safepad.model.tokens import Tokens, as_ids
 #: A batch of long prompts has fewer rows, so that its cache stays small.
 _PROMPT_TOKENS_A_BATCH = 8192
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-_SAMPLING = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 50, "top_p": 1.0}
+_TOP_K = 50
+#: `_draw` does the sampling, so `generate`'s own is turned off.
+_NO_SAMPLING = {
+    "do_sample": False,
+    **dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "penalty_alpha")),
+}
 _ALWAYS = {
     # A stop that is forced at the limit is not the model's own.
     "forced_eos_token_id": None,
@@ -68,9 +73,10 @@ def generate(
     limit = min(max_new_tokens, room)
     longer_limit = min(max(reasoning_tokens, limit), room)
     answers = [Answer(signs, prompt, limit, longer_limit) for prompt in prompts]
+    sampling = {**_NO_SAMPLING, "logits_processor": [_draw]}
     settings = {
         **_ALWAYS,
-        **(_SAMPLING if sample else {}),
+        **(sampling if sample else {}),
         "eos_token_id": sorted(stops) or None,
         "pad_token_id": next(one for one in as_ids([tokens.pad, *stops, 0]) if one < rows),
     }
@@ -80,6 +86,17 @@ def generate(
             batch = _Batch(model, prompts[begin : begin + size], settings, device)
             batch.write(answers[begin : begin + size], longer_limit, on_step)
     return [answer.result() for answer in answers]
+
+
+def _draw(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Draw each row's next token from its likeliest ones, and give it the only finite score.
+
+    `generate` samples from the same distribution, but draws a random number for every token of the
+    vocabulary in every row.
+    """
+    best, tokens = scores.topk(min(_TOP_K, scores.shape[-1]))
+    drawn = tokens.gather(1, torch.multinomial((best / TEMPERATURE).softmax(-1), 1))
+    return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0.0)
 
 
 class _Batch:
@@ -160,9 +177,14 @@ class _Batch:
             self._cache = cache
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, **options: Any) -> Any:
-        if self._cache is not None:
-            options[self._cache_name] = self._cache
-        return self._model.generate(input_ids=ids, attention_mask=mask, **self._settings, **options)
+        from safepad.model.weight_writes import weights_unwatched  # It imports torch.
+
+        options |= {"input_ids": ids, "attention_mask": mask, **self._settings}
+        if self._cache is None:
+            return self._model.generate(**options)
+        # The model has run already, so each weight that its forward pass writes to has been copied.
+        with weights_unwatched():
+            return self._model.generate(**options, **{self._cache_name: self._cache})
 
 
 class _Watcher:

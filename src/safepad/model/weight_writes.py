@@ -5,6 +5,7 @@ RWKV, for one, divides some of its weights in place when it is first run in eval
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ class _CopyOnWrite(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+_current_mode: ContextVar[_CopyOnWrite] = ContextVar("mode")
+
+
 def _memory_of(value: object) -> int:
     """Where a plain tensor's numbers begin, which `weight.data` shares. Otherwise 0."""
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
@@ -51,9 +55,25 @@ def weights_kept(weights: Iterable[torch.Tensor]) -> Iterator[None]:
     tensor([1., 1.])
     """
     mode = _CopyOnWrite(weights)
+    outer = _current_mode.set(mode)
     try:
         with mode:
             yield
     finally:
+        _current_mode.reset(outer)
         for weight, values in mode.copies:
             weight.copy_(values)
+
+
+@contextmanager
+def weights_unwatched() -> Iterator[None]:
+    """Inside `weights_kept`, stop looking for writes, which slows every torch function down.
+
+    The weights that were written to before the block are still put back.
+    """
+    mode: Any = _current_mode.get()
+    mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        mode.__enter__()
