@@ -101,6 +101,7 @@ def test_a_sound_server_passes_and_the_report_says_what_it_could_not_see(serve):
         (reply("Paris.\nuser\nAnd Italy?"), {"not-stopping": "error"}),
         (reply("It is Paris. " * 40, "length"), {"not-stopping": "error"}),
         (reply(kit.__doc__, "length", length=12), {"not-stopping": "info"}),
+        (reply("It is Paris. " * 64, "stop", length=256), {"not-stopping": "error"}),
         (reply(""), {"stops-at-once": "error"}),
         (reply("Paris <unk>"), {"special-in-output": "error"}),
         (reply("Paris.", tokens=["Paris", ".", "<|im_end|>"]), {}),
@@ -110,6 +111,22 @@ def test_a_sound_server_passes_and_the_report_says_what_it_could_not_see(serve):
 def test_what_a_reply_shows(serve, answer, expected):
     status, report = asked("verify", serve(answer).url, "--samples", 2)
     assert (status, codes(report)) == (int("error" in expected.values()), expected)
+
+
+@pytest.mark.parametrize(
+    ("passing", "looping", "others", "errors"),
+    [
+        (3, 0, "length", ["stop-not-configured"]),
+        (3, 3, "length", ["not-stopping"]),
+        (3, 3, "stop", ["not-stopping"]),
+        (1, 1, "stop", []),
+    ],
+)
+def test_rare_ways_of_running_on_add_up(serve, passing, looping, others, errors):
+    replies = [reply("Paris.<|im_end|>Rome is", "length")] * passing
+    replies += [reply("It is Paris. " * 40, "length")] * looping + [reply("Paris is", others)] * 16
+    report = safepad.verify(serve(lambda body: replies[body["seed"]]).url)
+    assert [one.code for one in report.findings if one.severity == "error"] == errors
 
 
 def test_a_reasoning_model_is_asked_again_with_more_room(serve):

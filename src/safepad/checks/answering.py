@@ -81,7 +81,10 @@ def special_in_output(seen: Generations) -> Verdict | None:
         "bos": "tokenize each answer with add_special_tokens=False, and train again",
     }
     message = f"{of_all(seen, holding)} hold {', '.join(map(repr, list(counts)[:4]))}."
-    never_stop = [one for one in holding if one.end is not End.STOPPED]
+    # A pad token here and there does not explain why a sample goes on.
+    never_stop = [
+        one for one in holding if one.end is not End.STOPPED and one.text.endswith(commonest)
+    ]
     pads_for_ever = role == "pad" and severity_of(seen, never_stop) == "error"
     if pads_for_ever:
         message += f" {len(never_stop)} of them do not stop."

@@ -28,6 +28,14 @@ def of_all(seen: Generations, samples: list[Generation]) -> str:
     return f"{len(samples)} of {len(seen.samples)} samples"
 
 
+def _severity_of_passing(seen: Generations) -> Severity:
+    """A few samples that ran past a stop token are enough, if they are the only ones that ended."""
+    passed = seen.that(End.PASSED_STOP)
+    if passed and not seen.that(End.STOPPED, End.LOOP, End.NEXT_TURN):
+        return "error"
+    return severity_of(seen, passed)
+
+
 @rule("stop-not-configured", Reads.GENERATIONS)
 def runs_past_its_stop(seen: Generations) -> Verdict | None:
     passed, tokens = seen.that(End.PASSED_STOP), seen.tokens
@@ -43,11 +51,7 @@ def runs_past_its_stop(seen: Generations) -> Verdict | None:
         message += " No training is needed."
     if seen.saved is not None and seen.saved.is_adapter:
         message += " An adapter has no generation config, so it stops where its base model does."
-    return Verdict(
-        severity_of(seen, passed),
-        message,
-        _stop_at(token, tokens, seen),
-    )
+    return Verdict(_severity_of_passing(seen), message, _stop_at(token, tokens, seen))
 
 
 @rule("stop-not-configured", Reads.GENERATIONS)
@@ -88,7 +92,7 @@ def _server_runs_past(
             "needed."
         )
     return Verdict(
-        severity_of(seen, passed),
+        _severity_of_passing(seen),
         f"In {of_all(seen, passed)} the model writes {what}",
         Remedy(
             "run safepad fix MODEL --out fixed on the model's folder, and serve or convert that"
@@ -99,6 +103,9 @@ def _server_runs_past(
 @rule("not-stopping", Reads.GENERATIONS)
 def writes_no_stop(seen: Generations) -> Verdict | None:
     astray, cut = seen.that(End.LOOP, End.NEXT_TURN), seen.that(End.LIMIT)
+    is_unconfigured = _severity_of_passing(seen) == "error"
+    if astray and not is_unconfigured:  # Two ways of running on add up, though each is rare.
+        astray += seen.that(End.PASSED_STOP)
     counts = Counter(one.end for one in astray)
     signs = " and ".join(f"{count} {end.value}" for end, count in counts.most_common())
     opening = f"Of {len(seen.samples)} samples, {signs}." if astray else ""
@@ -124,7 +131,7 @@ def writes_no_stop(seen: Generations) -> Verdict | None:
             "not learned where they end.",
             Remedy(TRAIN_AGAIN),
         )
-    if not (astray or cut) or severity_of(seen, seen.that(End.PASSED_STOP)) == "error":
+    if not (astray or cut) or is_unconfigured:
         return None
     notes = [f"{opening} A sound model may do that now and then."] if astray else []
     if cut:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from safepad.core.errors import BadInput
@@ -52,16 +53,21 @@ def interview_server(
     with progress("Asking", len(asked)) as bar:
         bar.unit = " samples"
         for seed, prompt in enumerate(asked):
-            settings = {"temperature": TEMPERATURE, "seed": seed}
-            reply = server.ask(prompt, max_tokens=budget, **settings)
+            reply = _reply_to(server, prompt, budget, seed)
             is_reasoning = reply.reasoning or REASONING.match(reply.text.lstrip())
             is_cut = generation_of(prompt, reply).end is End.LIMIT
             if is_reasoning and is_cut and not request.max_new_tokens and budget < REASONING_TOKENS:
                 budget = REASONING_TOKENS
-                reply = server.ask(prompt, max_tokens=budget, **settings)
+                reply = _reply_to(server, prompt, budget, seed)
             written.append(generation_of(prompt, reply))
             bar.update()
     return Generations(tuple(written), limit, has_own_prompts=not request.prompts and not rows)
+
+
+def _reply_to(server: Server, prompt: Prompt, limit: int, seed: int) -> Reply:
+    """A reply that used every token was cut, whatever reason the server gives for its end."""
+    reply = server.ask(prompt, max_tokens=limit, temperature=TEMPERATURE, seed=seed)
+    return replace(reply, has_stopped=False) if (reply.length or 0) >= limit else reply
 
 
 def _prompt_of(row: Question) -> Prompt:
