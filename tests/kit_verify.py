@@ -50,7 +50,7 @@ def as_options(prompts):
     return [part for prompt in prompts for part in ("--prompt", prompt)]
 
 
-def write_gguf(path, special, template=None, *, size=300, parts=1, **ids):
+def write_gguf(path, special, template=None, *, size=300, parts=1, add_eos=False, **ids):
     """A GGUF with `special` as its first tokens. `ids` are such as eos=0."""
     import gguf
 
@@ -62,6 +62,7 @@ def write_gguf(path, special, template=None, *, size=300, parts=1, **ids):
     writer.add_token_merges([f"word {number}" for number in range(len(words))])
     for role, token in ids.items():
         writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
+    writer.add_add_eos_token(add_eos)
     if template:
         writer.add_chat_template(template)
     for part in range(parts):

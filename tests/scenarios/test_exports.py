@@ -76,6 +76,11 @@ def test_a_gguf_that_does_not_stop_gets_a_warning(tmp_path, special, template, i
     assert expected is None or stops(report) == {"llama.cpp": expected}
 
 
+def test_a_gguf_that_appends_eos_to_prompts_gets_a_warning(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", SPECIAL, TEMPLATE, add_eos=True, eos=2)
+    assert codes(asked("check", path)[1]) == {"prompt-ends-in-stop": "warning"}
+
+
 def test_a_gguf_with_no_template_or_a_broken_one_says_what_was_not_checked(tmp_path):
     for template, reason in [(None, "no chat template"), ("{% if", "does not render")]:
         report = asked("check", write_gguf(tmp_path / "a.gguf", SPECIAL, template, eos=0))[1]
@@ -135,6 +140,33 @@ def test_merge_writes_one_model_with_the_adapters_logits(tmp_path, tied, lora, s
     assert torch.allclose(loaded(ids).logits, model(ids).logits, atol=1e-4)
     assert loaded.config.tie_word_embeddings == stays_tied
     assert all(END in tokens for tokens in stops(asked("check", out)[1]).values())
+
+
+def test_merge_onto_a_4_bit_base_writes_a_plain_model(tmp_path, tokenizer):
+    pytest.importorskip("bitsandbytes")
+    plain, out = save(tmp_path / "plain", tokenizer, kit.make_model(tokenizer)), tmp_path / "out"
+    options = {"quantization_config": hf.BitsAndBytesConfig(load_in_4bit=True), "dtype": "auto"}
+    quantized = hf.AutoModelForCausalLM.from_pretrained(plain, **options)
+    folder = save(tmp_path / "base", tokenizer, quantized)
+    base = hf.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).train()
+    status, _, errors = run("fix", save(tmp_path / "a", tokenizer, model), "--out", out, "--merge")
+    assert status == 0, errors
+    assert "quantization_config" not in json.loads((out / "config.json").read_text())
+    merged, ids = hf.AutoModelForCausalLM.from_pretrained(out), torch.tensor([[1, 20, 30]])
+    assert torch.allclose(merged(ids).logits, model(ids).logits, atol=1e-3)
+
+
+def test_fix_keeps_a_sentencepiece_model_and_lists_the_tokens_past_its_end(tmp_path):
+    tokenizer, out = with_own_turn_end(kit.make_tokenizer("plain")), tmp_path / "out"
+    folder = save(tmp_path / "model", tokenizer, kit.make_model(tokenizer))
+    (folder / "tokenizer.model").write_bytes(b"pieces")
+    assert run("fix", folder, "--out", out)[0] == 0
+    assert (out / "tokenizer.model").read_bytes() == b"pieces"
+    listed = json.loads((out / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    last = listed[str(tokenizer.convert_tokens_to_ids(END))]
+    assert (last["content"], last["special"]) == (END, True)
+    assert hf.AutoTokenizer.from_pretrained(out).get_vocab() == tokenizer.get_vocab()
 
 
 def test_merge_of_a_classifier_and_of_what_is_no_adapter(tmp_path):

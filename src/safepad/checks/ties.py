@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
 from safepad.core.late import torch
+from safepad.core.protocols import Model
 from safepad.core.remedy import Remedy
 from safepad.core.saved_model import SavedModel
-from safepad.model.structure import embedding_layers, is_transformers_model, text_config
+from safepad.model.structure import embedding_layers, task_of, text_config
 from safepad.sources.saved_files import embeddings_differ, saved_json
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ _HARM = (
 def tie_broken(evidence: Evidence) -> Verdict | None:
     """The config ties the input embedding and the output layer, and their matrices differ."""
     model = evidence.model
-    if not _says_tied(evidence) or hasattr(evidence.run.model, "peft_config"):
+    if not says_tied(model) or hasattr(evidence.run.model, "peft_config"):
         return None
     inputs, outputs = embedding_layers(model)
     # Sharding, offloading and quantising all give one matrix two homes.
@@ -62,7 +63,7 @@ def tie_broken(evidence: Evidence) -> Verdict | None:
 
 @rule("tie-broken", Reads.SAVED)
 def tie_is_broken_on_disk(evidence: Evidence, saved: SavedModel) -> Verdict | None:
-    if saved.name is None or saved.is_adapter or not _says_tied(evidence):
+    if saved.name is None or saved.is_adapter or not says_tied(evidence.model):
         return None
     # A config class may override what the file says, but other loaders read the file.
     is_untied = saved_json(saved.name, "config.json").get("tie_word_embeddings") is False
@@ -77,10 +78,9 @@ def tie_is_broken_on_disk(evidence: Evidence, saved: SavedModel) -> Verdict | No
     )
 
 
-def _says_tied(evidence: Evidence) -> bool:
+def says_tied(model: Model) -> bool:
     """T5's config says so in transformers 5 whatever its weights are, so leave those models out."""
-    model = evidence.model
-    if not is_transformers_model(model) or evidence.task != "causal":
+    if task_of(model) != "causal":
         return False
     # In transformers 4, a multimodal config says so by default, and its text config decides.
     configs = (model.config, text_config(model))

@@ -15,10 +15,11 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from safepad.checks.ties import says_tied
 from safepad.core.errors import BadInput, blamed_on
 from safepad.core.objective import GENERATING
 from safepad.core.protocols import Tokenizer
-from safepad.model.encoding import added_tokens, id_of
+from safepad.model.encoding import id_of
 from safepad.model.structure import task_of
 from safepad.model.tokens import as_ids, default_template
 from safepad.repairing import adapters
@@ -31,12 +32,15 @@ from safepad.sources.saved_files import embeddings_differ
 from safepad.sources.weightless import classifies, open_checkpoint
 
 _BASE = "base"
+#: transformers 5 does not save this file, and llama.cpp's converter needs it for Gemma and Phi-3.
+_SENTENCEPIECE = "tokenizer.model"
 #: What a folder may need that neither the model nor the tokenizer writes.
 _COMPANIONS = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
     PROCESSOR_TEMPLATE,
+    _SENTENCEPIECE,
     "LICENSE",
 )
 #: More unused tensors than this under one prefix are listed on one line.
@@ -84,10 +88,7 @@ def _load(saved: Checkpoint, merge: bool) -> tuple[Any, list[Change]]:
     model, unused = load(saved)
     changes = _left_out(unused)
     # Only now are a hub model's weights on disk. transformers 4 has thrown one of the two away.
-    configs = (saved.config, saved.config.get_text_config())
-    stated = [one.tie_word_embeddings for one in configs if hasattr(one, "tie_word_embeddings")]
-    ties = bool(stated) and all(stated)
-    if ties and not saved.config.is_encoder_decoder and embeddings_differ(saved.base):
+    if says_tied(model) and embeddings_differ(saved.base):
         del model
         untied = replace(saved, config=copy.deepcopy(saved.config))
         changes.append(adapters.untie(untied.config))
@@ -123,14 +124,24 @@ def _save_model(saved: Checkpoint, tokenizer: Tokenizer, model: Any, folder: Pat
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
-    # transformers 5 does not save tokenizer.model. llama.cpp's converter needs it for Gemma, but
-    # prefers it wherever it is, and would then miss the tokens that were added after its end.
-    is_complete = max(added_tokens(tokenizer), default=0) < tokenizer.vocab_size
-    for filename in (*_COMPANIONS, *(["tokenizer.model"] if is_complete else [])):
+    for filename in _COMPANIONS:
         source = saved.own_file(filename) or saved.local_file(filename, of_base=True)
         if source is not None and not (folder / filename).exists():
             shutil.copyfile(source, folder / filename)
+    if (folder / _SENTENCEPIECE).exists():
+        _list_added_tokens(folder / "tokenizer_config.json", tokenizer)
     _update_processor_template(folder / PROCESSOR_TEMPLATE, tokenizer)
+
+
+def _list_added_tokens(path: Path, tokenizer: Any) -> None:
+    """Beside tokenizer.model, llama.cpp's converter looks for added tokens in this file.
+
+    transformers 5 lists them only in tokenizer.json.
+    """
+    if path.is_file():
+        added = {token: one.__getstate__() for token, one in tokenizer.added_tokens_decoder.items()}
+        config = {"added_tokens_decoder": added, **json.loads(path.read_bytes())}
+        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def _update_processor_template(path: Path, tokenizer: Tokenizer) -> None:
