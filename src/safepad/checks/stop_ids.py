@@ -84,7 +84,7 @@ def stop_not_configured(evidence: Evidence) -> Verdict | None:
 
 @rule("stop-not-configured", Reads.SAVED)
 def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | None:
-    tokens, trained = evidence.tokens, trained_stop(evidence)
+    tokens, trained = evidence.tokens, written_stop(evidence)
     # On the command line, the saved model is where the run starts, not what it writes.
     starts_from_it = evidence.run.on_command_line and not saved.is_adapter
     if not evidence.generates or trained is None or trained in saved.stop_ids or starts_from_it:
@@ -107,6 +107,19 @@ def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | N
             Cure.MAKE_STOP_WORK if is_curable else None,
         ),
     )
+
+
+def written_stop(evidence: Evidence) -> int | None:
+    """The token on which the trained model ends its turns.
+
+    TRL 0.x's DPOTrainer puts EOS after a conversation's end of turn, which still comes first.
+    """
+    end_of_turn = evidence.tokens.template.end_of_turn
+    if evidence.run.settings.objective is Objective.PREFERENCE and end_of_turn is not None:
+        texts = [text for split in evidence.labelled_splits[:1] for text in split.texts]
+        if texts and all(text.templated for text in texts):
+            return end_of_turn
+    return trained_stop(evidence)
 
 
 def replacement_stop(evidence: Evidence, stop: int) -> int | None:

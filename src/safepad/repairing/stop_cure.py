@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from safepad.checks.stop_ids import replacement_stop
+from safepad.checks.stop_ids import replacement_stop, written_stop
 from safepad.core.objective import Objective
-from safepad.evidence.stop_tokens import knows_generation, trained_stop
+from safepad.evidence.stop_tokens import knows_generation
 from safepad.model.structure import text_config
 from safepad.model.tokens import as_ids
 from safepad.repairing.change import Change
@@ -25,7 +25,7 @@ def make_stop_work(treatment: Treatment) -> None:
     """
     evidence, fault = treatment.evidence, treatment.fault
     occurrences, saved = fault.verdict.occurrences, evidence.run.saved
-    stop = occurrences[0].token if occurrences else trained_stop(evidence)
+    stop = occurrences[0].token if occurrences else written_stop(evidence)
     if stop is None or not knows_generation(evidence):
         return
     is_lost = saved is not None and stop not in saved.stop_ids
