@@ -5,6 +5,7 @@ which rows were dropped, and on which row it failed. TRL passes them no `writer_
 this is also the only place to bound their memory.
 """
 
+import ctypes
 import os
 import sys
 import uuid
@@ -26,6 +27,8 @@ from safepad.rows.tally import EXAMPLES
 
 _MAP, _FILTER = Dataset.map, Dataset.filter
 _BYTES_A_BATCH, _ROWS_A_BATCH = 500_000, 1000
+#: If a batch holds fewer rows than this, each of them takes tens of megabytes to tokenize.
+_FEW_ROWS = 5
 #: Less work than this does not repay the start of a process.
 _BYTES_A_PROCESS = 1_000_000
 
@@ -82,6 +85,8 @@ class MapSteps:
         if function is not None and not options.get("batched") and not options.get("with_indices"):
             function = partial(_on_row, self._split_of(rows), function)
             options["with_indices"] = True
+            if self._batch_size < _FEW_ROWS:
+                function = partial(_after_returning_memory, function)
         return self._measured(_MAP(rows, function, **{**options, **self._options(options)}))
 
     def _filter(self, rows: Dataset, function: Any, **options: Any) -> Dataset:
@@ -133,3 +138,10 @@ def _on_row(split: str, function: Callable[..., Any], row: Any, number: int, **o
         return function(row, **options)
     except Exception as error:
         raise RowFailed(split, number, described(error)) from None
+
+
+def _after_returning_memory(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """glibc keeps much of what tokenizing a very long row has freed, and that adds up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    return function(*arguments, **options)
