@@ -11,6 +11,9 @@ import kit
 import safepad
 
 WRITTEN = Path(__file__).with_name("written_by_0_1_0")
+needs_transformers_5 = pytest.mark.skipif(
+    hf.__version__ < "5", reason="it holds a tokenizer that transformers 5 saved"
+)
 
 
 def test_a_json_report():
@@ -22,6 +25,7 @@ def test_a_json_report():
     assert "no model was given" in str(report)
 
 
+@needs_transformers_5
 def test_a_folder_written_by_fix(tmp_path):
     folder = WRITTEN / "fixed"
     assert kit.run("check", folder, "--fail-on", "warning")[0] == 0
@@ -31,7 +35,7 @@ def test_a_folder_written_by_fix(tmp_path):
     assert set(after.generation_config.eos_token_id) == {1, 6}
 
 
-@pytest.mark.skipif(hf.__version__ < "5", reason="it holds a tokenizer of transformers 5")
+@needs_transformers_5
 def test_a_pickled_collator():
     collator = pickle.loads((WRITTEN / "collator.pickle").read_bytes())
     assert type(collator) is safepad.SafePadCollator

@@ -443,3 +443,9 @@ def test_no_cure_is_claimed_for_a_model_that_train_makes_again():
     trainer = kit.make_trainer(tokenizer, None, rows, kit.lm_collator(tokenizer), extra=extra)
     assert repair(trainer) == []
     assert "stop-not-configured" in faults(safepad.audit(trainer))
+
+
+def test_repair_is_not_offered_for_prompts_that_the_trainer_encodes_itself(tokenizer, model):
+    rows = [{"prompt": "<s>" + row["prompt"]} for row in kit.PROMPTS]
+    report = safepad.audit(kit.trl_trainer("GRPO", tokenizer, model, rows))
+    assert "repair" not in kit.finding(report, "special-doubled").fix

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
 from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
+from safepad.core.objective import Objective
 from safepad.core.saved_model import CHECKPOINT
 from safepad.report.findings import Finding
 from safepad.report.skip import Skip
@@ -154,6 +155,8 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     if rule.reads is Reads.SAVED and not run.on_command_line:
         split = CHECKPOINT
     is_repaired = run.has_trainer and severity != "info"  # `repair` leaves an info alone.
+    if rule.reads is Reads.ROWS and run.settings.objective is Objective.ONLINE_RL:
+        is_repaired = False  # The trainer encodes its prompts itself, past any collator.
     if run.changes_batches and rule.reads is Reads.LABELS:
         # `repair` corrects what the collator makes, and that code would undo it.
         doubt, is_repaired = doubt + _OWN_STEP, False
