@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 from safepad.checks.ties import says_tied
 from safepad.core.errors import BadInput, blamed_on
 from safepad.core.objective import GENERATING
-from safepad.core.protocols import Tokenizer
+from safepad.core.protocols import Model, Tokenizer
 from safepad.model.encoding import id_of
 from safepad.model.structure import task_of
 from safepad.model.tokens import as_ids, default_template
@@ -116,7 +116,7 @@ def _own_stops(saved: Checkpoint) -> list[int]:
     return as_ids(GenerationConfig.from_pretrained(saved.name).eos_token_id)
 
 
-def _save_model(saved: Checkpoint, tokenizer: Tokenizer, model: Any, folder: Path) -> None:
+def _save_model(saved: Checkpoint, tokenizer: Tokenizer, model: Model, folder: Path) -> None:
     generation: Any = model.generation_config if model.can_generate() else None
     if generation is not None:  # transformers loads settings that it then refuses to save.
         model.generation_config = type(generation)()
@@ -133,7 +133,7 @@ def _save_model(saved: Checkpoint, tokenizer: Tokenizer, model: Any, folder: Pat
     _update_processor_template(folder / PROCESSOR_TEMPLATE, tokenizer)
 
 
-def _list_added_tokens(path: Path, tokenizer: Any) -> None:
+def _list_added_tokens(path: Path, tokenizer: Tokenizer) -> None:
     """Beside tokenizer.model, llama.cpp's converter looks for added tokens in this file.
 
     transformers 5 lists them only in tokenizer.json.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from safepad.core.objective import GENERATING
+from safepad.core.protocols import Model
 from safepad.core.schema import AUDIO_INPUTS
 from safepad.model.encoding import in_vocabulary, is_mistral_common
 from safepad.model.limits import limits_of
@@ -31,7 +32,7 @@ _NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
 
 
 def repair_tokenizer_and_model(
-    tokenizer: Any, model: Any, *, dry_run: bool = False
+    tokenizer: Any, model: Model, *, dry_run: bool = False
 ) -> list[Change]:
     """Raises ValueError, before anything is changed, where that cannot be done safely."""
     plan = PairPlan(Tokens(tokenizer, configured_stops(model)), model)
@@ -210,7 +211,7 @@ def spare_pad(tokens: Tokens, taken: set[int], below: int) -> int | None:
     return None
 
 
-def grow_embedding(model: Any, rows: int) -> None:
+def grow_embedding(model: Model, rows: int) -> None:
     """New rows start as the mean of the old ones, so that they are never the likeliest token."""
     before = limits_of(model).input_rows
     with random_state_kept(next(model.parameters()).device), torch.no_grad():

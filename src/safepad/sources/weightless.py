@@ -9,6 +9,7 @@ import transformers
 from safetensors import safe_open
 
 from safepad.core.errors import BadInput, blamed_on
+from safepad.core.protocols import Model
 from safepad.model.encoding import added_tokens
 from safepad.sources.checkpoint import ADAPTER_WEIGHTS, Checkpoint, read_checkpoint
 from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS, weight_of
@@ -75,7 +76,7 @@ def skeleton(saved: Checkpoint) -> Any:
 class SavedRows:
     """An `OutputTable` that reads single rows from safetensors that are on disk."""
 
-    def __init__(self, saved: Checkpoint, model: Any) -> None:
+    def __init__(self, saved: Checkpoint, model: Model) -> None:
         # A plain model may yet be trained whole. An adapter has already left the layer frozen.
         self.is_assumed_frozen = saved.adapter is None
         self._saved, self._tied = saved, getattr(model.config, "tie_word_embeddings", False)
