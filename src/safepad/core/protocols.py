@@ -48,6 +48,7 @@ class Model(Protocol):
 
     # What only transformers' models have, such as `config` and `generate`.
     def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 class Collator(Protocol):

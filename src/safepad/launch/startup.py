@@ -31,7 +31,8 @@ class _TrainerFinder:
         )
         spec = next(filter(None, specs), None)
         if spec is not None:
-            spec.loader = _TrainerLoader(spec.loader)
+            loader: Any = _TrainerLoader(spec.loader)
+            spec.loader = loader
         return spec
 
 
