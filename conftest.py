@@ -14,9 +14,11 @@ datasets.disable_progress_bars()
 
 
 @pytest.fixture(autouse=True)
-def _full_precision():
-    """transformers 4.57 keeps `bf16=True` in the environment, for every later trainer."""
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+def _no_settings_from_earlier_tests():
+    """transformers 4.57 keeps `bf16` and `torch_compile` in the environment, for later trainers."""
+    for name in list(os.environ):
+        if name.startswith(("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_")):
+            del os.environ[name]
 
 
 @pytest.fixture(autouse=True)
