@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-oldest test-wheel test-servers test-frameworks lint bench docs
+.PHONY: demo test test-launchers test-oldest test-wheel test-servers test-frameworks lint bench docs
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not launches"
+
+test-launchers: .venv/ready
+	$(BIN)/python $(PYTEST) -m launches
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST)

@@ -55,6 +55,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.launches
 def test_python_with_repair_and_two_trainers(run, folder):
     result, report = run("--repair", "--", sys.executable, SCRIPT, folder, "faulty", "own-callback")
     assert result.returncode == 0
@@ -65,6 +66,7 @@ def test_python_with_repair_and_two_trainers(run, folder):
     assert report.ok and report.summary.count("all end on a supervised '</s>'") == 2
 
 
+@pytest.mark.launches
 def test_a_dry_run_under_torchrun_ends_before_the_first_step(run, folder):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
@@ -76,6 +78,7 @@ def test_a_dry_run_under_torchrun_ends_before_the_first_step(run, folder):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.launches
 def test_two_ranks_of_accelerate_launch_train_when_a_finding_is_ignored(run, folder):
     # Without MPI, --multi_gpu is how accelerate starts several ranks. The script keeps to the CPU.
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
@@ -86,6 +89,7 @@ def test_two_ranks_of_accelerate_launch_train_when_a_finding_is_ignored(run, fol
     assert result.stdout.count("faulty has 1 SafePadCallback") == 2
 
 
+@pytest.mark.launches
 def test_trl_sft_is_stopped_by_a_warning_when_asked(run, folder, tmp_path, environment):
     write(tmp_path / "data/train.jsonl", lines(kit.COMPLETIONS))
     config = {"model_name_or_path": str(folder), "dataset_name": "data", "max_length": 13}

@@ -10,7 +10,7 @@ import pytest
 
 import kit
 
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = [pytest.mark.launches, pytest.mark.xdist_group("two ranks")]
 
 
 @pytest.fixture(scope="module")
