@@ -9,6 +9,9 @@ import transformers
 
 import kit
 
+# These are scripts that tests start. Looking for doctests in them would run them.
+collect_ignore = ["tests/scenarios/unedited_script.py", "tests/scenarios/two_ranks.py"]
+
 torch.set_num_threads(1)
 datasets.disable_progress_bars()
 
