@@ -22,7 +22,7 @@ import kit
 import safepad
 from kit import faults, finding
 from safepad.evidence import budget
-from safepad.sources import child, read_only
+from safepad.sources.apart import child, read_only
 
 forks = pytest.mark.skipif(not child.CAN_FORK, reason="this platform does not fork")
 HEALTHY = "32 rows checked, all end on a supervised '</s>'; padding is masked."

@@ -10,7 +10,7 @@ import pytest
 from kit_check import lines, write
 
 from safepad.core.errors import BadInput
-from safepad.sources.files import DataFiles, read_data
+from safepad.sources.data_files.reading import DataFiles, read_data
 
 ROWS = [
     {"prompt": 'Say "café", twice;', "completion": " café\ncafé"},

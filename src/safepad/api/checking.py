@@ -14,9 +14,9 @@ from safepad.report.exceptions import brief
 from safepad.report.findings import Report
 from safepad.report.skip import Skip
 from safepad.rows.pieces import Piece
-from safepad.sources.gguf_file import is_gguf
-from safepad.sources.job import Job
-from safepad.sources.job_run import opened
+from safepad.sources.jobs.job import Job
+from safepad.sources.jobs.job_run import opened
+from safepad.sources.saved.gguf_file import is_gguf
 
 
 def checked(job: Job, ignore: frozenset[str]) -> tuple[Report, Preparation]:

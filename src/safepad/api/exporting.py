@@ -14,7 +14,7 @@ from safepad.model.tokens import Tokens
 from safepad.render.where_it_stops import RuntimeReport
 from safepad.report.findings import Report, merge
 from safepad.report.skip import Skip
-from safepad.sources.gguf_file import read_export
+from safepad.sources.saved.gguf_file import read_export
 
 
 def gguf_report(name: str, ignore: frozenset[str]) -> Report:

@@ -13,16 +13,16 @@ from safepad.core.errors import BadInput
 from safepad.core.guard import Guard
 from safepad.core.objective import GENERATING
 from safepad.core.saved_model import SavedModel
-from safepad.evidence.generations import End, Generations
-from safepad.evidence.questions import Request, questions_in
-from safepad.evidence.served import interview_server
+from safepad.evidence.asking.generations import End, Generations
+from safepad.evidence.asking.questions import Request, questions_in
+from safepad.evidence.asking.served import interview_server
 from safepad.model.encoding import text_tokenizer
 from safepad.model.structure import is_transformers_model, task_of, unwrap
 from safepad.model.tokens import Tokens
 from safepad.render.verification import Verification
 from safepad.report.findings import Report, merge
 from safepad.report.skip import Skip
-from safepad.sources.gguf_file import is_gguf
+from safepad.sources.saved.gguf_file import is_gguf
 from safepad.sources.server import TIMEOUT_SECONDS, Server, is_url
 
 _FROM_OUTSIDE = (
@@ -53,7 +53,7 @@ def verify(
     >>> report.ok, report.measures
     (True, {'stop_rate': 0.0})
     """
-    from safepad.evidence.trials import as_prompts
+    from safepad.evidence.probes.trials import as_prompts
 
     for name, value in (("samples", samples), ("max_new_tokens", max_new_tokens)):
         is_default = name == "max_new_tokens" and value is None
@@ -87,10 +87,10 @@ def ask_model(
     trust_remote_code: bool = False,
 ) -> Generations:
     # These import torch, which asking a server does not need.
-    from safepad.evidence.interview import interview
-    from safepad.sources.checkpoint import adapter_once_saved
-    from safepad.sources.loading import load_to_generate
-    from safepad.sources.weightless import open_checkpoint, skeleton
+    from safepad.evidence.asking.interview import interview
+    from safepad.sources.saved.checkpoint import adapter_once_saved
+    from safepad.sources.saved.loading import load_to_generate
+    from safepad.sources.saved.weightless import open_checkpoint, skeleton
 
     if tokenizer is not None and text_tokenizer(tokenizer) is None:
         raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")

@@ -13,7 +13,7 @@ from safepad.checks.registry import known_codes
 from safepad.core.guard import Guard
 from safepad.core.ranks import Ranks, promise_to_come
 from safepad.core.run import Run
-from safepad.evidence.trials import as_prompts
+from safepad.evidence.probes.trials import as_prompts
 from safepad.model.structure import special_ids
 from safepad.report.findings import Report
 from safepad.sources import upstream

@@ -21,7 +21,7 @@ from safepad.report.console import say
 from safepad.report.exceptions import SafePadError, SafePadWarning, brief
 from safepad.report.findings import Finding, Report, Severity, merge
 from safepad.report.skip import Skip
-from safepad.sources.checkpoint import read_checkpoint
+from safepad.sources.saved.checkpoint import read_checkpoint
 
 _ALONE = "they have no SafePadCallback, or came late, so the rows and metrics are this one's alone"
 #: The one error that is not about labels and that a loss function can still correct.

@@ -12,7 +12,7 @@ from safepad.checks.registry import Reads
 from safepad.core.protocols import Model
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.history import History
-from safepad.evidence.trials import Prompt
+from safepad.evidence.probes.trials import Prompt
 from safepad.monitor.batch_sums import BatchSums
 from safepad.monitor.closing import closing_line
 from safepad.monitor.head import head_of

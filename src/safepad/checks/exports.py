@@ -14,7 +14,7 @@ from safepad.model.runtimes import LLAMA_CPP, TRANSFORMERS, runtime_stops
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
-    from safepad.sources.gguf_file import Export
+    from safepad.sources.saved.gguf_file import Export
 
 CONVERT_AGAIN = "run safepad fix on the model's folder, and convert that again"
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
 from safepad.core.remedy import Remedy
-from safepad.evidence.collated_row import count_of, trained_rows
-from safepad.evidence.conversations import conversations_of
-from safepad.evidence.openings import Difference, Opening, differing_opening
-from safepad.evidence.reply_headers import ReplyHeaders
+from safepad.evidence.chat.collated_row import count_of, trained_rows
+from safepad.evidence.chat.conversations import conversations_of
+from safepad.evidence.chat.openings import Difference, Opening, differing_opening
+from safepad.evidence.chat.reply_headers import ReplyHeaders
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from safepad.core.saved_model import SavedModel
 from safepad.model.encoding import is_mistral_common
 from safepad.model.rendering import chat_text
 from safepad.model.templates import DIALOGUE
-from safepad.sources.saved_files import saved_json, saved_text
+from safepad.sources.saved.saved_files import saved_json, saved_text
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence

@@ -11,9 +11,9 @@ from safepad.core.errors import Unavailable
 from safepad.core.objective import Objective
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.saved_model import SavedModel
-from safepad.evidence.output_rows import output_table
+from safepad.evidence.probes.output_rows import output_table
+from safepad.evidence.probes.untrained import pretrained_stop, untrained_among
 from safepad.evidence.stop_tokens import expected_stop, knows_generation, trained_stop
-from safepad.evidence.untrained import pretrained_stop, untrained_among
 from safepad.model.encoding import is_mistral_common
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact

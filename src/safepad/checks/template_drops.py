@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check
 from safepad.core.remedy import Remedy
-from safepad.evidence.collated_row import empty_answers
-from safepad.evidence.drops import Drop, Renderer, sampled_drops
-from safepad.evidence.tracers import REASONING_KEYS, Kind
+from safepad.evidence.chat.collated_row import empty_answers
+from safepad.evidence.chat.drops import Drop, Renderer, sampled_drops
+from safepad.evidence.chat.tracers import REASONING_KEYS, Kind
 from safepad.report.findings import Severity
 from safepad.rows.tally import Count
 

@@ -11,7 +11,7 @@ from safepad.core.protocols import Model
 from safepad.core.remedy import Remedy
 from safepad.core.saved_model import SavedModel
 from safepad.model.structure import embedding_layers, task_of, text_config
-from safepad.sources.saved_files import embeddings_differ, saved_json
+from safepad.sources.saved.saved_files import embeddings_differ, saved_json
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence

@@ -19,7 +19,7 @@ from safepad.report.console import printable, say
 from safepad.report.findings import Report
 
 if TYPE_CHECKING:
-    from safepad.sources.files import DataFiles
+    from safepad.sources.data_files.reading import DataFiles
 
 
 class Level(str, Enum):
@@ -93,7 +93,7 @@ def data_files(
     encoding: str | None,
 ) -> "DataFiles":
     """This imports datasets, which takes a second."""
-    from safepad.sources.files import DataFiles
+    from safepad.sources.data_files.reading import DataFiles
 
     renamed = {}
     for pair in columns or ():

@@ -30,7 +30,7 @@ from safepad.model.tokens import Tokens, as_ids
 from safepad.rows.facts import Fact
 from safepad.rows.marking import RowContext
 from safepad.rows.tally import Tally
-from safepad.sources.isolation import is_arrow, is_stream, is_users_collator
+from safepad.sources.apart.isolation import is_arrow, is_stream, is_users_collator
 
 _FAILED = "safepad failed to read the data"
 #: Each split's sample has its own budget. A run with many slow splits gets no new one after this.

@@ -8,7 +8,7 @@ from safepad.core.run import Source
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.sample import Failure
 from safepad.evidence.split import Split
-from safepad.sources.isolation import isolated
+from safepad.sources.apart.isolation import isolated
 
 
 def split_that_needs_pad(evidence: Evidence) -> Split | None:

@@ -16,8 +16,8 @@ from safepad.core.settings import Settings
 from safepad.evidence.budget import Budget
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
 from safepad.rows.ragged import Ragged
-from safepad.sources.child import portable
-from safepad.sources.isolation import isolated, raise_if_cut_off
+from safepad.sources.apart.child import portable
+from safepad.sources.apart.isolation import isolated, raise_if_cut_off
 
 _MAX_FAILURES = 16
 

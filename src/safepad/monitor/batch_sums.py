@@ -11,7 +11,7 @@ from safepad.core.objective import Objective
 from safepad.core.protocols import Model
 from safepad.core.schema import IGNORE
 from safepad.evidence.evidence import Evidence
-from safepad.evidence.trials import stops_in_vocabulary, vocabulary_of
+from safepad.evidence.probes.trials import stops_in_vocabulary, vocabulary_of
 from safepad.model.intercepting import intercepting, output_field
 from safepad.monitor.first_loss import sample_first_loss
 from safepad.monitor.head import Head

@@ -9,7 +9,7 @@ import torch
 from safepad.core.errors import Unavailable
 from safepad.core.protocols import Model
 from safepad.evidence.evidence import Evidence
-from safepad.evidence.trials import vocabulary_of
+from safepad.evidence.probes.trials import vocabulary_of
 from safepad.model.intercepting import intercepting, is_compiled, output_field
 from safepad.model.structure import embedding_layers
 

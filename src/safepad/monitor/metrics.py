@@ -11,10 +11,10 @@ import torch
 
 from safepad.core.errors import Unavailable
 from safepad.core.objective import Objective
-from safepad.evidence import trials
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.history import History, Log
-from safepad.evidence.output_rows import stop_row_is_frozen
+from safepad.evidence.probes import trials
+from safepad.evidence.probes.output_rows import stop_row_is_frozen
 from safepad.model.structure import configured_stops
 from safepad.monitor.batch_sums import BatchSums
 from safepad.monitor.first_loss import first_loss_of

@@ -2,7 +2,7 @@
 
 import torch
 
-from safepad.evidence.trials import stop_chance
+from safepad.evidence.probes.trials import stop_chance
 from safepad.monitor.scores import Scores
 
 #: How many documents of a packed row are read.

@@ -11,7 +11,7 @@ from safepad.evidence.marked_sample import with_sample
 from safepad.evidence.sample import take_sample
 from safepad.rows.facts import Fact, Occurrence
 from safepad.rows.pieces import Piece, folded_row
-from safepad.sources.isolation import is_stream
+from safepad.sources.apart.isolation import is_stream
 
 
 def collated_rows(run: Run, count: int, full: bool = False) -> list[tuple[str, list[Piece]]]:

@@ -11,10 +11,10 @@ from safepad.model.structure import embedding_layers, plain_layer
 from safepad.repairing.change import Change
 from safepad.repairing.edits import Edits
 from safepad.repairing.pair import grow_embedding, repair_tokenizer_and_model
-from safepad.sources.checkpoint import Checkpoint
-from safepad.sources.loading import load_weights, with_adapter
-from safepad.sources.tensors import INPUT_LAYERS, OUTPUT_LAYERS
-from safepad.sources.weightless import classifies
+from safepad.sources.saved.checkpoint import Checkpoint
+from safepad.sources.saved.loading import load_weights, with_adapter
+from safepad.sources.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS
+from safepad.sources.saved.weightless import classifies
 
 
 def fit_base(saved: Checkpoint, tokenizer: Tokenizer, base: Model) -> list[Change]:

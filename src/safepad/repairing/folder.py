@@ -25,11 +25,11 @@ from safepad.model.tokens import as_ids, default_template
 from safepad.repairing import adapters
 from safepad.repairing.change import Change
 from safepad.repairing.serving import stop_everywhere
-from safepad.sources.checkpoint import ADAPTER_WEIGHTS, PROCESSOR_TEMPLATE, Checkpoint
-from safepad.sources.loading import load_weights
 from safepad.sources.quiet import hush_libraries
-from safepad.sources.saved_files import embeddings_differ
-from safepad.sources.weightless import classifies, open_checkpoint
+from safepad.sources.saved.checkpoint import ADAPTER_WEIGHTS, PROCESSOR_TEMPLATE, Checkpoint
+from safepad.sources.saved.loading import load_weights
+from safepad.sources.saved.saved_files import embeddings_differ
+from safepad.sources.saved.weightless import classifies, open_checkpoint
 
 _BASE = "base"
 #: transformers 5 does not save this file, and llama.cpp's converter needs it for Gemma and Phi-3.

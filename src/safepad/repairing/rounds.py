@@ -25,8 +25,8 @@ from safepad.repairing.token_cures import pad_prompts_left, set_pooling_pad, set
 from safepad.repairing.treatment import Treatment
 from safepad.repairing.whole_rows import whole_rows_of
 from safepad.report.findings import Report
-from safepad.sources.child import call_in_child
-from safepad.sources.isolation import is_stream
+from safepad.sources.apart.child import call_in_child
+from safepad.sources.apart.isolation import is_stream
 from safepad.sources.trainer import read_run
 from safepad.sources.upstream.copies import (
     forget_dataloaders,

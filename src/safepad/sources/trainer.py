@@ -14,10 +14,10 @@ from safepad.model.encoding import text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.report.skip import Skip
 from safepad.sources import upstream
-from safepad.sources.checkpoint import adapter_once_saved
-from safepad.sources.holdings import tokenizer_of
-from safepad.sources.isolation import is_arrow
+from safepad.sources.apart.holdings import tokenizer_of
+from safepad.sources.apart.isolation import is_arrow
 from safepad.sources.loaders import source_of_loader
+from safepad.sources.saved.checkpoint import adapter_once_saved
 
 #: Where a trainer's settings are unknown, neither its labels nor a forward pass can be trusted.
 _UNKNOWN_SETTINGS = Settings(own_loss=True, sharded=True)

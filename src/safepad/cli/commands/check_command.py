@@ -29,7 +29,7 @@ def check(
         options.require_page_path(page)
         names = options.all_data(data, more_data)
         from safepad.api.checking import checked
-        from safepad.sources.job import Job
+        from safepad.sources.jobs.job import Job
 
         files = data_files(names, split, column, text_column, encoding)
         name = None if trainer is None else trainer.value

@@ -33,7 +33,7 @@ def show(
         if not names and config is None:
             raise BadInput("There are no rows to show. Pass --data, or a --config that names some.")
         from safepad.api.checking import shown
-        from safepad.sources.job import Job
+        from safepad.sources.jobs.job import Job
 
         files = data_files(names, split, column, text_column, encoding)
         name = None if trainer is None else trainer.value

@@ -13,7 +13,7 @@ from safepad.report.console import say
 from safepad.sources.server import TIMEOUT_SECONDS, is_url
 
 if TYPE_CHECKING:
-    from safepad.evidence.questions import Question
+    from safepad.evidence.asking.questions import Question
 
 #: The rows that are asked are spread over this many of the data's first rows.
 _ROWS_READ = 1024
@@ -66,8 +66,8 @@ def verify(
         if not all(prompt.strip() for prompt in prompts or ()):
             raise BadInput("A --prompt is empty. Give it text, or leave it out.")
         from safepad.api.verifying import ask_model, ask_server, verification
-        from safepad.evidence.questions import Request, questions_in
-        from safepad.sources.files import read_data, scratch_folder
+        from safepad.evidence.asking.questions import Request, questions_in
+        from safepad.sources.data_files.reading import read_data, scratch_folder
         from safepad.sources.quiet import hush_libraries
 
         def read_rows(as_chat: bool) -> "list[Question]":

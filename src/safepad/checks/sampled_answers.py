@@ -1,0 +1,96 @@
+"""Faults in what an answer holds."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.sampled_stops import TRAIN_AGAIN, of_all, prompt_ends_in_stop, severity_of
+from safepad.core.remedy import Remedy
+from safepad.evidence.asking.generations import End, Generations
+
+
+@check(
+    Reads.GENERATIONS,
+    topic=Topic.GENERATIONS,
+    level="error from a quarter of the samples, else info",
+    harm="""The model answers with nothing. Either each prompt ends in a stop token, so that the
+        text seems to be over, or the model learned to stop where its answers start.""",
+    bad="""
+        rows = [tokenizer(text.partition("?")[0] + "?" + tokenizer.eos_token) for text in texts]
+        train(model, rows)
+        report = safepad.verify(model, tokenizer, prompts=["What colour is the sky?"])""",
+    good="""
+        rows = [tokenizer(text + tokenizer.eos_token) for text in texts]
+        train(model, rows)
+        report = safepad.verify(model, tokenizer, prompts=["What colour is the sky?"])""",
+    known_problems="A prompt that holds its answer already is rightly answered with nothing.",
+)
+def stops_at_once(seen: Generations) -> Verdict | None:
+    """The model stops before it has written a word."""
+    empty = [one for one in seen.samples if one.is_empty]
+    if not empty:
+        return None
+    if seen.tokens is not None and seen.prompt_stop is not None:
+        cause, remedy = prompt_ends_in_stop(seen.prompt_stop, seen.tokens, seen)
+    else:
+        cause = (
+            "Either the prompts are not in the format that it was trained on, or its training rows "
+            "had a stop token where the answer should start."
+        )
+        remedy = Remedy(f"give prompts in the format of the training rows; else {TRAIN_AGAIN}")
+    return Verdict(severity_of(seen, empty), f"{of_all(seen, empty)} are empty. {cause}", remedy)
+
+
+@check(
+    Reads.GENERATIONS,
+    topic=Topic.GENERATIONS,
+    level="error from a quarter of the samples, else info",
+    harm="""A model writes what it was trained on. Padding in the loss teaches it to pad its
+        answers, characters that the tokenizer lacks teach it UNK, and an answer that was tokenized
+        apart from its prompt teaches it BOS.""",
+    bad="""
+        rows = [tokenizer(text.replace("?", "?<s>") + tokenizer.eos_token) for text in texts]
+        train(model, rows)
+        report = safepad.verify(model, tokenizer, prompts=["What colour is the sky?"])""",
+    good="""
+        rows = [tokenizer(text + tokenizer.eos_token) for text in texts]
+        train(model, rows)
+        report = safepad.verify(model, tokenizer, prompts=["What colour is the sky?"])""",
+    known_problems="Most servers leave special tokens out of their replies, so it is missed there.",
+)
+def special_in_output(seen: Generations) -> Verdict | None:
+    """Answers hold pad, UNK, BOS or reserved tokens."""
+    holding, tokens = [one for one in seen.samples if one.stray_tokens], seen.tokens
+    if not holding:
+        return None
+    counts = Counter(text for one in holding for text in one.stray_tokens)
+    commonest = counts.most_common(1)[0][0]
+    causes = {
+        "pad": "Padding was probably in its loss (pad-in-loss).",
+        "unk": "Its training answers probably had characters that the tokenizer lacks (unk-heavy).",
+        "bos": "Its answers were probably tokenized apart from their prompts, each with a BOS.",
+    }
+    is_role = {
+        role: tokens is not None and getattr(tokens.tokenizer, f"{role}_token") == commonest
+        for role in causes
+    }
+    role = next((role for role in causes if is_role[role]), None)
+    remedies = {
+        "unk": "add those characters to the tokenizer, and train again",
+        "bos": "tokenize each answer with add_special_tokens=False, and train again",
+    }
+    message = f"{of_all(seen, holding)} hold {', '.join(map(repr, list(counts)[:4]))}."
+    # A pad token here and there does not explain why a sample goes on.
+    never_stop = [
+        one for one in holding if one.end is not End.STOPPED and one.text.endswith(commonest)
+    ]
+    pads_for_ever = role == "pad" and severity_of(seen, never_stop) == "error"
+    if pads_for_ever:
+        message += f" {len(never_stop)} of them do not stop."
+    return Verdict(
+        severity_of(seen, holding),
+        f"{message} {causes.get(role or '', 'It was probably trained on such tokens.')}",
+        Remedy(remedies.get(role or "", TRAIN_AGAIN)),
+        explains=("not-stopping",) if pads_for_ever else (),
+    )

@@ -1,0 +1,93 @@
+"""Faults that show in the model's weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.core.remedy import Cure, Remedy
+from safepad.evidence.probes.output_rows import output_table
+from safepad.evidence.probes.untrained import (
+    embedding_names,
+    output_layer_megabytes,
+    pretrained_stop,
+    untrained_and_frozen,
+)
+from safepad.model.encoding import is_mistral_common
+
+if TYPE_CHECKING:
+    from safepad.evidence.evidence import Evidence
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.WEIGHTS,
+    level="warning; info where it is not known which weights will train",
+    harm="""A base model's end-of-turn token often has an output row that was never trained, and
+        that cannot be told from its neighbours. LoRA leaves it frozen, so its probability stays
+        low. Greedy decoding may hide this, and sampling then runs on. The same goes for new words
+        whose rows a resize has just made.""",
+    bad="""
+        tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+        safepad.repair(tokenizer, model)
+        rows = [tokenizer(text + "<|im_end|>") for text in texts]
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))""",
+    good="""
+        tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+        safepad.repair(tokenizer, model)
+        rows = [tokenizer(text + "<|im_end|>") for text in texts]
+        lora = LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+        model = get_peft_model(model, lora)""",
+    known_problems="""It judges by a row's distance from its neighbours and by its likeness to
+        random noise, with thresholds that were measured on small models. It may miss a new row that
+        was copied from a trained one. It ignores the markers that a prompt supplies, such as
+        <|im_start|>, since the model never has to write them.""",
+)
+def token_untrained(evidence: Evidence) -> Verdict | None:
+    """An added token that the model must write has an untrained output row, which is frozen."""
+    untrained = untrained_and_frozen(evidence) if evidence.generates else []
+    if not untrained:
+        return None
+    tokens, first = evidence.tokens, untrained[0]
+    is_stop, is_known = first.token in tokens.stops, not output_table(evidence).is_assumed_frozen
+    sign = "it is still the random noise that resizing drew"
+    if first.distinctness is not None:
+        sign = f"it is {first.distinctness:.2f} of the usual distance from its nearest neighbour"
+    message = (
+        f"The output row of {tokens.name(first.token)} was never trained: {sign}. "
+        f"{'It is frozen, so' if is_known else 'If it stays frozen, as under LoRA,'} the model "
+        f"cannot learn to {'stop' if is_stop else 'write it'} reliably."
+    )
+    if others := [tokens.name(one.token) for one in untrained[1:4]]:
+        message += f" The same holds for {', '.join(others)}."
+    if is_stop:
+        remedy = _remedy_for_stop(evidence, first.token, is_known)
+    else:
+        remedy = Remedy(_train_the_rows(evidence, *embedding_names(evidence)))
+    return Verdict("warning" if is_known else "info", message, remedy)
+
+
+def _remedy_for_stop(evidence: Evidence, stop: int, is_known: bool) -> Remedy:
+    tokens, saved = evidence.tokens, evidence.run.saved
+    fix = _train_the_rows(evidence, embedding_names(evidence)[1])
+    if stop not in (saved.stop_ids if saved else tokens.configured):
+        fix += ", and run safepad fix on what is saved, so that generation stops at this token"
+    fix += "; or start from the instruct model"
+    eos = pretrained_stop(evidence)
+    if eos is None or is_mistral_common(tokens.tokenizer):  # Mistral's format cannot be edited.
+        return Remedy(fix)
+    return Remedy(
+        f"end each turn on {tokens.text(eos)!r} instead, in the rows and in the chat template, "
+        f"which changes the saved template and adds no weights; or {fix}",
+        cure=Cure.MAKE_STOP_WORK if is_known else None,
+    )
+
+
+def _train_the_rows(evidence: Evidence, *layers: str) -> str:
+    run = evidence.run
+    if not run.on_command_line and not hasattr(run.model, "peft_config"):
+        return f"set requires_grad=True on the weights of {' and '.join(layers)}"
+    megabytes = len(layers) * output_layer_megabytes(evidence)
+    names = ", ".join(f'"{layer}"' for layer in layers)
+    size = f"{megabytes:,.0f} MB" if megabytes >= 1 else "under 1 MB"
+    return f"LoraConfig(modules_to_save=[{names}]), which adds {size} to the adapter"

@@ -1,0 +1,1 @@
+"""Short experiments on the model and its weights, which leave it as it was."""

@@ -1,0 +1,1 @@
+"""Saved models, adapters and GGUF files, read with or without their weights."""
