@@ -17,8 +17,10 @@ datasets.disable_progress_bars()
 
 
 @pytest.fixture(autouse=True)
-def _no_settings_from_earlier_tests():
-    """transformers 4.57 keeps `bf16` and `torch_compile` in the environment, for later trainers."""
+def _no_settings_from_earlier_tests(monkeypatch):
+    # `Dataset.map` with several processes puts a copy in its place, which rich does not read.
+    monkeypatch.setattr(os, "environ", os.environ)
+    # transformers 4.57 keeps `bf16` and `torch_compile` in the environment, for later trainers.
     for name in list(os.environ):
         if name.startswith(("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_")):
             del os.environ[name]

@@ -46,6 +46,10 @@ def cure_and_train(trainer, *codes):
     return changes
 
 
+def offers_repair(trainer, code):
+    return kit.finding(safepad.audit(trainer), code).fix.startswith("safepad.repair(trainer)")
+
+
 def masked_run(rows=list, **settings):
     tokenizer = kit.make_tokenizer(pad_token="</s>")
     data, collator = rows(kit.ended(tokenizer)), kit.lm_collator(tokenizer)
@@ -160,7 +164,7 @@ def test_what_needs_a_choice_is_left_and_printed(capsys):
     assert "warning  stop-truncated" in capsys.readouterr().out
 
 
-def test_a_cure_that_cannot_reach_the_batches_is_taken_back(capsys):
+def test_batches_that_bypass_the_data_collator_are_left(capsys):
     class OwnLoader(hf.Trainer):
         def get_train_dataloader(self):
             collator = kit.lm_collator(self.processing_class)
@@ -168,6 +172,7 @@ def test_a_cure_that_cannot_reach_the_batches_is_taken_back(capsys):
 
     trainer = masked_run(extra={"cls": OwnLoader})
     before = state_of(trainer)
+    assert not offers_repair(trainer, "stop-masked")
     assert repair(trainer) == []
     assert state_of(trainer) == before
     assert "fix: data_collator=SafePadCollator" in capsys.readouterr().out
@@ -419,6 +424,7 @@ def test_a_vision_run_whose_second_fault_the_first_cure_makes_an_info():
 @pytest.mark.parametrize("positions", [False, True])
 def test_no_token_moves_under_positions_that_have_three_axes(positions):
     trainer = vision_run(kit_media.qwen2_vl, "<s>", positions)
+    assert offers_repair(trainer, "special-doubled") is not positions
     repair(trainer)
     assert list(faults(safepad.audit(trainer))) == (["special-doubled"] if positions else [])
     trainer.train()
@@ -443,9 +449,93 @@ def test_no_cure_is_claimed_for_a_model_that_train_makes_again():
     trainer = kit.make_trainer(tokenizer, None, rows, kit.lm_collator(tokenizer), extra=extra)
     assert repair(trainer) == []
     assert "stop-not-configured" in faults(safepad.audit(trainer))
+    assert not offers_repair(trainer, "stop-not-configured")
 
 
 def test_repair_is_not_offered_for_prompts_that_the_trainer_encodes_itself(tokenizer, model):
     rows = [{"prompt": "<s>" + row["prompt"]} for row in kit.PROMPTS]
     report = safepad.audit(kit.trl_trainer("GRPO", tokenizer, model, rows))
     assert "repair" not in kit.finding(report, "special-doubled").fix
+
+
+def with_own_loader(wrap):
+    class OwnLoader(hf.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset, 4, collate_fn=wrap(self))
+
+    return masked_run(extra={"cls": OwnLoader})
+
+
+def with_doubled_bos(change):
+    tokenizer = kit.make_tokenizer()
+    rows = kit.ended(tokenizer, ["<s>" + text for text in kit.TEXTS])
+
+    def collator(rows):
+        batch = SafePadCollator(tokenizer)(rows)
+        return {**batch, **change(batch)}
+
+    return kit.make_trainer(tokenizer, kit.make_model(tokenizer), rows, collator)
+
+
+def square_mask(batch):
+    mask = batch["attention_mask"]
+    return {"attention_mask": (mask[:, None, :, None] * mask[:, None, None, :]).tril().bool()}
+
+
+def with_new_word(wrap):
+    tokenizer = kit.make_tokenizer()
+    model = wrap(kit.make_model(tokenizer))
+    tokenizer.add_tokens("<tool>", special_tokens=True)
+    rows = kit.ended(tokenizer, ["<tool>" + text for text in kit.TEXTS])
+    return kit.make_trainer(tokenizer, model, rows)
+
+
+def scored_in_advance(precompute):
+    tokenizer = kit.make_tokenizer()
+    rows = [{**row, "prompt": "<s><s>" + row["prompt"]} for row in kit.PREFERENCES]
+    model = kit.make_model(tokenizer)
+    return kit.trl_trainer("DPO", tokenizer, model, rows, precompute_ref_log_probs=precompute)
+
+
+def as_adapter(model):
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize(
+    ("build", "setting", "code", "is_curable"),
+    [
+        (with_own_loader, lambda own: lambda rows: own.data_collator(rows), "stop-masked", True),
+        (with_own_loader, lambda own: kit.lm_collator(own.processing_class), "stop-masked", False),
+        (with_doubled_bos, lambda batch: {}, "special-doubled", True),
+        (with_doubled_bos, square_mask, "special-doubled", False),
+        (
+            with_doubled_bos,
+            lambda batch: {"shift_labels": batch["labels"]},
+            "special-doubled",
+            False,
+        ),
+        (with_new_word, lambda model: model, "id-out-of-range", True),
+        (with_new_word, as_adapter, "id-out-of-range", False),
+        (scored_in_advance, False, "special-doubled", True),
+        (scored_in_advance, True, "special-doubled", False),
+    ],
+)
+def test_repair_is_offered_just_where_it_cures(build, setting, code, is_curable):
+    trainer = build(setting)
+    assert offers_repair(trainer, code) is is_curable
+    assert bool(repair(trainer)) is is_curable
+    assert (code not in faults(safepad.audit(trainer))) is is_curable
+
+
+def test_a_cure_that_did_not_work_is_taken_back():
+    def undoing(trainer):
+        def collator(rows):
+            batch = trainer.data_collator(rows)
+            return {**batch, "labels": batch["labels"].masked_fill(batch["labels"] == EOS, -100)}
+
+        return collator
+
+    trainer = with_own_loader(undoing)
+    before = state_of(trainer)
+    assert repair(trainer) == []
+    assert state_of(trainer) == before

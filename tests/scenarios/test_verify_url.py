@@ -1,7 +1,10 @@
 """`verify URL` against replies that a sound server never gives. tests/servers/ has real servers."""
 
 import json
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -52,11 +55,13 @@ def serve(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     started = []
 
-    def serve(answer, models=("tiny",)):
+    def serve(answer, models=("tiny",), tls=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.answer = answer if callable(answer) else lambda body: answer
         server.models, server.requests = listing(*models), []
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        if tls is not None:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         started.append(server)
         return server
@@ -215,3 +220,17 @@ def test_no_key_but_openai_api_key_is_sent_and_none_is_printed(serve, monkeypatc
     with pytest.raises(ValueError) as caught:
         safepad.verify(url)
     assert KEY not in str(caught.getrepr(style="native"))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_a_private_certificate_is_trusted_only_if_it_is_named(serve, monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = ["openssl", *request.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    server = serve(reply("Tokyo."), tls=tls)
+    assert "cannot be reached" in refused(server.url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert safepad.verify(server.url).measures == {"stop_rate": 1.0}

@@ -1,1 +1,1 @@
-"""The public functions, one in each module."""
+"""The public functions, and the work behind the commands."""

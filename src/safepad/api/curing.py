@@ -59,14 +59,8 @@ def repair(
 
 def _print(outcome: Outcome, dry_run: bool) -> None:
     changes = counted(len(outcome.changes), "change")
-    if not outcome.changes:
-        say("safepad repair changed nothing.")
-    else:
-        say(
-            f"safepad repair would make {changes}:"
-            if dry_run
-            else f"safepad repair made {changes}:"
-        )
+    what = f"{'would make' if dry_run else 'made'} {changes}:"
+    say(f"safepad repair {what if outcome.changes else 'changed nothing.'}")
     for change in outcome.changes:
         say(paragraph(str(change)))
     say(report_text(outcome.report))

@@ -14,9 +14,9 @@ from safepad.core.guard import Guard
 from safepad.core.objective import GENERATING
 from safepad.core.saved_model import SavedModel
 from safepad.evidence.asking.generations import End, Generations
-from safepad.evidence.asking.questions import Request, questions_in
+from safepad.evidence.asking.questions import Request, as_prompts, questions_in
 from safepad.evidence.asking.served import interview_server
-from safepad.model.encoding import text_tokenizer
+from safepad.model.encoding import require_tokenizer
 from safepad.model.structure import is_transformers_model, task_of, unwrap
 from safepad.model.tokens import Tokens
 from safepad.render.verification import Verification
@@ -53,7 +53,6 @@ def verify(
     >>> report.ok, report.measures
     (True, {'stop_rate': 0.0})
     """
-    from safepad.evidence.probes.trials import as_prompts
 
     for name, value in (("samples", samples), ("max_new_tokens", max_new_tokens)):
         is_default = name == "max_new_tokens" and value is None
@@ -61,8 +60,7 @@ def verify(
             raise ValueError(f"{name} is {value!r}. Give a whole number of 1 or more.")
     try:
         rows = [] if dataset is None else questions_in(dataset, samples)
-        asked = [one if isinstance(one, str) else list(one) for one in as_prompts(prompts)]
-        request = Request(asked, lambda as_chat: rows, samples, max_new_tokens)
+        request = Request(as_prompts(prompts), lambda as_chat: rows, samples, max_new_tokens)
         seen = ask_server(model, request) if is_url(model) else ask_model(model, tokenizer, request)
     except BadInput as error:
         raise ValueError(str(error)) from error.__cause__
@@ -92,8 +90,8 @@ def ask_model(
     from safepad.sources.saved.loading import load_to_generate
     from safepad.sources.saved.weightless import open_checkpoint, skeleton
 
-    if tokenizer is not None and text_tokenizer(tokenizer) is None:
-        raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+    if tokenizer is not None:
+        require_tokenizer(tokenizer)
     saved: SavedModel | None
     if isinstance(model, str | os.PathLike):
         if is_gguf(os.fspath(model)):

@@ -13,11 +13,12 @@ from safepad.checks.registry import known_codes
 from safepad.core.guard import Guard
 from safepad.core.ranks import Ranks, promise_to_come
 from safepad.core.run import Run
-from safepad.evidence.probes.trials import as_prompts
+from safepad.evidence.asking.questions import as_prompts
+from safepad.model.encoding import require_tokenizer
 from safepad.model.structure import special_ids
 from safepad.report.findings import Report
 from safepad.sources import upstream
-from safepad.sources.trainer import first_tokenizer, require_tokenizer, run_of_callback
+from safepad.sources.trainer import first_tokenizer, run_of_callback
 
 
 class SafePadCallback(TrainerCallback):
@@ -53,7 +54,8 @@ class SafePadCallback(TrainerCallback):
     ) -> None:
         if fail_on not in ("error", "warning", None):
             raise ValueError(f"fail_on must be 'error', 'warning' or None, not {fail_on!r}.")
-        require_tokenizer(tokenizer)
+        if tokenizer is not None:
+            require_tokenizer(tokenizer)
         self.tokenizer = tokenizer
         self.fail_on = fail_on
         self.ignore = known_codes(ignore)

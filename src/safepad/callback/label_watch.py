@@ -16,7 +16,7 @@ _COLUMNS = ("input_ids", "attention_mask", "labels", "shift_labels", "position_i
 #: These tell nothing of a tensor's values.
 _BLIND_FUNCTIONS = {"to", "__get__", "__len__", "size", "dim", "numel", "contiguous"}
 
-Columns = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
 #: A tensor's place in the autograd graph: the function that made it, and which output it was.
 _Edge = tuple[Any, int]
 
@@ -25,7 +25,7 @@ _Edge = tuple[Any, int]
 class TrainedBatch:
     """What the model was given, in a step whose loss is the model's own."""
 
-    columns: Columns
+    columns: Tensors
     same_labels: bool
     same_inputs: bool
     #: No code looked at the batch on its way, so none can correct another batch either.
@@ -38,7 +38,7 @@ class LabelWatch:
     def __init__(self, inputs: Any, notes_reads: bool) -> None:
         self._batch = _copied(inputs) if isinstance(inputs, Mapping) else {}
         self._reads = _Reads() if notes_reads else None
-        self._passes: dict[_Edge, Columns] = {}
+        self._passes: dict[_Edge, Tensors] = {}
         self._logits: set[_Edge] = set()
         self._kept_logits = False
 
@@ -114,7 +114,7 @@ def _holds_tokens(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 1 and not value.is_floating_point()
 
 
-def _copied(inputs: Mapping[str, Any]) -> Columns:
+def _copied(inputs: Mapping[str, Any]) -> Tensors:
     """Copies, since a loss may edit its batch in place."""
     found = {name: inputs.get(name) for name in _COLUMNS}
     return {name: one.detach().clone() for name, one in found.items() if torch.is_tensor(one)}
@@ -126,18 +126,18 @@ def _equal(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return torch.equal(one.cpu(), other.cpu())
 
 
-def _is_part(given: Columns, batch: Columns) -> bool:
+def _is_part(given: Tensors, batch: Tensors) -> bool:
     """Whether the model got a piece of the batch. The rest may go to another pass or rank."""
     is_smaller = given["input_ids"].numel() < batch["input_ids"].numel()
     return is_smaller and _tokens_in(given) < _tokens_in(batch)
 
 
-def _tokens_in(columns: Columns) -> int:
+def _tokens_in(columns: Tensors) -> int:
     ids, mask = columns["input_ids"], columns.get("attention_mask")
     return ids.numel() if mask is None or mask.shape != ids.shape else int(mask.count_nonzero())
 
 
-def _trained(columns: Columns) -> torch.Tensor:
+def _trained(columns: Tensors) -> torch.Tensor:
     labels = columns["labels"][..., 1:]
     return labels[labels != IGNORE]
 

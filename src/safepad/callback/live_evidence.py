@@ -19,7 +19,6 @@ from safepad.evidence.sample import Batch, Sample
 from safepad.evidence.split import Split
 from safepad.model.structure import computes_own_loss
 from safepad.report.findings import Finding
-from safepad.rows.layouts import column_names, token_columns
 
 _LIVE_BATCHES = 32
 
@@ -161,10 +160,9 @@ def _as_stream(evidence: Evidence) -> Evidence:
 
 
 def _with_batch(sample: Sample, inputs: Any) -> Sample:
-    columns = token_columns(inputs)
-    size = min((len(column.lengths) for column in columns.values()), default=0)
-    index = list(range(sample.tried, sample.tried + size))
-    batch = Batch(index, {}, column_names(inputs), columns)
+    batch = Batch.of([], {}, inputs)
+    size = min((len(column.lengths) for column in batch.collated.values()), default=0)
+    batch = replace(batch, index=list(range(sample.tried, sample.tried + size)))
     return Sample((*sample.batches, batch), (), sample.tried + size)
 
 

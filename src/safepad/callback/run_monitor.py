@@ -1,8 +1,8 @@
 """The monitor of one call of `train()`: where its numbers come from, and where they go."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,15 +10,17 @@ from safepad.callback.run_audit import RunAudit
 from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
 from safepad.core.protocols import Model
+from safepad.evidence.asking.questions import Prompt
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.history import History
-from safepad.evidence.probes.trials import Prompt
 from safepad.monitor.batch_sums import BatchSums
 from safepad.monitor.closing import closing_line
 from safepad.monitor.head import head_of
 from safepad.monitor.metrics import STOP_PROB, STOP_RATE, Monitor, log_of
 from safepad.report.console import printable, say
 from safepad.sources import upstream
+
+T = TypeVar("T")
 
 #: Each metric's key in `Report.measures`, and its column in a notebook's table.
 _MEASURES = {STOP_PROB: ("stop_prob", "Stop Prob"), STOP_RATE: ("stop_rate", "Stop Rate")}
@@ -56,28 +58,14 @@ class RunMonitor:
 
     def judge_first_loss(self) -> None:
         """Every rank must call this, or the run hangs."""
-        if not self._any_rank_monitors:
-            return
-        monitor, sample = self._monitor, []
+        self._across_ranks(Monitor.take_first_loss, Monitor.combine_first_loss)
         with self._guard():
-            sample = monitor.take_first_loss() if monitor else []
-        everyones = self._audit.ranks.gather(sample)
-        with self._guard():
-            if monitor is not None:
-                monitor.combine_first_loss(everyones)
-                self._judge(monitor)
+            if self._monitor is not None:
+                self._judge(self._monitor)
 
     def combine_ranks(self) -> None:
         """Make the next log's metrics. Every rank must call this, or the run hangs."""
-        if not self._any_rank_monitors:
-            return
-        monitor, sums = self._monitor, {}
-        with self._guard():
-            sums = monitor.take_sums() if monitor else {}
-        everyones = self._audit.ranks.gather(sums)
-        with self._guard():
-            if monitor is not None:
-                monitor.combine(everyones)
+        self._across_ranks(Monitor.take_sums, Monitor.combine)
 
     def add_metrics(self, logs: MutableMapping[str, Any]) -> None:
         if (monitor := self._monitor) is None:
@@ -111,6 +99,20 @@ class RunMonitor:
                     monitor.measure_stop_rate()
                     self._judge(monitor)
                 say(printable(closing_line(monitor, self._audit.report.findings)))
+
+    def _across_ranks(
+        self, take: Callable[[Monitor], T], combine: Callable[[Monitor, list[T]], None]
+    ) -> None:
+        """Give this rank's monitor what `take` gets from each rank's."""
+        if not self._any_rank_monitors:
+            return
+        monitor, own = self._monitor, []
+        with self._guard():
+            own = [take(monitor)] if monitor else []
+        everyones = self._audit.ranks.gather(own)
+        with self._guard():
+            if monitor is not None:
+                combine(monitor, [part for parts in everyones for part in parts])
 
     def _new_monitor(self, evidence: Evidence, prompts: list[Prompt]) -> Monitor:
         args, state = self._trainer.args, self._trainer.state

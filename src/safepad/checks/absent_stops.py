@@ -13,7 +13,6 @@ from safepad.checks.remedies import (
     collator_or,
     is_known_collator,
     repair_pair,
-    unless_mask_packs,
 )
 from safepad.core.remedy import Cure, Remedy
 from safepad.evidence.lengths import holds_blocks, lacks_stops_at_any_length
@@ -148,7 +147,7 @@ def _left_out(split: Split) -> tuple[str, Remedy]:
         fix = "tokenize with add_special_tokens=True, and keep the last token"
     else:
         cause, fix = "This tokenizer adds no EOS by itself.", APPEND_EOS
-    return cause, Remedy(fix, cure=unless_mask_packs(split, Cure.APPEND_STOP))
+    return cause, Remedy(fix, cure=Cure.APPEND_STOP)
 
 
 def _append_stop(split: Split) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_rows
+from safepad.checks.levels import by_rows, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import collator_or, unless_mask_packs
+from safepad.checks.remedies import collator_or
 from safepad.core.remedy import Cure, Remedy
 from safepad.evidence.lengths import continues_documents, holds_blocks
 from safepad.rows.facts import Fact
@@ -54,7 +54,7 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
         return Verdict(
             "error" if is_certain else by_rows(split, count, "error"),
             f"In {count}, the text attends to padding, so the model reads it as words. {cause}",
-            Remedy(fix, cure=unless_mask_packs(split, Cure.CORRECT_ATTENTION)),
+            Remedy(fix, cure=Cure.CORRECT_ATTENTION),
             count,
             occurrences,
             explains=("padding-leaks", "special-doubled", "bos-missing"),
@@ -66,7 +66,7 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
             "them. Only labels should leave a prompt out, and only padding should be hidden.",
             Remedy(
                 "make attention_mask 1 on every real token, and mask the prompt in labels",
-                cure=unless_mask_packs(split, Cure.CORRECT_ATTENTION),
+                cure=Cure.CORRECT_ATTENTION,
             ),
             count,
             split.occurrences(Fact.REAL_TOKENS_HIDDEN),
@@ -135,12 +135,12 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
                 Verdict(
                     severity,
                     message,
-                    Remedy(fix, cure=unless_mask_packs(split, Cure.DROP_DOUBLED)),
+                    Remedy(fix, cure=Cure.DROP_DOUBLED),
                     count,
                     occurrences,
                 )
             )
-    return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
+    return worst_of(verdicts)
 
 
 @check(
@@ -170,7 +170,7 @@ def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
         f"{count} do not start with {tokens.name(tokens.bos)}, which the "
         f"{'tokenizer' if tokens.adds_bos else 'chat template'} will put first at inference. "
         "The model is trained on inputs unlike those that it will get.",
-        Remedy(fix, cure=unless_mask_packs(split, Cure.ADD_BOS)),
+        Remedy(fix, cure=Cure.ADD_BOS),
         count,
         split.occurrences(Fact.BOS_MISSING),
     )

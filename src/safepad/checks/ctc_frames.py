@@ -11,7 +11,6 @@ from safepad.core.late import torch
 from safepad.core.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import AUDIO_LENGTHS
-from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -30,8 +29,7 @@ def transcript_is_too_long_for_its_audio(evidence: Evidence, split: Split) -> Ve
     too_long = [row for row in rows if _frames_needed(row.real_ids) > frames[row.row]]
     if not too_long:
         return None
-    index = [row.index for row in too_long]
-    count = Count(len(index), len(rows), index, split.sample.tried != split.size)
+    count = split.count_of([row.index for row in too_long], len(rows))
     is_skipped = getattr(evidence.model.config, "ctc_zero_infinity", False)
     harm = "so they teach nothing" if is_skipped else "and the first one makes the weights NaN"
     return Verdict(

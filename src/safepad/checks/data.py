@@ -6,7 +6,7 @@ import unicodedata
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import safepad_collator
+from safepad.checks.remedies import NEW_CTC_HEAD, safepad_collator
 from safepad.core.errors import Unavailable
 from safepad.core.remedy import Remedy
 from safepad.evidence.pad_needs import other_failures
@@ -48,7 +48,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
             raise Unavailable("no row could be read outside the run's own way of reading them")
         first = min(failures, key=lambda failure: failure.index)
         rows = sorted({row for failure in failures for row in failure.index})
-        count = Count(len(rows), split.sample.tried, rows, split.sample.tried != split.size)
+        count = split.count_of(rows)
         if first.stage == "Reading" and isinstance(first.error, IndexError):
             fix = "make the dataset's __len__ count the rows that __getitem__ can return"
         elif len(first.index) > 1 or not split.sample.batches:
@@ -108,7 +108,7 @@ def _make_known(split: Split, characters: list[str]) -> str:
             f"{add} and model.resize_token_embeddings(len(tokenizer)), or choose a model for this "
             "language"
         )
-    add += ", and load the model with vocab_size=len(tokenizer), ignore_mismatched_sizes=True"
+    add += f", and {NEW_CTC_HEAD}"
     cases = [case for case in ("upper", "lower") if _knows(tokens, getattr("e", case)())]
     if len(cases) == 1 and all(_knows(tokens, one.swapcase()) for one in characters[:1]):
         return f"the vocabulary is {cases[0]} case, so tokenize text.{cases[0]}(); or {add}"

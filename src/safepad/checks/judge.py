@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from safepad.checks.reach import is_within_reach
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
 from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
-from safepad.core.objective import Objective
 from safepad.core.saved_model import CHECKPOINT
 from safepad.report.findings import Finding
 from safepad.report.skip import Skip
@@ -48,6 +48,7 @@ def judge_run(
                     skipped.append(Skip(rule.code, str(reason)))
                     continue
                 if verdict is not None:
+                    verdict = _without_unreachable_cure(rule, verdict, evidence)
                     faults.append(Fault(_finding(rule, verdict, evidence), verdict))
     return _causes(faults, evidence.run.training_splits), skipped
 
@@ -141,6 +142,13 @@ def _call(rule: Rule, evidence: Evidence, split: Split | None) -> Verdict | None
     return verdict and replace(verdict, split=split.source.name)
 
 
+def _without_unreachable_cure(rule: Rule, verdict: Verdict, evidence: Evidence) -> Verdict:
+    cure = verdict.remedy.cure
+    if cure is None or is_within_reach(cure, rule.code, verdict.split, evidence):
+        return verdict
+    return replace(verdict, remedy=replace(verdict.remedy, cure=None))
+
+
 def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     """An error stops a run, so where the fault is less than certain it becomes a warning."""
     run, severity, doubt, split = evidence.run, verdict.severity, "", verdict.split
@@ -155,11 +163,8 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     if rule.reads is Reads.SAVED and not run.on_command_line:
         split = CHECKPOINT
     is_repaired = run.has_trainer and severity != "info"  # `repair` leaves an info alone.
-    if rule.reads is Reads.ROWS and run.settings.objective is Objective.ONLINE_RL:
-        is_repaired = False  # The trainer encodes its prompts itself, past any collator.
     if run.changes_batches and rule.reads is Reads.LABELS:
-        # `repair` corrects what the collator makes, and that code would undo it.
-        doubt, is_repaired = doubt + _OWN_STEP, False
+        doubt += _OWN_STEP
     return Finding(
         rule.code,
         severity,

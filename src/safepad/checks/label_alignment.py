@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_rows
+from safepad.checks.levels import by_rows, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or
 from safepad.core.remedy import Remedy
@@ -100,4 +100,4 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
         remedy = Remedy("mask only the prompt: the model shifts the labels itself")
         occurrences = split.occurrences(Fact.ANSWER_START_MASKED)
         verdicts.append(Verdict("warning", message, remedy, late, occurrences))
-    return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
+    return worst_of(verdicts)

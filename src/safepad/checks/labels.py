@@ -100,11 +100,8 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
     else:
         cause = "Whatever marks the answer finds none in them."
         fix = "make the response marker match as it is tokenized in context, or drop these rows"
-    severity = by_rows(split, count, "error" if count.at_least(0.5) else "warning")
-    if severity == "warning" and evidence.run.settings.drops_unlabelled:
-        severity = "info"
     return Verdict(
-        severity,
+        by_rows(split, count, "error" if count.at_least(0.5) else "warning"),
         f"{count} have no label but -100. They teach nothing, and a batch of them logs a loss of "
         f"0.0 or NaN. {cause}",
         Remedy(fix),

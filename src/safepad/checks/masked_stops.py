@@ -5,15 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import (
-    MASK_BY_POSITION,
-    collator_or,
-)
+from safepad.checks.remedies import MASK_BY_POSITION, collator_or
 from safepad.core.remedy import Cure, Remedy
 from safepad.evidence.lengths import is_cut_before_padding
-from safepad.evidence.open_answers import (
-    template_forgets_stop,
-)
+from safepad.evidence.open_answers import template_forgets_stop
 from safepad.evidence.text import has_conversations
 from safepad.rows.facts import Fact
 

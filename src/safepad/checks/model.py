@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import OWN_TOKENIZER, fix_command, repair_pair
+from safepad.checks.remedies import NEW_CTC_HEAD, OWN_TOKENIZER, fix_command, repair_pair
 from safepad.core.errors import Unavailable
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.saved_model import SavedModel
@@ -16,8 +16,6 @@ from safepad.rows.facts import Fact, Occurrence
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
     from safepad.evidence.split import Split
-
-_NEW_CTC_HEAD = "load the model with vocab_size=len(tokenizer), ignore_mismatched_sizes=True"
 
 
 @check(
@@ -87,7 +85,7 @@ def _make_room(evidence: Evidence, token: int) -> Remedy:
     if token < 0:
         return Remedy("keep -100 out of input_ids, and use no other negative label")
     if evidence.task == "ctc" and token < evidence.tokens.size:
-        return Remedy(_NEW_CTC_HEAD)
+        return Remedy(NEW_CTC_HEAD)
     if token in evidence.tokens.added:
         return Remedy(_resize(evidence, token), cure=Cure.SET_SPECIAL_TOKENS)
     return Remedy(OWN_TOKENIZER)

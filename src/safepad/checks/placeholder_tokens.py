@@ -9,7 +9,6 @@ from safepad.checks.remedies import STOP_CODES, collator_or
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.schema import MEDIA_COLUMNS
 from safepad.rows.facts import Fact
-from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -111,7 +110,7 @@ def placeholder_missing(evidence: Evidence, split: Split) -> Verdict | None:
     )
     if not rows or -1 in with_placeholder:
         return None
-    count = Count(len(rows), split.sample.tried, rows, split.sample.tried != split.size)
+    count = split.count_of(rows)
     name = " or ".join(map(evidence.tokens.name, sorted(media)))
     return Verdict(
         "warning",

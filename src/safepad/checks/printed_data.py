@@ -51,9 +51,7 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
 
 def _printed_parts(split: Split) -> Verdict | None:
     tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)[:_DECODED_ROWS]
-    heads = [row.real_ids[:_DECODED_TOKENS] for row in rows]
-    known = [[token for token in ids if 0 <= token < tokens.size] for ids in heads]
-    texts = map(tokens.tokenizer.decode, known)
+    texts = [tokens.decode(row.real_ids[:_DECODED_TOKENS]) for row in rows]
     raw = [
         row.index
         for row, text in zip(rows, texts, strict=True)

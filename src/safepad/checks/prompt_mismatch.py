@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
+from safepad.checks.levels import by_share, worst_of
+from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.core.remedy import Remedy
-from safepad.evidence.chat.collated_row import count_of, trained_rows
+from safepad.evidence.chat.collated_row import trained_rows
 from safepad.evidence.chat.conversations import conversations_of
 from safepad.evidence.chat.openings import Difference, Opening, differing_opening
 from safepad.evidence.chat.reply_headers import ReplyHeaders
@@ -75,13 +76,13 @@ def prompt_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     for difference in Difference:
         alike = [opening for opening in openings if opening.difference is difference]
         places = [opening.place for opening in alike]
-        count = count_of(places, len(rows), split)
+        count = split.count_of([place.index for place in places], len(rows))
         # A difference that does no harm is worth a word only where it is the rule.
         if alike and (difference in _HARMFUL or count.share >= 0.5):
             message, fix = _told(alike[0], count, headers, split)
             severity = by_share(count, "warning") if difference in _HARMFUL else "info"
             verdicts.append(Verdict(severity, message, Remedy(fix), count, places))
-    return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
+    return worst_of(verdicts)
 
 
 def _told(opening: Opening, count: Count, headers: ReplyHeaders, split: Split) -> tuple[str, str]:

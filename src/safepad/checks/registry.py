@@ -17,9 +17,6 @@ from safepad.report.findings import Severity
 from safepad.rows.facts import Occurrence
 from safepad.rows.tally import Count
 
-#: From this share of rows, a pattern is no accident of the text.
-SYSTEMATIC = 0.05
-
 
 class Topic(Enum):
     """The headings under which the findings are listed, in order."""
@@ -34,7 +31,6 @@ class Topic(Enum):
     DATA = "Data"
     TRAINING = "During training"
     GENERATIONS = "What the model writes"
-    OTHER = "Other"
 
 
 class Reads(Enum):
@@ -103,11 +99,11 @@ F = TypeVar("F", bound=Callable[..., Verdict | None])
 def check(
     reads: Reads,
     *,
+    topic: Topic,
     level: str,
     harm: str,
     bad: str,
     good: str,
-    topic: Topic = Topic.OTHER,
     known_problems: str = "",
 ) -> Callable[[F], F]:
     """Register a check with its first rule. The function's name gives the code, and its docstring
@@ -167,8 +163,3 @@ def known_codes(codes: str | Iterable[str] | None) -> frozenset[str]:
             f"Unknown finding code {unknown[0]!r}. The codes are: {', '.join(all_checks())}."
         )
     return given
-
-
-def by_share(count: Count, severity: Severity) -> Severity:
-    """`severity` for a systematic pattern, and an info for a few rows."""
-    return severity if count.at_least(SYSTEMATIC) else "info"

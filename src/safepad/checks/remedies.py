@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import TYPE_CHECKING
 
+from safepad.core.library import library_of
 from safepad.core.objective import Objective
 from safepad.core.remedy import Cure, Remedy
 from safepad.core.run import Run
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 APPEND_EOS = "tokenize text + tokenizer.eos_token"
 MASK_BY_POSITION = "mask the labels where attention_mask is 0, not where they equal the pad id"
 OWN_TOKENIZER = "load the tokenizer from the same checkpoint as the model, and tokenize again"
+NEW_CTC_HEAD = "load the model with vocab_size=len(tokenizer), ignore_mismatched_sizes=True"
 STOP_CODES = ("stop-masked", "stop-absent", "stop-truncated", "stop-not-configured")
 
 
@@ -30,7 +32,7 @@ def collator_or(split: Split, by_hand: str) -> str:
 
 def safepad_collator(split: Split) -> str | None:
     """The line that uses `SafePadCollator`. None if it is in use already, or refuses the rows."""
-    is_in_use = _library_of_collator(split) == "safepad"
+    is_in_use = library_of(split.source.own_collator) == "safepad"
     if is_in_use or split.run.settings.objective is not Objective.LABELS or _is_packed(split):
         return None
     media = MEDIA_COLUMNS.keys() & split.batch_names
@@ -50,11 +52,7 @@ def safepad_collator(split: Split) -> str | None:
 
 def is_known_collator(split: Split) -> bool:
     """safepad's and TRL's collators are known to mask by position, and to apply loss masks."""
-    return _library_of_collator(split) in ("safepad", "trl")
-
-
-def _library_of_collator(split: Split) -> str:
-    return str(getattr(split.source.own_collator, "__module__", "")).partition(".")[0]
+    return library_of(split.source.own_collator) in ("safepad", "trl")
 
 
 def _rows_were_seen(split: Split) -> bool:
@@ -67,13 +65,6 @@ def _is_packed(split: Split) -> bool:
     return has_documents or "position_ids" in split.batch_names
 
 
-def unless_mask_packs(split: Split, cure: Cure) -> Cure | None:
-    """`repair` neither moves tokens nor rewrites a mask that keeps documents apart."""
-    masks = [batch.collated.get("attention_mask") for batch in split.sample.batches]
-    packs = any(mask is not None and mask.values.max(initial=0) > 1 for mask in masks)
-    return None if packs else cure
-
-
 def raise_max_length(split: Split, length: int) -> str:
     """The first of two choices, as in "raise max_length above 512, or ". It may be empty."""
     positions = split.context.limits.positions
@@ -82,6 +73,10 @@ def raise_max_length(split: Split, length: int) -> str:
     if length == split.run.settings.max_length:
         return f"raise max_length above {length}, or "
     return f"raise the max_length that cut them above {length}, or "
+
+
+def keep_rows_whole(length: int) -> str:
+    return f"max_length={length} keeps 99% of rows whole; or drop the rows that are longer"
 
 
 def repair_pair(

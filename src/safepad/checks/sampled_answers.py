@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.sampled_stops import TRAIN_AGAIN, of_all, prompt_ends_in_stop, severity_of
+from safepad.checks.sampled_stops import TRAIN_AGAIN, ended_prompts, of_all, severity_of
 from safepad.core.remedy import Remedy
 from safepad.evidence.asking.generations import End, Generations
 
@@ -32,7 +32,7 @@ def stops_at_once(seen: Generations) -> Verdict | None:
     if not empty:
         return None
     if seen.tokens is not None and seen.prompt_stop is not None:
-        cause, remedy = prompt_ends_in_stop(seen.prompt_stop, seen.tokens, seen)
+        cause, remedy = ended_prompts(seen.prompt_stop, seen.tokens, seen)
     else:
         cause = (
             "Either the prompts are not in the format that it was trained on, or its training rows "

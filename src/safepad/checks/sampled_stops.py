@@ -8,7 +8,7 @@ from statistics import fmean
 
 from safepad.checks.registry import Reads, Verdict, rule
 from safepad.checks.remedies import fix_command
-from safepad.checks.stop_ids import add_stop, runs_past
+from safepad.checks.stop_ids import ADAPTERS_HAVE_NO_CONFIG, add_stop, runs_past
 from safepad.core.remedy import Remedy
 from safepad.evidence.asking.generations import End, Generation, Generations
 from safepad.model.tokens import Tokens, as_ids
@@ -50,7 +50,7 @@ def runs_past_its_stop(seen: Generations) -> Verdict | None:
     if severity_of(seen, seen.that(End.LOOP, End.NEXT_TURN)) != "error":
         message += " No training is needed."
     if seen.saved is not None and seen.saved.is_adapter:
-        message += " An adapter has no generation config, so it stops where its base model does."
+        message += ADAPTERS_HAVE_NO_CONFIG
     return Verdict(_severity_of_passing(seen), message, _stop_at(token, tokens, seen))
 
 
@@ -172,30 +172,30 @@ def _cause(seen: Generations) -> tuple[str, Remedy]:
                 f"remove {setting} from generation_config.json",
             ),
         )
-    stop = as_ids([tokens.template.end_of_turn, tokens.eos])[:1]
+    stop = tokens.reply_end
     if seen.prompt_stop is not None:
-        return prompt_ends_in_stop(seen.prompt_stop, tokens, seen)
-    if not stop:
+        return ended_prompts(seen.prompt_stop, tokens, seen)
+    if stop is None:
         cause = "Its tokenizer has no EOS (eos-missing), so it had no token to learn."
     elif seen.stop_is_untrained:
         cause = (
-            f"The output row of {tokens.name(stop[0])} was never trained (token-untrained), as "
+            f"The output row of {tokens.name(stop)} was never trained (token-untrained), as "
             "happens under LoRA on a base model."
         )
-    elif tokens.pad == stop[0]:
+    elif tokens.pad == stop:
         cause = (
-            f"Its pad token is its stop token, {tokens.name(stop[0])}. A collator that masks "
+            f"Its pad token is its stop token, {tokens.name(stop)}. A collator that masks "
             "padding by id then masks every stop token too (stop-masked)."
         )
     else:
         cause = (
-            f"In training, {tokens.name(stop[0])} was probably missing from the rows "
+            f"In training, {tokens.name(stop)} was probably missing from the rows "
             "(stop-absent), cut off (stop-truncated) or masked (stop-masked)."
         )
     return f"{cause} {again}", Remedy(TRAIN_AGAIN)
 
 
-def prompt_ends_in_stop(token: int, tokens: Tokens, seen: Generations) -> tuple[str, Remedy]:
+def ended_prompts(token: int, tokens: Tokens, seen: Generations) -> tuple[str, Remedy]:
     """The cause and the remedy where the model is given prompts that have ended already."""
     cause = f"Every prompt ends in {tokens.name(token)} (prompt-ends-in-stop)"
     if not tokens.adds_eos:

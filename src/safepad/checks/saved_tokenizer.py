@@ -11,7 +11,7 @@ from safepad.core.saved_model import SavedModel
 from safepad.model.encoding import is_mistral_common
 from safepad.model.rendering import chat_text
 from safepad.model.templates import DIALOGUE
-from safepad.sources.saved.saved_files import saved_json, saved_text
+from safepad.sources.saved.saved_files import saved_json
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -71,11 +71,10 @@ def special_tokens_map_overrides_config(evidence: Evidence, saved: SavedModel) -
     if saved.name is None:
         return None
     config, mapped = saved_json(saved.name, _CONFIG), saved_json(saved.name, _MAP)
-    if "added_tokens_decoder" in config:  # Then transformers ignores the map.
-        return None
-    for role in ("eos_token", "bos_token"):
+    for role, token in (("eos_token", saved.eos_id), ("bos_token", saved.bos_id)):
         stated, loaded = _content(config.get(role)), _content(mapped.get(role))
-        if stated and loaded and stated != loaded:
+        is_obeyed = token is not None and loaded == evidence.tokens.text(token)
+        if stated and is_obeyed and stated != loaded:
             return Verdict(
                 "warning",
                 f"In {saved.name}, {_CONFIG} says that the {role} is {stated!r}, but {_MAP} says "
@@ -90,8 +89,7 @@ def special_tokens_map_overrides_config(evidence: Evidence, saved: SavedModel) -
 def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdict | None:
     if saved.name is None:
         return None
-    loaded = saved_text(saved.name, _JINJA)
-    other = saved_json(saved.name, _CONFIG).get("chat_template")
+    loaded, other = saved.chat_template, saved_json(saved.name, _CONFIG).get("chat_template")
     if not loaded or not isinstance(other, str) or loaded == other:
         return None
     try:

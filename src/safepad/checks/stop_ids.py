@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, rule
+from safepad.checks.levels import SYSTEMATIC
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
 from safepad.core.errors import Unavailable
 from safepad.core.objective import Objective
@@ -20,6 +21,11 @@ from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
+
+
+ADAPTERS_HAVE_NO_CONFIG = (
+    " An adapter has no generation config, so it stops where its base model does."
+)
 
 
 @check(
@@ -92,7 +98,7 @@ def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | N
     when = f"Loaded from {saved.name}" if saved.name else "Once it is saved and loaded"
     message = runs_past(f"{when}, the model ends its turns on", trained, saved.stop_ids, tokens)
     if saved.is_adapter:
-        message += " An adapter has no generation config, so it stops where its base model does."
+        message += ADAPTERS_HAVE_NO_CONFIG
     fix = f"{add_stop(trained, saved.stop_ids)} after loading"
     # `safepad fix` finds the token in the saved tokenizer, as EOS or in the chat template.
     is_findable = saved.has_tokenizer and trained in (tokens.eos, tokens.template.end_of_turn)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check
+from safepad.checks.levels import SYSTEMATIC, worst_of
+from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.core.remedy import Remedy
 from safepad.evidence.chat.collated_row import empty_answers
 from safepad.evidence.chat.drops import Drop, Renderer, sampled_drops
 from safepad.evidence.chat.tracers import REASONING_KEYS, Kind
 from safepad.report.findings import Severity
-from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
@@ -70,7 +70,7 @@ def template_drops(evidence: Evidence) -> Verdict | None:
     if not evidence.tokens.has_template:
         return None
     verdicts = [verdict for split in evidence.splits if (verdict := _in_split(split))]
-    return min(verdicts, key=lambda verdict: verdict.severity == "info", default=None)
+    return worst_of(verdicts)
 
 
 def _in_split(split: Split) -> Verdict | None:
@@ -82,7 +82,7 @@ def _in_split(split: Split) -> Verdict | None:
     worst = min(drops, key=_rank)
     alike = [drop for drop in drops if _rank(drop) == _rank(worst)]
     rows = sorted({drop.conversation.index for drop in alike})
-    count = Count(len(rows), sampled, rows, partial=sampled != split.size)
+    count = split.count_of(rows, sampled)
     what, fix = _cause(worst, drops, Renderer.of(split))
     severity: Severity = "warning"
     harm, explains = "The model is never trained on it.", []

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from safepad.checks.registry import Reads, Topic, Verdict, by_share, check, rule
+from safepad.checks.levels import by_share
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import keep_rows_whole
 from safepad.core.preparation import Dropped, preparation_of
 from safepad.core.remedy import Remedy
 from safepad.core.run import TRAIN, Run
+from safepad.model.rendering import is_conversation
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
@@ -57,7 +60,7 @@ def _first_row(run: Run) -> dict[str, Any]:
 
 def _known_cause(row: dict[str, Any], evidence: Evidence) -> tuple[str, str]:
     """Why TRL misreads such a row, and the remedy. Both are empty if no cause is known."""
-    turns = {name: cell[0] for name, cell in row.items() if _is_conversation(cell)}
+    turns = {name: cell[0] for name, cell in row.items() if is_conversation(cell)}
     if "role" in turns.get("conversations", ()):
         cause = "TRL reads a column named conversations only if its turns have from and value. "
         return cause, "rename it to messages; to check it so, pass --column messages=conversations"
@@ -79,11 +82,6 @@ def _known_cause(row: dict[str, Any], evidence: Evidence) -> tuple[str, str]:
         cause = "TRL appends EOS to text, and the tokenizer has none. "
         return cause, "give the tokenizer an EOS, as the finding eos-missing says"
     return "", ""
-
-
-def _is_conversation(cell: Any) -> bool:
-    first = cell[0] if isinstance(cell, list) and cell else None
-    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 @check(
@@ -145,8 +143,7 @@ def _count(dropped: Dropped) -> Count:
 
 
 def _longer(dropped: Dropped) -> str:
-    length = max(dropped.needed_length, dropped.shortest)
-    return f"max_length={length} keeps 99% of rows whole; or drop the rows that are longer"
+    return keep_rows_whole(max(dropped.needed_length, dropped.shortest))
 
 
 def _aftermath(dropped: tuple[Dropped, ...]) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_rows, is_trained_on
-from safepad.checks.registry import Reads, Topic, Verdict, by_share, check
-from safepad.checks.remedies import APPEND_EOS, raise_max_length
+from safepad.checks.levels import by_rows, by_share, is_trained_on
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import APPEND_EOS, keep_rows_whole, raise_max_length
 from safepad.core.remedy import Remedy
 from safepad.evidence.lengths import (
     continues_documents,
@@ -100,8 +100,7 @@ def _pairs_cut_alike(split: Split) -> Verdict | None:
 
 
 def _count_of_pairs_cut_alike(split: Split) -> Count:
-    rows = [pair.index for pair in pairs_cut_alike(split)]
-    return Count(len(rows), split.sample.tried, rows, split.sample.tried != split.size)
+    return split.count_of([pair.index for pair in pairs_cut_alike(split)])
 
 
 def _longer(split: Split, length: int) -> str:
@@ -110,4 +109,4 @@ def _longer(split: Split, length: int) -> str:
         return f"{raise_max_length(split, length)}drop the rows that are longer"
     if positions is not None and needed > positions:
         return f"drop or split the long rows: keeping 99% whole would take {needed} positions"
-    return f"max_length={needed} keeps 99% of rows whole; or drop the rows that are longer"
+    return keep_rows_whole(needed)

@@ -51,7 +51,7 @@ MoreData = Annotated[list[str] | None, typer.Argument(hidden=True)]
 SplitName = Annotated[
     str | None, typer.Option("--split", metavar="NAME", help="The split to read, if not train.")
 ]
-Columns = Annotated[
+ColumnPairs = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="NEW=OLD", help="Read a column under TRL's name for it."),
 ]
@@ -133,12 +133,17 @@ FailOn = Annotated[Level, typer.Option(help="Exit with 1 at this level.")]
 Ignore = Annotated[list[str] | None, typer.Option(help="A code to leave out.")]
 
 
-def require_page_path(page: Path | None) -> None:
-    """Refuse a bad `--html` before any work is done."""
-    if page is not None and (page.is_dir() or not page.parent.is_dir()):
-        raise BadInput(f"Cannot write {page}. Give --html a file in a folder that exists.")
-    if page is not None and page.is_file() and not page.suffix.lower().startswith(".htm"):
-        raise BadInput(f"--html would overwrite {page}, which is no page. Give it a .html file.")
+def require_output_path(path: Path | None, option: str) -> None:
+    """Refuse a bad file for `--html` or `--json` before any work is done."""
+    if path is None:
+        return
+    suffix = option.replace("--", ".")
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadInput(f"Cannot write {path}. Give {option} a file in a folder that exists.")
+    if path.is_file() and path.suffix.lower() not in (suffix, suffix.removesuffix("l")):
+        raise BadInput(
+            f"{option} would overwrite {path}, which is no report. Give it a {suffix} file."
+        )
 
 
 def write_page(page: Path, html: str) -> None:

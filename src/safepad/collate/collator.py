@@ -19,7 +19,7 @@ from safepad.collate.padder import Padder, pad_values
 from safepad.collate.token_inputs import pad_inputs
 from safepad.core.protocols import Model, Tokenizer
 from safepad.core.schema import IGNORE
-from safepad.model.encoding import text_tokenizer
+from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.limits import limits_of
 from safepad.model.structure import configured_stops
 from safepad.model.tokens import Tokens
@@ -78,9 +78,7 @@ class SafePadCollator:
         return_tensors: str = "pt",
         **mlm_options: Any,
     ) -> None:
-        self.tokenizer: Tokenizer = text_tokenizer(tokenizer)
-        if self.tokenizer is None:
-            raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
+        self.tokenizer: Tokenizer = require_tokenizer(tokenizer)
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a model, not {model!r:.60}. Give options by name.")
         # The collator of TRL 0.x takes this option, so code that swaps collators may pass it.
@@ -235,6 +233,11 @@ class SafePadCollator:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, SafePadWarning, stacklevel=3)
+
+
+def stop_watch_of(collator: SafePadCollator) -> stops.StopWatch:
+    """What warns that no stop token is trained. It is not part of the collator's public API."""
+    return collator._watch
 
 
 def _stack_the_rest(columns: ColumnValues, batch: Batch) -> None:

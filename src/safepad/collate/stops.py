@@ -7,7 +7,6 @@ import numpy as np
 from safepad.collate.arrays import Matrix
 from safepad.collate.columns import ColumnValues
 from safepad.collate.padder import Padder
-from safepad.collate.trim import ends_on_stop
 from safepad.core.schema import IGNORE
 from safepad.model.tokens import Tokens
 
@@ -27,7 +26,7 @@ def append_stop(
         )
     stop = min(tokens.stops) if tokens.eos is None else tokens.eos
     for index, ids in enumerate(columns[name]):
-        if not 0 < len(ids) < (padder.max_length or 0) or ends_on_stop(tokens, ids, len(ids)):
+        if not 0 < len(ids) < (padder.max_length or 0) or tokens.ends_on_stop(ids):
             continue
         for other in alongside:
             values = columns[other][index]

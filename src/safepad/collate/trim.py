@@ -62,20 +62,11 @@ def strip_target_padding(
         while end and labels[end - 1] in padding:
             end -= 1
         if keep_stop and end < len(labels) and int(labels[end]) in tokens.stops:
-            end += not ends_on_stop(tokens, labels, end)
+            end += not tokens.ends_on_stop(labels, end)
         if end - start < len(labels):
             for name in TARGET_COLUMNS:
                 if name in columns:
                     columns[name][index] = columns[name][index][start:end]
-
-
-def ends_on_stop(tokens: Tokens, ids: Any, end: int) -> bool:
-    """`Tokens.ends_on_stop` for any row. A list may hold tensors, which hash by identity."""
-    tail = ids[max(end - MAX_BLANKS - 1, 0) : end]
-    for stop in tokens.stops:
-        if stop in tail:
-            return tokens.ends_on_stop([*map(int, tail)])
-    return False
 
 
 def restore_stop_labels(batch: Batch, ignored: Any, padding: int, tokens: Tokens) -> bool:
@@ -90,7 +81,7 @@ def restore_stop_labels(batch: Batch, ignored: Any, padding: int, tokens: Tokens
         return False
     lost &= batch["attention_mask"] != 0
     for row, last in np.argwhere(lost[:, 1:] > ignored[:, :-1]):
-        if not ends_on_stop(tokens, ids[row], last + 1):
+        if not tokens.ends_on_stop(ids[row], last + 1):
             batch["labels"][row, last + 1] = tokens.pad
             restored = True
     return restored

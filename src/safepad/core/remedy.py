@@ -33,6 +33,17 @@ class Cure(Enum):
     MAKE_STOP_WORK = auto()
 
 
+#: The cures that add tokens to a batch or take some out.
+MOVING_CURES = (Cure.DROP_DOUBLED, Cure.ADD_BOS, Cure.APPEND_STOP)
+#: The cures that edit the tokenizer and the configs. All others correct each batch.
+SETTING_CURES = (
+    Cure.SET_SPECIAL_TOKENS,
+    Cure.SET_POOLING_PAD,
+    Cure.PAD_PROMPTS_LEFT,
+    Cure.MAKE_STOP_WORK,
+)
+
+
 @dataclass(frozen=True)
 class Remedy:
     """One remedy, in each of the forms in which a user may need it.
@@ -48,7 +59,8 @@ class Remedy:
     text: str
     #: What to type in a shell, where the fault is in a saved model or in a command's options.
     command: str | None = None
-    #: Set only where `safepad.repair(trainer)` can safely cure this instance of the fault.
+    #: Set only where this instance of the fault can be cured safely. The judge takes it away again
+    #: where the trainer puts it out of `repair`'s reach.
     cure: Cure | None = None
 
     def worded(self, *, has_trainer: bool = False, on_command_line: bool = False) -> str:

@@ -38,10 +38,17 @@ class Source:
     fetches_batches: bool = False
     #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
     own_batching: bool = False
+    #: The trainer makes these batches without its `data_collator`.
+    bypasses_data_collator: bool = False
     #: The model generates from these batches.
     generates: bool = False
     #: Training is starting, so batches that cannot be read ahead can be read as they are used.
     is_about_to_run: bool = False
+
+    @property
+    def with_all_columns(self) -> Any:
+        """The dataset with the columns that the trainer drops, where those are at hand."""
+        return self.dataset if self.original is None else self.original
 
     @property
     def own_collator(self) -> Collator | None:

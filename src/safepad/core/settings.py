@@ -27,8 +27,6 @@ class Settings:
     asks_for_mask: str | None = None
     #: Rows of similar length are batched together.
     groups_by_length: bool = False
-    #: The trainer drops rows that have no label.
-    drops_unlabelled: bool = False
     #: The loss is computed by code that safepad does not know, which may change the labels.
     own_loss: bool = False
     #: Under online RL, the ids at which the trainer ends a completion.
@@ -41,5 +39,9 @@ class Settings:
     disables_cache: bool = False
     #: A forward pass, or reading a weight, needs every rank.
     sharded: bool = False
+    #: The reference model scores the rows once, ahead of training.
+    has_reference_scores: bool = False
+    #: `train()` makes a new model with `model_init`, so edits to the present one are lost.
+    remakes_model: bool = False
     #: The EOS ids of the model's configs before the trainer overwrote them.
     original_ids: tuple[int, ...] = ()

@@ -6,16 +6,17 @@ from itertools import zip_longest
 
 from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
+from safepad.core.library import library_of
 from safepad.core.objective import Objective, Task
 from safepad.core.ranks import Ranks
 from safepad.core.run import TRAIN, Run, Source
 from safepad.evidence.budget import choose_rows
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.marked_sample import with_sample
+from safepad.evidence.prompt_encoder import PromptEncoder
 from safepad.evidence.sample import Sample, stored_names, take_sample
 from safepad.evidence.scan import scan
 from safepad.evidence.split import Split
-from safepad.evidence.text import PromptEncoder
 from safepad.model.encoding import id_of, text_tokenizer
 from safepad.model.limits import limits_of
 from safepad.model.structure import (
@@ -77,8 +78,7 @@ def _read_splits(unread: tuple[Split, ...], ranks: Ranks, guard: Guard) -> tuple
     for name in fingerprints:
         with guard("reading every row"):
             source, settings = splits[name].source, splits[name].run.settings
-            dataset = source.dataset if source.original is None else source.original
-            names = stored_names(source, settings)
+            dataset, names = source.with_all_columns, stored_names(source, settings)
             scans[name] = scan(dataset, names, splits[name].context, settings, *part)
     everyones = ranks.gather(scans)
     deadline = time.monotonic() + _SECONDS_FOR_SAMPLES
@@ -114,7 +114,7 @@ def _stated_task(run: Run) -> Task | None:
         collator = run.sources[0].own_collator
         if getattr(collator, "mlm", None) is True:
             return "masked"
-        if type(collator).__module__.startswith("safepad"):
+        if library_of(collator) == "safepad":
             task = getattr(collator, "task", None)
     return task
 

@@ -61,14 +61,14 @@ def continues_documents(split: Split) -> bool:
 
 def _has_no_case(tokens: Tokens, token: int) -> bool:
     """Whether it starts on a letter that has no capital, or on some bytes of a character."""
-    first = tokens.tokenizer.decode([token]).lstrip()[:1] if 0 <= token < tokens.size else ""
+    first = tokens.decode([token]).lstrip()[:1]
     return first == "\ufffd" or (first.isalpha() and first.lower() == first.upper())
 
 
 def _is_mid_text(tokens: Tokens, token: int) -> bool:
-    if not 0 <= token < tokens.size or tokens.is_marker(token):
+    if tokens.is_marker(token):
         return token in tokens.stops
-    text = tokens.tokenizer.decode([token])
+    text = tokens.decode([token])
     return bool(text.startswith(_NEVER_FIRST) or text[:1].islower())
 
 

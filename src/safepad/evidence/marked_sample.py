@@ -13,7 +13,7 @@ from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows
 from safepad.rows.marking import mark
-from safepad.rows.ragged import Rows, outer_bounds
+from safepad.rows.ragged import Rows
 
 UNKNOWN_LAYOUT = "the batches have a layout that safepad does not know"
 
@@ -117,9 +117,7 @@ def locate(rows: Rows, stored: Rows, tokens: Tokens, targets: bool) -> Rows:
     """
     if len(rows) != len(stored):
         return rows
-    begins, ends = stored.offsets[:-1], stored.offsets[1:]
-    if stored.attended is not None:
-        begins, ends = outer_bounds(stored.attended, stored.offsets)
+    begins, ends = stored.attended_bounds()
     own, ids = np.full((len(rows), 2), -1), rows.ids.copy()
     for row in range(len(rows)):
         mine = stored.ids[begins[row] : ends[row]]

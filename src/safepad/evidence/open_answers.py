@@ -29,9 +29,9 @@ def spelled_stop(split: Split) -> str | None:
 def _stop_text_before(row: Occurrence, tokens: Tokens) -> str | None:
     begin = max(row.position + 1 - _TAIL, int(row.marks.start[row.row]))
     tail = row.marks.rows.ids[begin : row.position + 1].tolist()
-    ordinary = [token for token in tail if 0 <= token < tokens.size and token not in tokens.added]
+    ordinary = [token for token in tail if token not in tokens.added]
     # Some tokenizers decode with spaces between the pieces.
-    text = "".join(tokens.tokenizer.decode(ordinary).split())
+    text = "".join(tokens.decode(ordinary).split())
     for name in (*map(tokens.text, sorted(tokens.stops)), tokens.template.split_marker):
         if name and text.endswith(name):
             return name

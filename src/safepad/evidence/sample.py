@@ -14,7 +14,14 @@ from safepad.core.run import Source
 from safepad.core.schema import LOSS_MASKS
 from safepad.core.settings import Settings
 from safepad.evidence.budget import Budget
-from safepad.rows.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
+from safepad.rows.attention_masks import keeps_documents_apart
+from safepad.rows.layouts import (
+    TOKEN_COLUMNS,
+    Columns,
+    can_move_tokens,
+    column_names,
+    token_columns,
+)
 from safepad.rows.ragged import Ragged
 from safepad.sources.apart.child import portable
 from safepad.sources.apart.isolation import isolated, raise_if_cut_off
@@ -32,6 +39,17 @@ class Batch:
     collated: Columns
     #: Every key of the rows that the collator got. Empty for a live batch.
     row_names: tuple[str, ...] = ()
+    #: These two say which corrections `repair` could make to it.
+    has_packing_mask: bool = False
+    can_move_tokens: bool = True
+
+    @staticmethod
+    def of(index: list[int], stored: Columns, made: Any, row_names: tuple[str, ...] = ()) -> Batch:
+        """`made` is what the collator returned."""
+        names = column_names(made)
+        given = {name: made[name] for name in names}
+        packs, can_move = keeps_documents_apart(given.get("attention_mask")), can_move_tokens(given)
+        return Batch(index, stored, names, token_columns(made), row_names, packs, can_move)
 
 
 @dataclass(frozen=True)
@@ -139,9 +157,9 @@ def _collated(
         batch = collator([_editable(row) for row in rows])
     except Exception as error:
         return Sample(failures=tuple(_failures(source, read, size, error, budget)))
-    collated = token_columns(batch)
-    budget.count_batch(batch, collated)
-    return Sample((Batch(index, stored, column_names(batch), collated, row_names),))
+    read_batch = Batch.of(index, stored, batch, row_names)
+    budget.count_batch(batch, read_batch.collated)
+    return Sample((read_batch,))
 
 
 def _failures(

@@ -64,6 +64,13 @@ class Split:
         examples = tally.examples.get(fact, [])
         return Count(tally.counts[fact], tally.counts[Fact.ROW], examples, partial)
 
+    def count_of(self, rows: list[int], among: int | None = None) -> Count:
+        """A count of `rows`, by their indices, out of `among` rows or else out of the sample."""
+        total = self.sample.tried if among is None else among
+        return Count(
+            len(rows), total, sorted({row for row in rows if row >= 0}), total != self.size
+        )
+
     def tally_for(self, fact: Fact) -> Tally:
         """The scan, if the sample shows `fact` in the same rows before and after collation."""
         assert self.marks is not None

@@ -4,19 +4,16 @@ from collections import Counter
 
 from safepad.core.objective import Objective
 from safepad.evidence.evidence import Evidence
-from safepad.evidence.text import FROM_CONVERSATIONS
+from safepad.evidence.prompt_encoder import FROM_CONVERSATIONS
 from safepad.rows.facts import Fact
 
 
 def expected_stop(evidence: Evidence) -> int | None:
     """The token that should end a reply, where there are no labels to show it."""
-    end_of_turn, eos = evidence.tokens.template.end_of_turn, evidence.tokens.eos
     if evidence.run.settings.objective is Objective.ONLINE_RL:
         chats = any(FROM_CONVERSATIONS in split.batch_names for split in evidence.splits)
-        return end_of_turn if chats else None
-    if evidence.splits:
-        return None
-    return eos if end_of_turn is None else end_of_turn
+        return evidence.tokens.template.end_of_turn if chats else None
+    return None if evidence.splits else evidence.tokens.reply_end
 
 
 def trained_stop(evidence: Evidence) -> int | None:

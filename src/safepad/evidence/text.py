@@ -36,11 +36,10 @@ class Decoded:
 
 def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
     head = ids[:_DECODED_TOKENS]
-    ordinary = [token for token in head if 0 <= token < tokens.size and not tokens.is_marker(token)]
     markers = tokens.template.markers - {tokens.bos, tokens.eos}
     # SmolLM2's and Llama 2's templates have no marker but BOS and EOS, so look for the header too.
     is_templated = not markers.isdisjoint(head) or _holds_header(ids, tokens.template.reply_header)
-    return Decoded(index, tokens.tokenizer.decode(ordinary), is_templated)
+    return Decoded(index, tokens.words(head), is_templated)
 
 
 def _holds_header(ids: list[int], header: tuple[int, ...]) -> bool:
@@ -52,7 +51,7 @@ def _holds_header(ids: list[int], header: tuple[int, ...]) -> bool:
 
 def original_rows(source: Source, index: list[int]) -> list[Row]:
     """These rows before the trainer dropped their text. Empty unless they are in a `Dataset`."""
-    dataset = source.dataset if source.original is None else source.original
+    dataset = source.with_all_columns
     if not isinstance(dataset, datasets.Dataset):
         return []
     heavy = ("input_ids", "labels", "attention_mask")
@@ -91,9 +90,9 @@ def template_options(row: Row) -> dict[str, Any]:
     return {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
 
 
-def render(tokens: Tokens, messages: Sequence[Message], row: Row, prompt: bool = False) -> str:
+def render(tokens: Tokens, messages: Sequence[Message], row: Row) -> str:
     """`messages` through the chat template, with the tools and the options that `row` gives."""
-    options = {"add_generation_prompt": prompt, **template_options(row)}
+    options = {"add_generation_prompt": False, **template_options(row)}
     return chat_text(tokens.tokenizer, tokens.template_source, as_messages(messages), **options)
 
 
@@ -107,12 +106,12 @@ def encode_prompt(
     return chat_ids(tokens.tokenizer, tokens.template_source, as_messages(prompt), **options)
 
 
-def with_eos(tokens: Tokens, text: str) -> str:
+def _with_eos(tokens: Tokens, text: str) -> str:
     eos = tokens.tokenizer.eos_token or ""
     return text if text.endswith(eos) else text + eos
 
 
-def whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | None:
+def _whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | None:
     """The text that SFTTrainer tokenizes for `row`, and whether it is a rendered conversation."""
     answers = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name)]
     if "prompt" in row and answers:
@@ -122,7 +121,7 @@ def whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | None
         whole = next(found, None)
     if isinstance(whole, list) and whole and isinstance(whole[0], Mapping):
         return render(tokens, whole, row), True
-    return (with_eos(tokens, whole), False) if isinstance(whole, str) else None
+    return (_with_eos(tokens, whole), False) if isinstance(whole, str) else None
 
 
 def uncut_lengths(tokens: Tokens, rows: list[Row], column: str) -> list[int] | None:
@@ -130,52 +129,13 @@ def uncut_lengths(tokens: Tokens, rows: list[Row], column: str) -> list[int] | N
     if rows and "uncut_length" in rows[0]:
         return [row["uncut_length"] for row in rows]
     try:
-        texts = [text for row in rows if (text := whole_text(tokens, row, column))]
+        texts = [text for row in rows if (text := _whole_text(tokens, row, column))]
     except Exception:  # These columns are the user's own, and need not be what the trainer read.
         return None
     if not rows or len(texts) < len(rows):
         return None
     encoded = encode_all(tokens.tokenizer, [text for text, _ in texts], specials=not texts[0][1])
     return [len(ids) for ids in encoded]
-
-
-#: A column of `PromptEncoder`'s batches, present where the prompts are conversations.
-FROM_CONVERSATIONS = "from_conversations"
-
-
-@dataclass(frozen=True)
-class PromptEncoder:
-    """Stands in for the collator of a trainer whose rows are prompts that it encodes later."""
-
-    tokens: Tokens
-    max_length: int | None
-
-    def __deepcopy__(self, memo: object) -> PromptEncoder:
-        return self
-
-    def __call__(self, rows: list[Row]) -> dict[str, Any]:
-        try:
-            prompts = [_prompt_of(row) for row in rows]
-            encoded = [
-                list(map(int, row["input_ids"]))
-                if prompt is None
-                else encode_prompt(self.tokens, prompt, row)
-                for prompt, row in zip(prompts, rows, strict=True)
-            ]
-        except Exception:  # The trainer takes more kinds of prompt than this, so it is no fault.
-            return {}
-        return {
-            "input_ids": [ids[-(self.max_length or len(ids)) :] for ids in encoded],
-            FROM_CONVERSATIONS: True if isinstance(prompts[0], list) else None,
-        }
-
-
-def _prompt_of(row: Row) -> str | list[Message] | None:
-    """Distillation also takes whole conversations. None for a row that holds only its ids."""
-    prompt: str | list[Message] | None = row.get("prompt")
-    if prompt is None and (messages := row.get("messages")):
-        return list(messages[:-1] if messages[-1].get("role") == "assistant" else messages)
-    return prompt
 
 
 def has_conversations(source: Source) -> bool:

@@ -1,1 +1,3 @@
-"""What a tokenizer, its chat template and a model's structure say, without running the model."""
+"""What a tokenizer, its chat template and a model's structure say, and how to run a model
+without changing it.
+"""

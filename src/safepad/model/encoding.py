@@ -16,6 +16,13 @@ def text_tokenizer(processing_class: object) -> Any:
     return None
 
 
+def require_tokenizer(given: object) -> Any:
+    """As `text_tokenizer`, for an argument that a user gave."""
+    if (tokenizer := text_tokenizer(given)) is None:
+        raise TypeError(f"tokenizer must be a tokenizer or a processor, not {given!r:.60}.")
+    return tokenizer
+
+
 def is_mistral_common(tokenizer: object) -> bool:
     """Whether this is transformers' wrapper of Mistral's own tokenizer.
 

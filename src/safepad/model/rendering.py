@@ -10,6 +10,17 @@ from safepad.model.encoding import encode, is_mistral_common
 Message = Mapping[str, Any]
 
 
+def is_conversation(value: object) -> bool:
+    """Whether `value` is a list of turns, which may have ShareGPT's keys.
+
+    >>> is_conversation([{"from": "human", "value": "Hi"}]), is_conversation(["Hi"])
+    (True, False)
+    """
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value)
+
+
 def chat_text(
     tokenizer: Tokenizer, source: str | None, messages: Sequence[Message], **options: Any
 ) -> str:

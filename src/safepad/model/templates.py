@@ -1,6 +1,7 @@
 """What a chat template puts around a turn, found by rendering conversations."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -40,6 +41,10 @@ class Template:
     needs_typed_content: bool = False
     #: Only whitespace follows the last answer, as in GLM's template or in one that forgot EOS.
     leaves_answer_open: bool = False
+
+    def readable(self, messages: Sequence[Message]) -> list[Message]:
+        """`messages` in the form that this template reads."""
+        return with_typed_content(messages) if self.needs_typed_content else list(messages)
 
 
 def read_template(tokenizer: Tokenizer, source: str | None, special: frozenset[int]) -> Template:

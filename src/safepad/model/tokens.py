@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
 
 from safepad.core.protocols import Tokenizer
 from safepad.model.encoding import added_tokens, encode, id_of, is_mistral_common, text_tokenizer
@@ -53,6 +56,11 @@ class Tokens:
         return self.template_source is not None or is_mistral_common(self.tokenizer)
 
     @property
+    def reply_end(self) -> int | None:
+        """The token on which a reply should end: the template's end of turn, else EOS."""
+        return self.eos if self.template.end_of_turn is None else self.template.end_of_turn
+
+    @property
     def pad_is_stop(self) -> bool:
         return self.pad in self.stops
 
@@ -89,20 +97,29 @@ class Tokens:
             self._blank[token] = known and not self.tokenizer.decode([token]).strip()
         return self._blank[token]
 
-    def ends_on_stop(self, ids: Sequence[int], end: int | None = None) -> bool:
+    def ends_on_stop(self, ids: Sequence[int] | NDArray[Any], end: int | None = None) -> bool:
         """Whether `ids[:end]` ends on a stop token, whitespace aside."""
         end = len(ids) if end is None else end
-        tail = ids[max(end - MAX_BLANKS - 1, 0) : end]
+        # A list may hold tensors, which hash by identity.
+        tail = [*map(int, ids[max(end - MAX_BLANKS - 1, 0) : end])]
         if self.stops.isdisjoint(tail):  # This avoids decoding, which is slow.
             return False
         for token in reversed(tail):
-            if token in self.stops or not self.is_blank(int(token)):
+            if token in self.stops or not self.is_blank(token):
                 break
         return token in self.stops
 
     def is_marker(self, token: int) -> bool:
         """Whether `token` is special and no text. Words and whitespace may be added tokens too."""
         return token in self._markers or token in self.stops or token in self.template.markers
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. Rows may hold ids that are no tokens, and those are left out."""
+        return self.tokenizer.decode([token for token in ids if 0 <= token < self.size])
+
+    def words(self, ids: Iterable[int]) -> str:
+        """The text of `ids` without the markers."""
+        return self.decode(token for token in ids if not self.is_marker(token))
 
     def text(self, token: int) -> str | None:
         return self.tokenizer.convert_ids_to_tokens(int(token)) if 0 <= token < self.size else None

@@ -11,6 +11,7 @@ import torch
 
 from safepad.core.errors import Unavailable
 from safepad.core.objective import Objective
+from safepad.evidence.asking.questions import Prompt
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.history import History, Log
 from safepad.evidence.probes import trials
@@ -38,7 +39,7 @@ class Monitor:
         self,
         sums: BatchSums,
         history: History,
-        prompts: list[trials.Prompt],
+        prompts: list[Prompt],
         skip: Callable[[str, str], None],
     ) -> None:
         self.sums, self.prompts, self._skip = sums, prompts, skip

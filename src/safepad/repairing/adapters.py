@@ -10,7 +10,8 @@ from safepad.model.limits import limits_of
 from safepad.model.structure import embedding_layers, plain_layer
 from safepad.repairing.change import Change
 from safepad.repairing.edits import Edits
-from safepad.repairing.pair import grow_embedding, repair_tokenizer_and_model
+from safepad.repairing.embedding import grow_embedding
+from safepad.repairing.pair import repair_tokenizer_and_model
 from safepad.sources.saved.checkpoint import Checkpoint
 from safepad.sources.saved.loading import load_weights, with_adapter
 from safepad.sources.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS

@@ -10,8 +10,9 @@ import torch
 from safepad.core.schema import IGNORE, LOSS_MASKS, MEDIA_COLUMNS, TARGET_COLUMNS
 from safepad.core.settings import Settings
 from safepad.evidence.marked_sample import locate
+from safepad.rows.attention_masks import keeps_documents_apart
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows, token_columns
+from safepad.rows.layouts import TARGET_TASKS, Columns, can_move_tokens, read_rows, token_columns
 from safepad.rows.marking import RowContext, mark
 from safepad.rows.ragged import Ints, Rows
 
@@ -115,14 +116,12 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
         if ids.ndim != 2:
             continue
         mask = tensors.get(f"{prefix}attention_mask")
-        if mask is not None and mask.ndim == 2 and mask.max() <= 1:
-            mask = None
-        else:
+        if keeps_documents_apart(mask):
             columns.pop("attention_mask", None)
+        else:
+            mask = None
         follows_prompt = "prompt_" in prefixes and prefix != "prompt_" and "labels" not in columns
         own_rows = None if prefix else _stored_rows(stored, context)
-        # Qwen2-VL's positions have an axis of their own, for time, height and width.
-        has_other_positions = f"{prefix}position_ids" in tensors and "position_ids" not in columns
         blocks.append(
             Block(
                 columns,
@@ -132,9 +131,7 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
                 has_row_starts=not follows_prompt,
                 has_row_ends=prefix != "prompt_",
                 packing_mask=mask,
-                can_resize=mask is None
-                and not has_other_positions
-                and "shift_labels" not in columns,
+                can_resize=can_move_tokens(tensors, prefix),
             )
         )
     return blocks

@@ -1,18 +1,14 @@
 """Making a tokenizer and its model safe under any collator."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from safepad.core.objective import GENERATING
 from safepad.core.protocols import Model
 from safepad.core.schema import AUDIO_INPUTS
-from safepad.model.encoding import in_vocabulary, is_mistral_common
+from safepad.model.encoding import id_of, in_vocabulary, is_mistral_common
 from safepad.model.limits import limits_of
-from safepad.model.observing import random_state_kept
 from safepad.model.structure import (
     configured_stops,
     embedding_layers,
@@ -24,10 +20,9 @@ from safepad.model.structure import (
 )
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.change import Change
+from safepad.repairing.embedding import grow_embedding
+from safepad.repairing.spare_tokens import IN_USE, spare_pad
 
-_PADDING = re.compile(r"^[<\[].*(?<![a-z])pad(ding)?(?![a-z]).*[>\]]$", re.IGNORECASE)
-_RESERVED = re.compile(r"^[<\[].*(reserved|unused).*[>\]]$", re.IGNORECASE)
-_IN_USE = re.compile(r"image|img|video|vision|audio|fim", re.IGNORECASE)
 _NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
 
 
@@ -70,7 +65,7 @@ class PairPlan:
         if self.model is not None:
             stops = as_ids([eos, end_of_turn]) if generates else []
             # An image's placeholder never reaches the embedding, and may lie past it.
-            words = [one for one in tokens.added if not _IN_USE.search(tokens.text(one) or "")]
+            words = [one for one in tokens.added if not IN_USE.search(tokens.text(one) or "")]
             self._plan_rows(max([pad, *stops, *words]) + 1)
             self._plan_configs(pad, stops)
         elif self.new_tokens:
@@ -102,21 +97,17 @@ class PairPlan:
         return getattr(unwrap(self.model), "main_input_name", None) in AUDIO_INPUTS
 
     def _add(self, text: str) -> int:
-        if in_vocabulary(self.tokens.tokenizer, text):
-            return int(self.tokens.tokenizer.convert_tokens_to_ids(text))
+        if (known := id_of(self.tokens.tokenizer, text)) is not None:
+            return known
         if text not in self.new_tokens:
             self.new_tokens.append(text)
             self.changes.append(
-                Change(f"token {self._first_new + len(self.new_tokens) - 1}", None, text)
+                Change(f"token {self.tokens.size + len(self.new_tokens) - 1}", None, text)
             )
-        return self._first_new + self.new_tokens.index(text)
-
-    @property
-    def _first_new(self) -> int:
-        return self.tokens.size
+        return self.tokens.size + self.new_tokens.index(text)
 
     def _text(self, token: int) -> str | None:
-        new = token - self._first_new
+        new = token - self.tokens.size
         return self.new_tokens[new] if new >= 0 else self.tokens.text(token)
 
     def _set(self, owner_name: str, owner: Any, name: str, value: Any) -> None:
@@ -193,34 +184,3 @@ class PairPlan:
             assign(owner, name, value)
             if owner is self.tokens.tokenizer:
                 owner.add_special_tokens({name: value})
-
-
-def spare_pad(tokens: Tokens, taken: set[int], below: int) -> int | None:
-    """A padding or reserved token that neither the text nor the chat template uses."""
-    taken = taken | tokens.stops | tokens.template.markers | set(as_ids(tokens.bos))
-    template = str(tokens.template_source or "")
-    spare = {
-        text: token
-        for text, token in sorted(tokens.tokenizer.get_vocab().items(), key=lambda one: one[1])
-        if text[:1] in "<[" and token < below and token not in taken and not _IN_USE.search(text)
-    }
-    for pattern in (_PADDING, _RESERVED):
-        for text, token in spare.items():
-            if pattern.match(text) and text not in template:
-                return int(token)
-    return None
-
-
-def grow_embedding(model: Model, rows: int) -> None:
-    """New rows start as the mean of the old ones, so that they are never the likeliest token."""
-    before = limits_of(model).input_rows
-    with random_state_kept(next(model.parameters()).device), torch.no_grad():
-        model.resize_token_embeddings(rows, mean_resizing=False)
-        for layer in filter(None, embedding_layers(model)):
-            for values in (layer.weight, getattr(layer, "bias", None)):
-                if values is not None and len(values) == rows:
-                    values[before:] = values[:before].mean(0, dtype=torch.float32)
-                    # While an earlier output is alive, autograd remembers the old shape, and the
-                    # first backward pass fails. A change of dtype makes it forget.
-                    grown, values.data = values.data, torch.empty(0, dtype=torch.complex64)
-                    values.data = grown

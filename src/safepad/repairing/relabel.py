@@ -8,7 +8,7 @@ from safepad.core.schema import IGNORE
 from safepad.repairing.block import Block
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.marking import mark
-from safepad.rows.ragged import Flags, outer_bounds, positions_between
+from safepad.rows.ragged import Flags, positions_between
 
 
 def restore_prompt_mask(block: Block) -> None:
@@ -17,9 +17,7 @@ def restore_prompt_mask(block: Block) -> None:
     if stored is None or stored.labels is None or rows.labels is None or len(stored) != len(rows):
         return
     labels = rows.labels.copy()
-    begins, ends = stored.offsets[:-1], stored.offsets[1:]
-    if stored.attended is not None:
-        begins, ends = outer_bounds(stored.attended, stored.offsets)
+    begins, ends = stored.attended_bounds()
     for row, (start, end) in enumerate(zip(block.marks.start, block.marks.end, strict=True)):
         # The collator may have cut the row's end, or put BOS before it.
         for at in (start, start + 1):

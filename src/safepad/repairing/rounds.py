@@ -8,11 +8,11 @@ from transformers import Trainer
 
 from safepad.checks.judge import Fault, judge_run
 from safepad.checks.summary import report_on
-from safepad.collate.collator import SafePadCollator
+from safepad.collate.collator import SafePadCollator, stop_watch_of
 from safepad.core.guard import Guard
 from safepad.core.objective import Objective
 from safepad.core.ranks import Ranks
-from safepad.core.remedy import Cure
+from safepad.core.remedy import SETTING_CURES, Cure
 from safepad.core.run import Source
 from safepad.core.schema import LOSS_MASKS
 from safepad.evidence.evidence import Evidence
@@ -28,13 +28,9 @@ from safepad.report.findings import Report
 from safepad.sources.apart.child import call_in_child
 from safepad.sources.apart.isolation import is_stream
 from safepad.sources.trainer import read_run
-from safepad.sources.upstream.copies import (
-    forget_dataloaders,
-    has_reference_scores,
-    keeping_columns,
-)
+from safepad.sources.upstream.copies import forget_dataloaders, keeping_columns
 
-_SETTING_CURES = {
+_SETTING_EDITS = {
     Cure.SET_SPECIAL_TOKENS: set_special_tokens,
     Cure.SET_POOLING_PAD: set_pooling_pad,
     Cure.PAD_PROMPTS_LEFT: pad_prompts_left,
@@ -107,7 +103,7 @@ def _readable(source: Source) -> Source:
 def _curable(audit: _Audit) -> list[Fault]:
     """Settings come first, since they decide what the batches should hold."""
     faults = [fault for fault in audit.faults if fault.verdict.remedy.cure is not None]
-    return sorted(faults, key=lambda fault: fault.verdict.remedy.cure in BATCH_CURES)
+    return sorted(faults, key=lambda fault: fault.verdict.remedy.cure not in SETTING_CURES)
 
 
 def _key(fault: Fault) -> tuple[str, Cure | None, str | None]:
@@ -119,13 +115,11 @@ def _try_cure(trainer: Trainer, audit: _Audit, fault: Fault, edits: Edits) -> _A
     before = collator.corrections if isinstance(collator, CorrectingCollator) else Corrections()
     treatment, cure = Treatment(trainer, audit.evidence, fault, before), fault.verdict.remedy.cure
     edits.on_undo(treatment.edits.undo)
-    if cure in _SETTING_CURES:
-        _SETTING_CURES[cure](treatment)
+    if cure in _SETTING_EDITS:
+        _SETTING_EDITS[cure](treatment)
     elif cure is not None and cure not in before.cures:
         _correct_batches(treatment, cure)
-    # Scores that the reference model gave in advance are those of the batches as they were.
-    spoils_scores = treatment.corrections != before and has_reference_scores(trainer)
-    if treatment.edits.changes and not spoils_scores:
+    if treatment.edits.changes:
         _install(treatment)
         after = _audit(trainer, audit.faults)
         if _is_better(audit, after, fault):
@@ -144,8 +138,6 @@ def _correct_batches(treatment: Treatment, cure: Cure) -> None:
     )
     before, after, note = BATCH_CURES[cure]
     if cure is Cure.APPEND_STOP:
-        if any(split.holds_prompts for split in evidence.splits):
-            return  # The same collator makes the prompts for generation, which must stay open.
         if (whole := whole_rows_of(evidence)) is None:
             return
         corrections = replace(corrections, whole_rows=whole)
@@ -168,7 +160,7 @@ def _install(treatment: Treatment) -> None:
         edits.set(trainer, "data_collator", collator)
         if isinstance(collator.data_collator, SafePadCollator):
             # It would warn that no stop token is trained, of batches that are yet to be corrected.
-            edits.set(collator.data_collator._watch, "done", True)
+            edits.set(stop_watch_of(collator.data_collator), "done", True)
     forget_dataloaders(trainer)
     edits.on_undo(lambda: forget_dataloaders(trainer))
 

@@ -10,7 +10,7 @@ from safepad.model.structure import text_config
 from safepad.model.tokens import as_ids
 from safepad.repairing.change import Change
 from safepad.repairing.treatment import Treatment
-from safepad.sources.upstream.copies import remakes_model, rollout_stop_copies
+from safepad.sources.upstream.copies import rollout_stop_copies
 
 _NEW_ENDING = (
     "Turns end on the base model's own EOS, in the batches and in the chat template, so the "
@@ -65,7 +65,7 @@ def _stop_generation_at(treatment: Treatment, stop: int) -> None:
     edits, trainer = treatment.edits, treatment.trainer
     config = treatment.evidence.model.generation_config
     stops = as_ids(config.eos_token_id)
-    if stop not in stops and not remakes_model(trainer):
+    if stop not in stops and not treatment.evidence.run.settings.remakes_model:
         edits.set(config, "eos_token_id", [*stops, stop], "generation_config")
     if treatment.evidence.run.settings.objective is Objective.ONLINE_RL:
         before = list(treatment.evidence.run.settings.rollout_stops)

@@ -4,13 +4,16 @@ import copy
 from functools import partial
 from typing import Any
 
+from safepad.checks.reach import needs_new_rows
 from safepad.core.protocols import Tokenizer
 from safepad.evidence.stop_tokens import knows_generation
 from safepad.model.structure import configured_stops, is_transformers_model, text_config
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.pair import PairPlan, grow_embedding, spare_pad
+from safepad.repairing.embedding import grow_embedding
+from safepad.repairing.pair import PairPlan
+from safepad.repairing.spare_tokens import spare_pad
 from safepad.repairing.treatment import Treatment
-from safepad.sources.upstream.copies import pad_id_holders, remakes_model
+from safepad.sources.upstream.copies import pad_id_holders
 
 _PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
 
@@ -28,11 +31,10 @@ def set_special_tokens(treatment: Treatment) -> None:
         else:
             _repair_with_new_rows(treatment)
         return
-    past_the_rows = {token for token in tokens.added if token >= rows} - {tokens.pad}
     eos = tokens.eos if tokens.eos is not None and tokens.eos < rows else None
     spare = spare_pad(tokens, set(as_ids([tokens.unk, tokens.pad])), below=rows)
     pad = eos if spare is None else spare
-    if pad is None or (fault == "id-out-of-range" and (past_the_rows or tokens.pad_is_stop)):
+    if pad is None or (fault == "id-out-of-range" and needs_new_rows(evidence)):
         _repair_with_new_rows(treatment)
         return
     _set_pad(treatment, pad, _PAD_IS_EOS if spare is None else "")
@@ -68,7 +70,11 @@ def _set_pad(treatment: Treatment, pad: int, note: str = "") -> None:
 def _repair_with_new_rows(treatment: Treatment) -> None:
     """Do what `repair(tokenizer, model)` does, unless another part of the run would miss it."""
     evidence, edits, trainer = treatment.evidence, treatment.edits, treatment.trainer
-    if trainer.optimizer is not None or evidence.run.other_models or remakes_model(trainer):
+    if (
+        trainer.optimizer is not None
+        or evidence.run.other_models
+        or evidence.run.settings.remakes_model
+    ):
         return
     plan = PairPlan(
         Tokens(evidence.run.tokenizer, configured_stops(evidence.model)), evidence.run.model

@@ -81,15 +81,12 @@ def _end_as_the_others_do(marks: Marks, is_longest: Flags, tokens: Tokens) -> bo
     """Whether they end on a character that ends the other rows, and that stands nowhere else."""
     ids, filled = marks.rows.ids, marks.end > marks.start
 
-    def text_of(token: int) -> str:
-        return tokens.tokenizer.decode([token]) if 0 <= token < tokens.size else ""
-
-    last = np.array([text_of(token)[-1:] for token in ids[marks.end[filled] - 1].tolist()])
+    last = np.array([tokens.decode([token])[-1:] for token in ids[marks.end[filled] - 1].tolist()])
     endings, others = np.unique(last[is_longest[filled]]), last[~is_longest[filled]]
     if not len(others) or np.isin(others, endings).mean() < _USUAL:
         return False
     inner = np.unique(ids[positions_between(marks.start[filled], marks.end[filled] - 1)])
-    inner_text = "".join(map(text_of, inner.tolist()))
+    inner_text = "".join(tokens.decode([token]) for token in inner.tolist())
     return not any(ending in inner_text for ending in endings)
 
 

@@ -40,6 +40,15 @@ def document_numbers(mask: Any, shape: tuple[int, ...]) -> Ints | None:
     return numbers
 
 
+def keeps_documents_apart(mask: Any) -> bool:
+    """Whether this tensor is a mask of queries by keys, or numbers the documents of a row.
+
+    >>> keeps_documents_apart(np.array([[1, 1, 0]])), keeps_documents_apart(np.array([[1, 2, 0]]))
+    (False, True)
+    """
+    return hasattr(mask, "ndim") and bool(mask.ndim != 2 or (mask > 1).any())
+
+
 def document_starts(numbers: Ints, offsets: Ints) -> Ints:
     """Where a row's second and later documents start, in a mask that numbers them from 1.
 

@@ -9,7 +9,7 @@ import numpy as np
 from safepad.core.objective import Task
 from safepad.core.schema import AUDIO_INPUTS, IGNORE, LOSS_MASKS
 from safepad.core.settings import Settings
-from safepad.rows.attention_masks import document_numbers, document_starts
+from safepad.rows.attention_masks import document_numbers, document_starts, keeps_documents_apart
 from safepad.rows.ragged import (
     Flags,
     Ints,
@@ -17,7 +17,6 @@ from safepad.rows.ragged import (
     Rows,
     as_array,
     offsets_of,
-    outer_bounds,
     positions_between,
     row_at,
 )
@@ -45,6 +44,16 @@ TOKEN_COLUMNS = frozenset(
 def column_names(batch: object) -> list[str]:
     """A column of None is left out: DataCollatorForSeq2Seq gives one to rows with no labels."""
     return [name for name in batch if batch[name] is not None] if isinstance(batch, Mapping) else []
+
+
+def can_move_tokens(batch: Mapping[str, Any], prefix: str = "") -> bool:
+    """False where the batch has a column that could not be kept in line if a token were added.
+
+    Qwen2-VL's positions, for one, have an axis of their own for time, height and width.
+    """
+    has_other_positions = getattr(batch.get(f"{prefix}position_ids"), "ndim", 2) != 2
+    is_packed = keeps_documents_apart(batch.get(f"{prefix}attention_mask"))
+    return not (has_other_positions or is_packed or f"{prefix}shift_labels" in batch)
 
 
 def token_columns(batch: Any) -> Columns:
@@ -206,7 +215,7 @@ def _part(columns: Columns, part: str, index: Ints, task: Task | None) -> Rows |
     rows = _plain({**own, "input_ids": ids}, index, task)
     if rows.attended is None:
         return rows
-    return replace(rows.between(*outer_bounds(rows.attended, rows.offsets)), attended=None)
+    return replace(rows.between(*rows.attended_bounds()), attended=None)
 
 
 def _answer(columns: Columns, part: str, index: Ints, task: Task | None) -> Rows | None:
@@ -223,11 +232,9 @@ def _answer(columns: Columns, part: str, index: Ints, task: Task | None) -> Rows
 
 
 def _cut(rows: Rows, length: int, keep_end: bool) -> Rows:
-    begins, ends = rows.offsets[:-1], rows.offsets[1:]
-    if (ends - begins).max(initial=0) <= length:
+    if np.diff(rows.offsets).max(initial=0) <= length:
         return rows
-    if rows.attended is not None:
-        begins, ends = outer_bounds(rows.attended, rows.offsets)
+    begins, ends = rows.attended_bounds()
     if keep_end:
         return rows.between(np.maximum(begins, ends - length), ends)
     return rows.between(begins, np.minimum(ends, begins + length))

@@ -147,6 +147,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.index)
 
+    def attended_bounds(self) -> tuple[Ints, Ints]:
+        """For each row, the flat range from its first attended token to its last."""
+        if self.attended is None or self.attended.all():
+            return self.offsets[:-1].copy(), self.offsets[1:].copy()
+        return outer_bounds(self.attended, self.offsets)
+
     def between(self, begins: Ints, ends: Ints) -> Rows:
         """The same rows, each cut to its flat range."""
         keep = positions_between(begins, ends)

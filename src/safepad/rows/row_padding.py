@@ -10,7 +10,7 @@ from safepad.core.objective import GENERATING
 from safepad.rows.endings import Stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS
-from safepad.rows.ragged import Flags, Ints, Rows, outer_bounds, runs
+from safepad.rows.ragged import Flags, Ints, Rows, runs
 
 if TYPE_CHECKING:
     from safepad.rows.marking import RowContext
@@ -24,10 +24,7 @@ def given_extent(
 ) -> tuple[Ints, Ints]:
     """Where the real tokens are, going by the attention mask and by the dataset's own row."""
     first, last = rows.offsets[:-1], rows.offsets[1:]
-    if rows.attended is None or rows.attended.all():
-        start, end = first.copy(), last.copy()
-    else:
-        start, end = outer_bounds(rows.attended, rows.offsets)
+    start, end = rows.attended_bounds()
     if rows.own is not None:
         known, own_end = rows.own[:, 0] >= 0, first + rows.own[:, 1]
         if rows.attended is None:

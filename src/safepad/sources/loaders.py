@@ -5,6 +5,7 @@ from typing import Any
 from datasets import Dataset
 from torch.utils import data
 
+from safepad.core.library import library_of
 from safepad.core.run import Source
 
 
@@ -40,6 +41,5 @@ def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
 
 def _draws_every_row(sampler: Any) -> bool:
     partial = (data.SubsetRandomSampler, data.WeightedRandomSampler)
-    library = type(sampler).__module__.partition(".")[0]
-    known = library in ("torch", "transformers", "accelerate", "trl")
+    known = library_of(sampler) in ("torch", "transformers", "accelerate", "trl")
     return sampler is None or (known and not isinstance(sampler, partial))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,7 +46,10 @@ class Server:
             raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
         # A proxy or a redirect would take the prompts and the key to another host.
         http = openai.DefaultHttpxClient(
-            trust_env=False, follow_redirects=False, event_hooks={"request": [self._set_headers]}
+            trust_env=False,
+            follow_redirects=False,
+            verify=_trusted_certificates(),
+            event_hooks={"request": [self._set_headers]},
         )
         self._client = openai.OpenAI(
             base_url=self.url, api_key="unused", timeout=timeout, max_retries=0, http_client=http
@@ -139,6 +143,12 @@ class Server:
         problem = " ".join(self._without_key(problem).split())
         # Raised here, so that no traceback leads back to an error that holds the key.
         raise BadInput(f"{self.url} {problem:.300}. {remedy}")
+
+
+def _trusted_certificates() -> ssl.SSLContext | bool:
+    """A client that ignores proxy settings also ignores these, which name a private authority."""
+    is_named = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+    return ssl.create_default_context() if is_named else True
 
 
 def _remedy_for(status: int, if_not_found: str) -> str:

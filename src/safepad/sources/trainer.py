@@ -10,11 +10,11 @@ from transformers import Trainer
 from safepad.core.protocols import Collator, Model
 from safepad.core.run import TRAIN, Run, Source, training_splits
 from safepad.core.settings import Settings
-from safepad.model.encoding import text_tokenizer
+from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.report.skip import Skip
 from safepad.sources import upstream
-from safepad.sources.apart.holdings import tokenizer_of
+from safepad.sources.apart.holdings import may_call, tokenizer_of
 from safepad.sources.apart.isolation import is_arrow
 from safepad.sources.loaders import source_of_loader
 from safepad.sources.saved.checkpoint import adapter_once_saved
@@ -32,7 +32,8 @@ def read_run(
             f"The first argument must be a Trainer, not {type(trainer).__name__}. Give parts by "
             "name: tokenizer=, model=, dataset= (which may be a DataLoader), collator=."
         )
-    require_tokenizer(tokenizer)
+    if tokenizer is not None:
+        require_tokenizer(tokenizer)
     run = Run()
     if trainer is not None:
         run = run_of_trainer(trainer)
@@ -52,11 +53,6 @@ def read_run(
         run = replace(run, model=model, saved=adapter_once_saved(model))
     tokenizer = first_tokenizer(tokenizer, run.tokenizer, tokenizer_of(collator))
     return replace(run, tokenizer=tokenizer, sources=tuple(sources))
-
-
-def require_tokenizer(tokenizer: Any) -> None:
-    if tokenizer is not None and text_tokenizer(tokenizer) is None:
-        raise TypeError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}.")
 
 
 def first_tokenizer(*candidates: Any) -> Any:
@@ -101,6 +97,8 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
             skipped.append(Skip(f"the {name} set", reason))
             lost.append(name)
             continue
+        if not may_call(source.collator, trainer.data_collator):
+            source = replace(source, bypasses_data_collator=True)
         if name != TRAIN:
             source = replace(
                 source,

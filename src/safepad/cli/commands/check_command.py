@@ -14,7 +14,7 @@ def check(
     chat_template: options.ChatTemplate = None,
     max_length: options.MaxLength = None,
     split: options.SplitName = None,
-    column: options.Columns = None,
+    column: options.ColumnPairs = None,
     text_column: options.TextColumn = None,
     encoding: options.Encoding = None,
     as_json: options.AsJson = False,
@@ -26,7 +26,7 @@ def check(
     """Audit a model, and data as TRL's trainer prepares it, without loading the weights."""
     with working():
         codes = checked_codes(ignore or [])
-        options.require_page_path(page)
+        options.require_output_path(page, "--html")
         names = options.all_data(data, more_data)
         from safepad.api.checking import checked
         from safepad.sources.jobs.job import Job

@@ -6,7 +6,14 @@ from typing import Annotated
 
 import typer
 
-from safepad.cli.options import Ignore, Level, checked_codes, exit_status, working
+from safepad.cli.options import (
+    Ignore,
+    Level,
+    checked_codes,
+    exit_status,
+    require_output_path,
+    working,
+)
 from safepad.core.errors import BadInput, blamed_on
 from safepad.launch.command import Outcome, end_by_signal, run_command
 from safepad.launch.exchange import Orders
@@ -41,8 +48,7 @@ def run(
     """Run a training command, and give each of its trainers the callback."""
     with working():
         codes = sorted(checked_codes(ignore or []))
-        if json_path is not None:
-            _require_json_path(json_path)
+        require_output_path(json_path, "--json")
         level = None if fail_on is None else fail_on.value
         outcome = run_command(command, Orders(dry_run, repair, level, codes))
         if json_path is not None:
@@ -50,7 +56,7 @@ def run(
             with blamed_on(f"Cannot write {json_path}", "Give --json another file."):
                 json_path.write_text(f"{json.dumps(report.to_dict(), indent=2)}\n", "utf-8")
         if outcome.lacks_safepad is not None:
-            raise BadInput(f"{outcome.lacks_safepad}. Run pip install safepad with that Python.")
+            raise BadInput(f"{outcome.lacks_safepad}. Install safepad for that Python too.")
     if outcome.status < 0:
         end_by_signal(-outcome.status)
         raise typer.Exit(128 - outcome.status)
@@ -58,13 +64,6 @@ def run(
     if note:
         say(printable(f"safepad: {note}"), to_errors=True)
     raise typer.Exit(status)
-
-
-def _require_json_path(path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise BadInput(f"Cannot write {path}. Give --json a file in a folder that exists.")
-    if path.is_file() and path.suffix.lower() != ".json":
-        raise BadInput(f"--json would overwrite {path}, which is no report. Give it a .json file.")
 
 
 def _ending(outcome: Outcome, dry_run: bool, fail_on: Level) -> tuple[int, str]:

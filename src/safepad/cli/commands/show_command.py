@@ -22,7 +22,7 @@ def show(
     chat_template: options.ChatTemplate = None,
     max_length: options.MaxLength = None,
     split: options.SplitName = None,
-    column: options.Columns = None,
+    column: options.ColumnPairs = None,
     text_column: options.TextColumn = None,
     encoding: options.Encoding = None,
     trust_remote_code: options.Trust = False,

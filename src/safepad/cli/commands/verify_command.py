@@ -49,7 +49,7 @@ def verify(
     served_model: ServedModel = None,
     timeout: Timeout = TIMEOUT_SECONDS,
     split: options.SplitName = None,
-    column: options.Columns = None,
+    column: options.ColumnPairs = None,
     text_column: options.TextColumn = None,
     encoding: options.Encoding = None,
     as_json: options.AsJson = False,
@@ -59,7 +59,7 @@ def verify(
 ) -> None:
     """Sample answers, and tell whether the model stops, why not, and whether to train again."""
     with working():
-        options.require_page_path(page)
+        options.require_output_path(page, "--html")
         names = options.all_data(data, more_data)
         if served_model is not None and not is_url(target):
             raise BadInput(f"--model is for a server, and {target} has no http:// or https://.")

@@ -17,7 +17,6 @@ from safepad.evidence.asking.running_on import (
 )
 from safepad.evidence.text import render
 from safepad.model.encoding import encode
-from safepad.model.rendering import with_typed_content
 from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens, as_ids
 
@@ -68,11 +67,8 @@ def read_signs(
 
 def _user_header(tokens: Tokens) -> list[int]:
     """What the chat template puts between the end of an answer and the user's next words."""
-    turns = (
-        with_typed_content(DIALOGUE[:3]) if tokens.template.needs_typed_content else DIALOGUE[:3]
-    )
     try:
-        text = render(tokens, turns, {})
+        text = render(tokens, tokens.template.readable(DIALOGUE[:3]), {})
     except Exception:  # There is no template, or it refuses this conversation.
         return []
     header = encode(tokens.tokenizer, text.partition("Bravo")[2].partition("Delta")[0])
@@ -87,6 +83,7 @@ class Answer:
     def __init__(self, signs: Signs, prompt: list[int], limit: int, reasoning_limit: int) -> None:
         self.end: End | None = None
         self._signs, self._limit, self._reasoning_limit = signs, limit, reasoning_limit
+        self._decode = signs.tokens.decode
         self._prompt = self._decode(prompt)
         self._headers = user_labels(
             self._decode([one for one in prompt if one != signs.tokens.bos]).lstrip()
@@ -140,11 +137,6 @@ class Answer:
         """A model that reasons before it answers gets the longer limit."""
         opening = self._prompt[-len("<think>\n\n") :] + self._decode(self._ids[:_TAIL])
         return len(self._ids) < self._reasoning_limit and bool(REASONING.search(opening))
-
-    def _decode(self, ids: list[int]) -> str:
-        """A model may have more output rows than its tokenizer has tokens."""
-        tokens = self._signs.tokens
-        return str(tokens.tokenizer.decode([one for one in ids if one < tokens.size]))
 
     def result(self) -> Generation:
         signs, tokens, end = self._signs, self._signs.tokens, self.end or End.LIMIT

@@ -126,7 +126,7 @@ def _stop_prob(
 
 def _stop_is_untrained(model: Model, tokens: Tokens) -> bool:
     evidence = Evidence(Run(tokens.tokenizer, model), tokens, limits_of(model), (), task_of(model))
-    stop = as_ids([tokens.template.end_of_turn, tokens.eos])[:1]
+    stop = as_ids(tokens.reply_end)
     try:
         return not output_table(evidence).unreadable and bool(untrained_among(evidence, stop))
     except Unavailable:
@@ -135,7 +135,7 @@ def _stop_is_untrained(model: Model, tokens: Tokens) -> bool:
 
 def _blocking_setting(model: Model, tokens: Tokens, limit: int) -> str | None:
     config = unwrap(model).generation_config
-    stop = as_ids([tokens.template.end_of_turn, tokens.eos])[:1]
+    stop = as_ids(tokens.reply_end)
     blocks = {
         "suppress_tokens": not set(stop).isdisjoint(config.suppress_tokens or ()),
         "bad_words_ids": stop in (config.bad_words_ids or ()),

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from safepad.core.errors import BadInput
+from safepad.model.rendering import is_conversation
 
 #: Each calls for a short answer, so that a sound model is soon done.
 OWN_PROMPTS = (
@@ -22,6 +23,7 @@ NEW_TOKENS, MOST_NEW_TOKENS, REASONING_TOKENS = 256, 1024, 2048
 _ANSWER_COLUMNS = ("completion", "chosen")
 _WHOLE_COLUMNS = ("messages", "conversations", "chosen", "text")
 
+#: A text, the turns of a conversation, or token ids.
 Prompt = str | list[Any]
 
 
@@ -50,6 +52,22 @@ class Request:
     def prompts_beside(self, rows: list[Question]) -> list[Prompt]:
         """safepad's own prompts are used where the user gave neither prompts nor rows."""
         return self.prompts if self.prompts or rows else list(OWN_PROMPTS[: self.samples])
+
+
+def as_prompts(prompts: Any) -> list[Prompt]:
+    """A list of texts and conversations, from one of them or from several."""
+    if prompts is None:
+        return []
+    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    if is_conversation(given):
+        given = [given]
+    for number, prompt in enumerate(given):
+        if not prompt or not (isinstance(prompt, str) or is_conversation(prompt)):
+            raise ValueError(
+                f"prompts[{number}] is {prompt!r:.60}. Give each prompt as text, or as a list of "
+                "{'role': ..., 'content': ...} turns."
+            )
+    return given
 
 
 def as_user(prompt: Prompt) -> list[Any]:

@@ -9,7 +9,7 @@ from safepad.core.schema import IGNORE
 from safepad.evidence.asking.questions import Prompt, Question
 from safepad.evidence.text import as_messages, encode_prompt, template_options
 from safepad.model.encoding import encode
-from safepad.model.rendering import chat_ids, with_typed_content
+from safepad.model.rendering import chat_ids
 from safepad.model.tokens import Tokens
 
 
@@ -56,7 +56,7 @@ def _turns(tokens: Tokens, given: Prompt) -> list[Any]:
     turns = as_messages(
         [{"role": "assistant", "content": given}] if isinstance(given, str) else given
     )
-    return with_typed_content(turns) if tokens.template.needs_typed_content else turns
+    return tokens.template.readable(turns)
 
 
 def _encode_text(tokens: Tokens, text: str) -> list[int]:

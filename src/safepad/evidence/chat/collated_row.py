@@ -46,10 +46,9 @@ class CollatedRow:
 
     def text(self, start: int = 0, end: int | None = None, *, specials: bool = True) -> str:
         ids = self.ids[start:end]
-        shown = (ids >= 0) & (ids < self._tokens.size)
         if not specials:
-            shown &= ~np.isin(ids, [*self._tokens.special])
-        return self._tokens.tokenizer.decode(ids[shown].tolist())
+            ids = ids[~np.isin(ids, [*self._tokens.special])]
+        return self._tokens.decode(ids.tolist())
 
 
 def trained_rows(split: Split) -> list[CollatedRow]:
@@ -68,10 +67,4 @@ def empty_answers(split: Split) -> tuple[list[Occurrence], Count]:
         for row in rows:
             ends = row.ends_of((*template.reply_header, template.end_of_turn)) - 1
             found += [row.place(end) for end in ends[row.trained[ends]][:1]]
-    return found, count_of(found, len(rows), split)
-
-
-def count_of(places: list[Occurrence], compared: int, split: Split) -> Count:
-    """`places` are in different rows, among `compared` rows of the split."""
-    rows = sorted({place.index for place in places if place.index >= 0})
-    return Count(len(places), compared, rows, partial=compared != split.size)
+    return found, split.count_of([place.index for place in found], len(rows))

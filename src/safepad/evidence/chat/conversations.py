@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ from safepad.core.late import datasets
 from safepad.core.objective import Objective
 from safepad.evidence.split import Split
 from safepad.evidence.text import Row, as_messages
-from safepad.model.rendering import Message
+from safepad.model.rendering import Message, is_conversation
 from safepad.rows.facts import Fact, Occurrence
 
 #: Enough to meet, 19 times in 20, a fault that one row in twenty has.
@@ -45,11 +44,8 @@ def whole_rows(split: Split) -> list[Occurrence]:
 
 def conversations_of(split: Split, index: list[int]) -> list[Conversation]:
     """Those of the rows `index`. Empty where the trainer has not kept them beside the tokens."""
-    source = split.source
-    table = source.dataset if source.original is None else source.original
-    return read_conversations(
-        table, [row for row in index if row >= 0], split.run.settings.objective
-    )
+    table, objective = split.source.with_all_columns, split.run.settings.objective
+    return read_conversations(table, [row for row in index if row >= 0], objective)
 
 
 def spread_conversations(table: object, objective: Objective) -> list[Conversation]:
@@ -78,7 +74,9 @@ def read_conversations(table: object, index: list[int], objective: Objective) ->
 
 def _conversations_in(index: int, row: Row, objective: Objective) -> list[Conversation]:
     """A row may hold the columns of several formats. Read those that this kind of trainer reads."""
-    turns = {name: as_messages(row[name]) for name in _TURN_COLUMNS if _is_turns(row.get(name))}
+    turns = {
+        name: as_messages(row[name]) for name in _TURN_COLUMNS if is_conversation(row.get(name))
+    }
     prompt = turns.get("prompt", [])
     if objective is Objective.ONLINE_RL:
         return [Conversation(index, prompt, row, len(prompt))] if prompt else []
@@ -93,9 +91,3 @@ def _conversations_in(index: int, row: Row, objective: Objective) -> list[Conver
         for name in names
         if name in turns
     ]
-
-
-def _is_turns(value: object) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value)

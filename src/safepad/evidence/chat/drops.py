@@ -178,8 +178,7 @@ def _missing_from(rows: list[list[int]], drops: list[Drop], renderer: Renderer) 
 
 
 def _letters(tokens: Tokens, ids: Iterable[int]) -> str:
-    words = [token for token in ids if 0 <= token < tokens.size and not tokens.is_marker(token)]
-    return _without_spaces(tokens.tokenizer.decode(words))
+    return _without_spaces(tokens.words(ids))
 
 
 def _without_spaces(text: str) -> str:

@@ -11,7 +11,7 @@ from itertools import takewhile
 from safepad.evidence.chat.conversations import Conversation
 from safepad.evidence.text import template_options
 from safepad.model.encoding import encode, is_mistral_common
-from safepad.model.rendering import Message, chat_text, with_typed_content
+from safepad.model.rendering import Message, chat_text
 from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens
 
@@ -137,7 +137,7 @@ class ReplyHeaders:
         tokens = self._tokens
         if is_mistral_common(tokens.tokenizer):  # It cannot encode its own markers from text.
             return ""
-        typed = with_typed_content(turns) if tokens.template.needs_typed_content else turns
+        typed = tokens.template.readable(turns)
         options["add_generation_prompt"] = prompt
         try:
             return chat_text(tokens.tokenizer, tokens.template_source, typed, **options)

@@ -6,7 +6,6 @@ before it reaches the device.
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from safepad.core.protocols import Model, Tokenizer
 from safepad.core.schema import IGNORE
 from safepad.evidence.asking.generating import generate
 from safepad.evidence.asking.generations import End
+from safepad.evidence.asking.questions import Prompt
 from safepad.evidence.evidence import Evidence
 from safepad.evidence.lengths import holds_blocks
 from safepad.evidence.text import encode_prompt
@@ -24,9 +24,6 @@ from safepad.model.limits import limits_of
 from safepad.model.observing import observing
 from safepad.model.structure import text_config, unwrap
 from safepad.rows.facts import Fact
-
-#: A text, or the turns of a conversation.
-Prompt = str | Sequence[Mapping[str, Any]]
 
 _PROBE_TOKENS = 512
 _PROMPTS_A_BATCH = 8
@@ -114,30 +111,6 @@ def stop_rate(evidence: Evidence, prompts: list[Prompt], stops: list[int]) -> fl
         batch_size=_PROMPTS_A_BATCH,
     )
     return sum(answer.end is End.STOPPED for answer in answers) / len(answers)
-
-
-def as_prompts(prompts: Any) -> list[Prompt]:
-    """A list of texts and conversations, from one of them or from several."""
-    if prompts is None:
-        return []
-    given = [prompts] if isinstance(prompts, str) else list(prompts)
-    if given and all(_is_turn(one) for one in given):
-        given = [given]
-    for number, prompt in enumerate(given):
-        if not prompt or not (isinstance(prompt, str) or _is_conversation(prompt)):
-            raise ValueError(
-                f"prompts[{number}] is {prompt!r:.60}. Give each prompt as text, or as a list of "
-                "{'role': ..., 'content': ...} turns."
-            )
-    return given
-
-
-def _is_turn(value: object) -> bool:
-    return isinstance(value, Mapping) and "role" in value
-
-
-def _is_conversation(value: object) -> bool:
-    return isinstance(value, list) and all(map(_is_turn, value))
 
 
 def _encoded(evidence: Evidence, prompt: Prompt) -> list[int]:

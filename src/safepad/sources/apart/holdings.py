@@ -26,6 +26,13 @@ def tokenizer_of(collator: Collator | None) -> Any:
     return found[0] if len(found) == 1 else None
 
 
+def may_call(collator: Collator | None, inner: Collator) -> bool:
+    """Whether `collator` is `inner`, or holds it or a trainer through which to reach it."""
+    return any(
+        one is inner or isinstance(one, transformers.Trainer) for one in _reachable(collator)
+    )
+
+
 def collator_copy(collator: Collator | None) -> Collator | None:
     """A copy that shares the tokenizer, the model and the data, which collating only reads."""
     shared = {id(value): value for value in _reachable(collator) if _is_large(value)}

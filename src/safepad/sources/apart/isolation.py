@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from safepad.core.errors import Unavailable
 from safepad.core.late import datasets, torch
+from safepad.core.library import library_of
 from safepad.core.protocols import Collator
 from safepad.core.run import Source
 from safepad.model.encoding import settings_kept, text_tokenizer
@@ -145,5 +146,5 @@ def _is_from(libraries: tuple[str, ...], collator: Collator | None) -> bool:
     """Whether this collator, and each one that it wraps, belongs to one of `libraries`."""
     if collator is None:
         return True
-    library = str(getattr(collator, "__module__", "")).partition(".")[0]
-    return library in libraries and _is_from(libraries, getattr(collator, "data_collator", None))
+    wrapped = getattr(collator, "data_collator", None)
+    return library_of(collator) in libraries and _is_from(libraries, wrapped)

@@ -10,13 +10,13 @@ import torch
 import transformers
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from safepad.core.protocols import Model, Tokenizer
 from safepad.core.saved_model import SavedModel
 from safepad.model.structure import unwrap
 from safepad.model.tokens import as_ids, default_template
+from safepad.sources.saved.saved_files import saved_file
 from safepad.sources.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -108,18 +108,11 @@ class Checkpoint:
     def local_file(self, filename: str, *, of_base: bool) -> str | None:
         """From the folder or the hub's cache. Nothing is downloaded."""
         name, revision = _base_of(self.name, self.adapter) if of_base else (self.name, None)
-        return _file(name, filename, local_files_only=True, revision=revision)
+        return saved_file(name, filename, revision=revision)
 
     def own_file(self, filename: str) -> str | None:
         """A file of the model or the adapter itself, which is downloaded if need be."""
-        return _file(self.name, filename, local_files_only=self.options["local_files_only"])
-
-
-def _file(name: str, filename: str, **options: Any) -> str | None:
-    try:
-        return cached_file(name, filename, **options)
-    except OSError:
-        return None
+        return saved_file(self.name, filename, offline=self.options["local_files_only"])
 
 
 def _base_of(name: str, adapter: dict[str, Any] | None) -> tuple[str, str | None]:

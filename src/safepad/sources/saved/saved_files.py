@@ -15,24 +15,20 @@ from safepad.sources.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_
 _ROWS_AT_ONCE = 4096
 
 
-def saved_text(name: str, filename: str) -> str | None:
-    """None for a file that is neither in the folder `name` nor in the hub's cache."""
-    path = _local_path(name, filename)
-    return None if path is None else Path(path).read_text(encoding="utf-8")
-
-
 def saved_json(name: str, filename: str) -> dict[str, Any]:
-    return dict(json.loads(saved_text(name, filename) or "{}"))
+    """Empty for a file that is not there."""
+    path = saved_file(name, filename)
+    return {} if path is None else dict(json.loads(Path(path).read_bytes() or b"{}"))
 
 
 def embeddings_differ(name: str) -> bool:
     """Whether the safetensors hold an input and an output embedding that differ."""
-    files = files_of_tensors(partial(_local_path, name))
+    files = files_of_tensors(partial(saved_file, name))
     tables = []
     for layers in (INPUT_LAYERS, OUTPUT_LAYERS):
         # The shortest name is the language model's, where other parts have embeddings too.
         key = weight_of(layers, sorted(files, key=len))
-        if key is None or (path := _local_path(name, files[key])) is None:
+        if key is None or (path := saved_file(name, files[key])) is None:
             return False
         file: Any = safe_open(path, "pt")
         tables.append(file.get_slice(key))
@@ -51,9 +47,13 @@ def _differ(*matrices: torch.Tensor) -> bool:
     return not torch.equal(*(matrix.to(narrower) for matrix in matrices))
 
 
-def _local_path(name: str, filename: str) -> str | None:
+def saved_file(
+    name: str, filename: str, *, revision: str | None = None, offline: bool = True
+) -> str | None:
+    """The path of a file in the folder `name` or in the hub's cache. None if there is none."""
     try:
-        path: str | None = transformers.utils.hub.cached_file(name, filename, local_files_only=True)
+        find = transformers.utils.hub.cached_file
+        path: str | None = find(name, filename, revision=revision, local_files_only=offline)
     except OSError:
         return None
     return path

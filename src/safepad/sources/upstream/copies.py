@@ -25,16 +25,6 @@ def pad_id_holders(trainer: Trainer, collator: object, pad: int | None) -> list[
     return [one for one in holders if pad is not None and vars(one)["pad_token_id"] == pad]
 
 
-def has_reference_scores(trainer: Trainer) -> bool:
-    """Whether the reference model scores the rows once, ahead of training."""
-    return bool(getattr(trainer.args, "precompute_ref_log_probs", False))
-
-
-def remakes_model(trainer: Trainer) -> bool:
-    """With `model_init`, `train()` makes a new model, and edits to the present one are lost."""
-    return trainer.model_init is not None
-
-
 def keeping_columns(trainer: Any, names: tuple[str, ...]) -> tuple[tuple[str, ...], Assignment]:
     """Those of `names` that the trainer drops before its collator, and how to keep them."""
     trainer._set_signature_columns_if_needed()

@@ -36,6 +36,8 @@ def settings_of(trainer: Any) -> Settings:
         groups_by_length=_groups_by_length(args),
         generates_in_training=_generates_in_training(trainer),
         chat_template=template if isinstance(template, str) else None,
+        has_reference_scores=bool(getattr(args, "precompute_ref_log_probs", False)),
+        remakes_model=getattr(trainer, "model_init", None) is not None,
     )
     if _rolls_out(trainer):
         return replace(
