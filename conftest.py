@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -14,6 +15,13 @@ collect_ignore = ["tests/scenarios/unedited_script.py", "tests/scenarios/two_ran
 
 torch.set_num_threads(1)
 datasets.disable_progress_bars()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_garbage_collection():
+    """Each `train()` collects garbage. Walking the libraries' objects would take longer than it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -187,8 +187,13 @@ def test_a_row_that_ends_the_process_costs_only_the_rest_of_the_sample(audit_wit
 
 @forks
 def test_ctrl_c_reaches_the_user_and_ends_the_child(audit_with):
-    with pytest.raises(KeyboardInterrupt):
-        audit_with(lambda _: (os.kill(os.getppid(), signal.SIGINT), time.sleep(60)))
+    # A shell starts a job in the background with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            audit_with(lambda _: (os.kill(os.getppid(), signal.SIGINT), time.sleep(60)))
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @forks

@@ -72,7 +72,7 @@ def limits_of(model: Model | None) -> ModelLimits:
         len(table)
         for module in model.modules()
         for name in ("embed_positions", "pos_encoding")
-        if task == "causal" and isinstance(table := getattr(module, name, None), Tensor)
+        if task == "causal" and isinstance(table := _own(module, name), Tensor)
     ]
     source = [table for name, table in tables if two_sided and "decoder" not in name]
     placeholders = frozenset(
@@ -102,6 +102,11 @@ def limits_of(model: Model | None) -> ModelLimits:
         takes_shifted_labels=task == "causal" and _takes_shifted_labels(model),
         shifts_targets=two_sided and "self.loss_function(" in _loss_source(model),
     )
+
+
+def _own(module: Any, name: str) -> object:
+    """An attribute or a buffer. `getattr` on a module is slow for a name that it lacks."""
+    return vars(module).get(name, module._buffers.get(name))
 
 
 def _rows(layer: Any, rows: str, width: str) -> int | None:

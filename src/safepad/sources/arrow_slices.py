@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
+from numpy.typing import DTypeLike
 
 from safepad.rows.ragged import Ints, offsets_of
 
 #: Small enough for the processor's cache, and large enough to hide NumPy's overhead.
 _TOKENS_A_SLICE = 1_000_000
-_VIEWS = {pa.ListArray: pa.ListViewArray, pa.LargeListArray: pa.LargeListViewArray}
 
 
 class ArrowSlices:
@@ -78,20 +78,42 @@ def _picked(table: pa.Table, rows: Ints) -> pa.Table:
     batches = table.to_batches()
     starts = offsets_of([len(batch) for batch in batches])
     bounds = np.searchsorted(rows, starts)
-    picked = [
-        pa.record_batch([_take(column, own) for column in batch.columns], schema=table.schema)
+    chosen = [
+        (batch, rows[begin:end] - start)
         for batch, start, (begin, end) in zip(batches, starts, pairwise(bounds), strict=False)
-        if len(own := rows[begin:end] - start)
+        if begin < end
     ]
-    return pa.Table.from_batches(picked)
+    kinds = {field.name: getattr(field.type, "value_type", None) for field in table.schema}
+    # Labels are stored in 64 bits, and compared with the ids in 32. One copy does both jobs.
+    narrower = {"labels": np.int32} if kinds.get("input_ids") == pa.int32() else {}
+    columns = [
+        _take([(batch.column(name), own) for batch, own in chosen], narrower.get(name))
+        for name in table.column_names
+    ]
+    return pa.table(columns, names=table.column_names)
 
 
-def _take(column: pa.Array, rows: Ints) -> pa.Array:
-    """Arrow's `take` copies a list's items one by one. Flattening a view copies whole runs."""
-    view = _VIEWS.get(type(column))
-    if view is None or column.null_count:
-        return column.take(rows)
-    offsets = column.offsets.to_numpy()
-    lengths = offsets[rows + 1] - offsets[rows]
-    values = view.from_arrays(offsets[rows], lengths, column.values).flatten()
-    return type(column).from_arrays(offsets_of(lengths), values, type=column.type)
+def _take(chunks: list[tuple[pa.Array, Ints]], dtype: DTypeLike | None) -> pa.Array:
+    """The given rows of each chunk of a column, as one array.
+
+    Arrow's `take` copies a list's items one by one. This copies each run of rows at once.
+    """
+    if not all(_is_plain_list(chunk) for chunk, _ in chunks):
+        return pa.concat_arrays([chunk.take(rows) for chunk, rows in chunks])
+    parts, lengths = [], []
+    for chunk, rows in chunks:
+        offsets, values = chunk.offsets.to_numpy(), chunk.values.to_numpy()
+        begins, ends = offsets[rows], offsets[rows + 1]
+        is_gap = np.concatenate([[True], begins[1:] != ends[:-1], [True]])
+        runs = zip(begins[is_gap[:-1]].tolist(), ends[is_gap[1:]].tolist(), strict=True)
+        parts += [values[begin:end] for begin, end in runs]
+        lengths.append(ends - begins)
+    joined = np.concatenate(parts, dtype=dtype, casting="unsafe")
+    return pa.LargeListArray.from_arrays(offsets_of(np.concatenate(lengths)), joined)
+
+
+def _is_plain_list(chunk: pa.Array) -> bool:
+    if not isinstance(chunk, pa.ListArray | pa.LargeListArray):
+        return False
+    has_nulls = chunk.null_count or chunk.values.null_count
+    return pa.types.is_integer(chunk.type.value_type) and not has_nulls

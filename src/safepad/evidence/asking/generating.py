@@ -10,7 +10,7 @@ from safepad.core.late import torch, transformers
 from safepad.core.protocols import Model
 from safepad.evidence.asking.answers import Answer, read_signs
 from safepad.evidence.asking.generations import TEMPERATURE, Generation
-from safepad.model.limits import limits_of
+from safepad.model.limits import ModelLimits, limits_of
 from safepad.model.observing import observing
 from safepad.model.structure import unwrap
 from safepad.model.tokens import Tokens, as_ids
@@ -83,7 +83,7 @@ def generate(
     size = max(min(batch_size, _PROMPT_TOKENS_A_BATCH // longest), 1)
     with observing(model, tokens.tokenizer, seed=0) as device:
         for begin in range(0, len(prompts), size):
-            batch = _Batch(model, prompts[begin : begin + size], settings, device)
+            batch = _Batch(model, prompts[begin : begin + size], settings, device, limits)
             batch.write(answers[begin : begin + size], longer_limit, on_step)
     return [answer.result() for answer in answers]
 
@@ -112,6 +112,7 @@ class _Batch:
         prompts: Sequence[list[int]],
         settings: dict[str, Any],
         device: torch.device,
+        limits: ModelLimits,
     ) -> None:
         plain = unwrap(model)
         # PEFT's wrapper has a `generate` of its own, which prompt tuning needs. DDP's has none.
@@ -128,7 +129,7 @@ class _Batch:
             or config.min_new_tokens
             or config.begin_suppress_tokens
             or config.exponential_decay_length_penalty
-            or limits_of(plain).multimodal
+            or limits.multimodal
             or getattr(adapter, "is_prompt_learning", False)
         )
         width = max(map(len, prompts))

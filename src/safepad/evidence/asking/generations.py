@@ -60,7 +60,7 @@ class Generations:
     reference_length: float = 0.0
     #: The stop token that the encoded prompts end in, if they do.
     prompt_stop: int | None = None
-    #: The output row of the model's end-of-turn token was never trained.
+    #: Some samples did not stop, and the output row of the end-of-turn token was never trained.
     stop_is_untrained: bool = False
     #: The name of a setting in the generation config that keeps the model from stopping.
     blocking_setting: str | None = None

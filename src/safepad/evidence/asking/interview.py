@@ -12,7 +12,7 @@ from safepad.core.protocols import Model
 from safepad.core.run import Run
 from safepad.core.saved_model import SavedModel
 from safepad.evidence.asking.generating import generate
-from safepad.evidence.asking.generations import Generations
+from safepad.evidence.asking.generations import End, Generations
 from safepad.evidence.asking.questions import (
     REASONING_TOKENS,
     Prompt,
@@ -69,6 +69,7 @@ def interview(
         )
     last_tokens = {one.prompt[-1] for one in asked}
     ends_in_stop = not is_seq2seq and len(last_tokens) == 1 and last_tokens <= tokens.stops
+    all_stopped = all(one.end is End.STOPPED for one in written)
     return Generations(
         tuple(written),
         limit,
@@ -78,7 +79,7 @@ def interview(
         stop_prob=_stop_prob(model, tokens, asked, is_seq2seq),
         reference_length=fmean(lengths or [0]),
         prompt_stop=last_tokens.pop() if ends_in_stop else None,
-        stop_is_untrained=_stop_is_untrained(model, tokens),
+        stop_is_untrained=not all_stopped and _stop_is_untrained(model, tokens),
         blocking_setting=_blocking_setting(model, tokens, limit),
     )
 
@@ -109,12 +110,14 @@ def _stop_prob(
     model: Model, tokens: Tokens, asked: list[Encoded], is_seq2seq: bool
 ) -> float | None:
     """Of any token that ends a turn, even one at which generation does not stop."""
-    rows = limits_of(model).output_rows or tokens.size
-    stops = torch.tensor(sorted(token for token in tokens.stops if token < rows))
     endings = [
         Ending(one.reference, one.prompt if is_seq2seq else None) for one in asked if one.reference
     ]
-    if not endings or not len(stops):
+    if not endings:
+        return None
+    rows = limits_of(model).output_rows or tokens.size
+    stops = torch.tensor(sorted(token for token in tokens.stops if token < rows))
+    if not len(stops):
         return None
     chances, remedy = [], "Give data that this model's own tokenizer has encoded."
     with progress("Scoring", len(endings)) as bar, blamed_on("Cannot score the answers", remedy):

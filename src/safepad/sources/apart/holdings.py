@@ -44,14 +44,18 @@ def _is_tokenizer(value: Any) -> bool:
 
 
 def _is_large(value: Any) -> bool:
-    kinds = (
+    return isinstance(value, _large_kinds()) or _is_tokenizer(value)
+
+
+@functools.cache
+def _large_kinds() -> tuple[type, ...]:
+    return (
         torch.nn.Module,
         transformers.ProcessorMixin,
         transformers.Trainer,
         datasets.Dataset,
         torch.utils.data.Dataset,
     )
-    return isinstance(value, kinds) or _is_tokenizer(value)
 
 
 def _reachable(root: Any) -> list[Any]:

@@ -29,8 +29,10 @@ _MAP, _FILTER = Dataset.map, Dataset.filter
 _BYTES_A_BATCH, _ROWS_A_BATCH = 500_000, 1000
 #: If a batch holds fewer rows than this, each of them takes tens of megabytes to tokenize.
 _FEW_ROWS = 5
-#: Less work than this does not repay the start of a process.
-_BYTES_A_PROCESS = 1_000_000
+#: Less work than this does not repay a process, which datasets starts anew for every step.
+_BYTES_A_PROCESS = 3_000_000
+#: From this size, the steps take long enough to show a progress bar.
+_SLOW_BYTES = 1_000_000
 
 
 class RowFailed(Exception):
@@ -55,7 +57,7 @@ class MapSteps:
         self._names = {_folder(rows): name for name, rows in splits.items()}
         widest = max(rows.data.nbytes // len(rows) for rows in splits.values())
         self._batch_size = min(max(_BYTES_A_BATCH // max(widest, 1), 1), _ROWS_A_BATCH)
-        self._is_slow = any(rows.data.nbytes > _BYTES_A_PROCESS for rows in splits.values())
+        self._is_slow = any(rows.data.nbytes > _SLOW_BYTES for rows in splits.values())
         #: For each split, the length of every row before truncation.
         self.lengths: dict[str, npt.NDArray[np.int64]] = {}
         self.dropped: list[Dropped] = []
