@@ -99,7 +99,7 @@ def main(folder):
     for name, row, count, has_peer in (
         ("rows of text", text_row, ROWS, True),
         ("conversations", chat_row, ROWS, True),
-        ("rows of text", text_row, 10 * ROWS, False),
+        ("rows of text", text_row, 10 * ROWS, True),
         ("rows of 0.6 MB", long_row, 8, False),
     ):
         path = Path(folder, "rows.jsonl")

@@ -23,10 +23,13 @@ def table_in_uneven_chunks():
     rng = np.random.default_rng(0)
     ids = [rng.integers(9, size=rng.integers(12)).tolist() for _ in range(200)]
     columns = {
-        "plain": pa.array(ids, pa.list_(pa.int32())),
+        "input_ids": pa.array(ids, pa.list_(pa.int32())),
         "large": pa.array(ids, pa.large_list(pa.int64())),
         "holes": [None if row == 40 else [*one, None] for row, one in enumerate(ids)],
         "fixed": pa.array([[row, 1] for row in range(200)], pa.list_(pa.int64(), 2)),
+        "ones": pa.array([[1] * len(one) for one in ids], pa.list_(pa.int8())),
+        "mask": pa.array([[int(token > 0) for token in one] for one in ids], pa.list_(pa.int8())),
+        "labels": pa.array([[-100, *one] for one in ids], pa.list_(pa.int64())),
         "scalar": range(200),
     }
     table = pa.table(columns)

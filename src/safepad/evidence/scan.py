@@ -68,7 +68,7 @@ def _columns(table: pa.Table) -> tuple[Columns, Ints]:
             malformed |= column.is_null().to_numpy()
         if not is_integer_list(column):
             continue
-        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        (array,) = column.chunks
         lengths, values = lengths_of(array), array.flatten()
         if values.null_count:
             row_of_value = np.repeat(np.arange(len(table)), lengths)

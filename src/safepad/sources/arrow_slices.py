@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 
 from safepad.rows.ragged import Ints, offsets_of
 
-#: Small enough for the processor's cache, and large enough to hide NumPy's overhead.
-_TOKENS_A_SLICE = 1_000_000
+#: With smaller slices, the scan's threads spend their time waiting for each other's GIL.
+_TOKENS_A_SLICE = 5_000_000
 
 
 class ArrowSlices:
@@ -39,11 +39,9 @@ class ArrowSlices:
         lengths = [lengths_of(column)[rows] for column in table.columns if is_integer_list(column)]
         if not lengths:
             return
-        chunk_ends = np.cumsum([len(chunk) for chunk in table.columns[0].chunks])
-        cuts = _cuts(np.max(lengths, axis=0), np.searchsorted(rows, chunk_ends))
-        for begin, end in pairwise(cuts):
-            if begin < end:
-                yield index[begin:end], _picked(*_span(table, rows[begin:end]))
+        slice_of_row = offsets_of(np.max(lengths, axis=0))[:-1] // _TOKENS_A_SLICE
+        for begin, end in pairwise([0, *(np.flatnonzero(np.diff(slice_of_row)) + 1), len(rows)]):
+            yield index[begin:end], _picked(*_span(table, rows[begin:end]))
 
 
 def is_integer_list(column: pa.Array | pa.ChunkedArray) -> bool:
@@ -62,20 +60,11 @@ def _span(table: pa.Table, rows: Ints) -> tuple[pa.Table, Ints]:
     return table.slice(rows[0], rows[-1] - rows[0] + 1), rows - rows[0]
 
 
-def _cuts(lengths: Ints, chunk_ends: Ints) -> list[int]:
-    """A slice within one stored chunk is read in place, so only small chunks are joined."""
-    tokens, cuts = offsets_of(lengths), [0]
-    for edge in chunk_ends.tolist():
-        if tokens[edge] - tokens[cuts[-1]] >= _TOKENS_A_SLICE // 4 or edge == len(lengths):
-            part = (tokens[cuts[-1] : edge] - tokens[cuts[-1]]) // _TOKENS_A_SLICE
-            cuts += [*(np.flatnonzero(np.diff(part)) + 1 + cuts[-1]).tolist(), edge]
-    return cuts
-
-
 def _picked(table: pa.Table, rows: Ints) -> pa.Table:
-    if (np.diff(rows) == 1).all():
-        return table
+    """These rows of `table`, with each column in one chunk."""
     batches = table.to_batches()
+    if len(batches) == 1 and (np.diff(rows) == 1).all():
+        return pa.Table.from_batches(batches)
     starts = offsets_of([len(batch) for batch in batches])
     bounds = np.searchsorted(rows, starts)
     chosen = [
@@ -104,12 +93,21 @@ def _take(chunks: list[tuple[pa.Array, Ints]], dtype: DTypeLike | None) -> pa.Ar
     for chunk, rows in chunks:
         offsets, values = chunk.offsets.to_numpy(), chunk.values.to_numpy()
         begins, ends = offsets[rows], offsets[rows + 1]
-        is_gap = np.concatenate([[True], begins[1:] != ends[:-1], [True]])
-        runs = zip(begins[is_gap[:-1]].tolist(), ends[is_gap[1:]].tolist(), strict=True)
-        parts += [values[begin:end] for begin, end in runs]
+        parts += _runs(values, begins, ends)
         lengths.append(ends - begins)
     joined = np.concatenate(parts, dtype=dtype, casting="unsafe")
     return pa.LargeListArray.from_arrays(offsets_of(np.concatenate(lengths)), joined)
+
+
+def _runs(values: Ints, begins: Ints, ends: Ints) -> list[Ints]:
+    """The ranges of `values`, in as few pieces as will do."""
+    if values.itemsize == 1 and len(span := values[begins[0] : ends[-1]]):
+        total = (ends - begins).sum()
+        if total <= len(span) and span.min() == span.max():  # Most masks are all ones.
+            return [span[:total]]
+    is_gap = np.concatenate([[True], begins[1:] != ends[:-1], [True]])
+    pairs = zip(begins[is_gap[:-1]].tolist(), ends[is_gap[1:]].tolist(), strict=True)
+    return [values[begin:end] for begin, end in pairs]
 
 
 def _is_plain_list(chunk: pa.Array) -> bool:
