@@ -3,15 +3,14 @@
 import copy
 import functools
 import importlib.metadata
-import importlib.util
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
+import trl
 from datasets import Dataset
 from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -21,9 +20,7 @@ from typer.testing import CliRunner
 import safepad
 from safepad.cli.app import app
 
-HAS_TRL = importlib.util.find_spec("trl") is not None
-TRL = Version(importlib.metadata.version("trl")).release if HAS_TRL else ()
-needs_trl = pytest.mark.skipif(not HAS_TRL, reason="TRL is not installed")
+TRL = Version(importlib.metadata.version("trl")).release
 SCRATCH = tempfile.TemporaryDirectory(prefix="safepad-tests-")
 #: conftest.py sets this for each test.
 MAY_DOWNLOAD = True
@@ -258,7 +255,6 @@ _TRL_ROWS = {
 
 
 def trl_trainer(kind, tokenizer, model, rows=None, *, callbacks=(), extra=None, **settings):
-    trl = pytest.importorskip("trl")
     extra = dict(extra or {})
     if kind in ("GRPO", "RLOO"):
         settings = {"num_generations": 2, "max_completion_length": 6, "beta": 0.0, **settings}

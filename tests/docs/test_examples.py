@@ -28,8 +28,8 @@ def run(tmp_path, monkeypatch, capsys):
     "name",
     [
         "trainer_with_collator.py",
-        pytest.param("sft_with_callback.py", marks=kit.needs_trl),
-        pytest.param("grpo_with_callback.py", marks=kit.needs_trl),
+        "sft_with_callback.py",
+        "grpo_with_callback.py",
     ],
 )
 def test_an_example_is_audited_and_monitored(run, name):

@@ -99,7 +99,6 @@ def test_a_saved_dataset_and_another_column(saved, clean_report, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
-@kit.needs_trl
 @pytest.mark.parametrize("family", ["llama3", "gemma"])
 @pytest.mark.parametrize(
     "rows",

@@ -37,7 +37,7 @@ def ranks(tmp_path_factory):
     "name",
     ["map", "workers", "stream", "probed", "sharded", "defect on one rank", "late"]
     + ["loss corrects", "repaired", "repaired stream"]
-    + [pytest.param(kind, marks=kit.needs_trl) for kind in ("SFT", "GRPO")],
+    + ["SFT", "GRPO"],
 )
 def test_the_run_is_unchanged_and_reports_once(ranks, name):
     main, other = ranks[name]

@@ -6,13 +6,12 @@ import inspect
 import types
 
 import pytest
+import trl
 
 import kit
 import safepad
 from safepad.core.objective import Objective
 from safepad.sources import upstream
-
-trl = pytest.importorskip("trl")
 
 PROMPTS = [{"prompt": chat[:1]} for chat in kit.CHATS]
 HINTED = [{**row, "privileged_context": "It is red."} for row in PROMPTS]

@@ -182,7 +182,6 @@ def test_a_trainer_that_is_not_found_is_a_listed_skip(monkeypatch):
     assert_trained_as_usual(trainer)
 
 
-@kit.needs_trl
 def test_a_setting_that_moved_is_a_listed_skip(tokenizer, model):
     trainer = kit.trl_trainer("SFT", tokenizer, model)
     del trainer.completion_only_loss

@@ -152,7 +152,6 @@ def test_a_loss_that_makes_the_missing_attention_mask_is_not_stopped():
     assert_stopped_untrained(trainer, "attention-mismatch")
 
 
-@kit.needs_trl
 def test_a_subclass_of_sft_that_passes_the_call_on(monkeypatch):
     import trl
 

@@ -2,13 +2,12 @@
 
 import pytest
 import transformers as hf
+import trl
 from peft import LoraConfig
 
 import kit
 import safepad
 from kit import faults, finding
-
-pytestmark = kit.needs_trl
 
 MESSAGES = [{"messages": chat} for chat in kit.CHATS]
 CHAT_COMPLETIONS = [{"prompt": chat[:1], "completion": chat[1:]} for chat in kit.CHATS]
@@ -95,9 +94,7 @@ def test_preference_answers_that_are_cut(kind):
             {**r, "completion": long * (n % 2) + "red", "label": n > 9}
             for n, r in enumerate(kit.PROMPTS)
         ]
-    cuts_prompts = hasattr(
-        getattr(pytest.importorskip("trl"), f"{kind}Config"), "max_prompt_length"
-    )
+    cuts_prompts = hasattr(getattr(trl, f"{kind}Config"), "max_prompt_length")
     limits = {"max_prompt_length": 16} if cuts_prompts else {}
     limits |= {"truncation_mode": "keep_start"} if kind == "DPO" else {}
     report = safepad.audit(build(kind, "qwen", rows, {"max_length": 24, **limits}))

@@ -307,6 +307,24 @@ def test_a_batch_that_shrinks_writes_what_single_rows_do(tokenizer, kind):
     assert (sizes[0] <= 8, sizes[1], sizes[-1] <= 8) == (True, 16, True)
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize(
+    ("kind", "is_shared"), [("llama", True), ("gpt2", True), ("bloom", False), ("gemma2", False)]
+)
+def test_a_start_that_prompts_share_is_read_once(tokenizer, kind, is_shared, copies):
+    model, tokens = kit.make_model(tokenizer, kind, num_key_value_heads=2), Tokens(tokenizer)
+    for weight in model.parameters():
+        weight.data *= 8
+    prompts = [encode_prompt(tokens, f"{kit.TEXTS[0] * 2} {question}") for question in QUESTIONS]
+    options = {"stops": range(2, 200, 9), "max_new_tokens": 12, "sample": False}
+    alone = [generate(model, tokens, [prompt], **options)[0] for prompt in prompts]
+    read = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape))
+    assert generate(model, tokens, prompts * copies, **options) == alone * copies
+    first_of_several = next(width for rows, width in read if rows > 1)
+    assert (first_of_several < 16) is is_shared
+
+
 def test_bad_input_names_its_cause(tokenizer, model, tmp_path):
     classifier = kit.make_model(tokenizer, head="SequenceClassification")
     short = kit.make_model(tokenizer, "gpt2")

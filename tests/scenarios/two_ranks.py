@@ -110,7 +110,7 @@ def scenarios(rank):
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),
         "bad stream on one rank": plain(lambda rows: kit.Stream(spoilt(rows, 6)), **undispatched),
     }
-    return found | ({"SFT": trl("SFT"), "GRPO": trl("GRPO")} if kit.HAS_TRL else {})
+    return found | {"SFT": trl("SFT"), "GRPO": trl("GRPO")}
 
 
 class Late(transformers.TrainerCallback):

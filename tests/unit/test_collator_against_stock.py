@@ -82,7 +82,6 @@ def test_token_classification(options, side):
     assert_same(ours(rows), stock(rows))
 
 
-@kit.needs_trl
 @pytest.mark.parametrize("options", WIDTHS[:2])
 @pytest.mark.parametrize("data", [None, kit.COMPLETIONS, [{"messages": c} for c in kit.CHATS]])
 def test_trl(options, data):

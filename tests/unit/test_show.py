@@ -56,7 +56,6 @@ def test_an_encoder_decoder_shows_both_sides(capsys):
     assert lines[6].startswith("The apple is red . ⟦</s>⟧ ░")
 
 
-@kit.needs_trl
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 def test_trl_trainers(tokenizer, model, kind, capsys):
     assert "What colour is the" in shown(capsys, kit.trl_trainer(kind, tokenizer, model))[3]
