@@ -246,3 +246,14 @@ def train_with_callback(processor, model, rows):
     before = model.eval()(**collator(rows)).loss.item()
     trainer.train()
     return callback.report, before, model.eval()(**collator(rows)).loss.item()
+
+
+def blip(cls=hf.BlipForConditionalGeneration):
+    """It keeps BLIP's default ids, in which EOS is a word of BERT's that nothing uses."""
+    tokenizer = kit.real_tokenizer(kit.BERT, model_input_names=["input_ids", "attention_mask"])
+    pictures = image_processor("Blip", size={"height": 28, "width": 28})
+    config = hf.BlipConfig(
+        text_config={**LAYERS, "encoder_hidden_size": 32},
+        vision_config={**LAYERS, "image_size": 28, "patch_size": 14},
+    )
+    return hf.BlipProcessor(pictures, tokenizer), _seeded(cls, config)

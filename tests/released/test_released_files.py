@@ -2,10 +2,12 @@
 
 import json
 import pickle
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import transformers as hf
+import yaml
 
 import kit
 import safepad
@@ -45,3 +47,14 @@ def test_a_pickled_collator():
             [9, 10, 11, 0, -100, -100, -100, -100],
             [12, 13, 14, 15, 16, 3, -100, -100],
         ]
+
+
+def test_a_pickled_report():
+    report = pickle.loads((WRITTEN / "report.pickle").read_bytes())
+    assert (report.to_dict()["measures"], report.complete, report.ok) == ({}, True, False)
+
+
+def test_a_report_holds_only_plain_values(tokenizer):
+    report = safepad.audit(tokenizer=tokenizer)
+    assert report.skipped and yaml.safe_load(yaml.safe_dump(asdict(report))) == asdict(report)
+    assert "checks (no data was given)" in str(pickle.loads(pickle.dumps(report)))

@@ -300,3 +300,11 @@ def test_bad_settings(plain, tmp_path, options, config, message):
     data, path = write(tmp_path / "a.txt", "Hi"), write(tmp_path / "a.yaml", config)
     status, _, errors = kit.run("check", plain, "--data", data, "--config", path, *options)
     assert (status, message in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize(("role", "is_named"), [("assistant", False), ("bot", True)])
+def test_a_hand_written_header_in_a_file(tmp_path, role, is_named):
+    turn = "<|im_start|>{}\n{}<|im_end|>"
+    texts = [f"{turn.format('user', q)}\n{turn.format(role, a.strip())}" for q, a in kit.PAIRS]
+    report = check(kit.save(tmp_path, "qwen"), [{"text": text} for text in texts])[1]
+    assert kit.faults(report) == ({"prompt-mismatch": "warning"} if is_named else {})

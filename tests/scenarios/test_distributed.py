@@ -35,9 +35,10 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["map", "workers", "stream", "probed", "sharded", "defect on one rank", "late"]
-    + ["loss corrects", "repaired", "repaired stream"]
-    + ["SFT", "GRPO"],
+    [
+        *("map", "workers", "stream", "probed", "sharded", "defect on one rank", "late"),
+        *("loss corrects", "repaired", "repaired stream", "SFT", "GRPO"),
+    ],
 )
 def test_the_run_is_unchanged_and_reports_once(ranks, name):
     main, other = ranks[name]

@@ -276,3 +276,9 @@ def test_a_split_document_may_leave_only_an_eos_that_is_also_bos_for_its_last_ro
     pieces = [ids[at : at + 12] for ids in whole for at in range(0, len(ids), 12)]
     pieces = [ids for ids in pieces if len(ids) > 1] + [[tokenizer.eos_token_id]]
     assert faults(audit(tokenizer, kit.make_model(tokenizer), trained_whole(pieces))) == {}
+
+
+def test_one_longest_row_with_no_stop_is_not_said_to_be_cut(tokenizer, model):
+    rows = [*kit.ended(tokenizer)[:7], dict(tokenizer(kit.TEXTS[0] * 2))]
+    found = kit.finding(kit.audit(tokenizer, model, rows), "stop-truncated")
+    assert "may have been cut" in found.message and "if they are whole" in found.fix

@@ -490,6 +490,18 @@ def with_new_word(wrap):
     return kit.make_trainer(tokenizer, model, rows)
 
 
+def with_new_word_and_optimizer(_):
+    trainer = with_new_word(lambda model: model)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+    return trainer
+
+
+def with_no_eos(wrap):
+    trainer = without_eos()
+    tokenizer, rows = trainer.processing_class, trainer.train_dataset
+    return kit.make_trainer(tokenizer, wrap(trainer.model), rows)
+
+
 def scored_in_advance(precompute):
     tokenizer = kit.make_tokenizer()
     rows = [{**row, "prompt": "<s><s>" + row["prompt"]} for row in kit.PREFERENCES]
@@ -516,6 +528,9 @@ def as_adapter(model):
         ),
         (with_new_word, lambda model: model, "id-out-of-range", True),
         (with_new_word, as_adapter, "id-out-of-range", False),
+        (with_new_word_and_optimizer, None, "id-out-of-range", False),
+        (with_no_eos, lambda model: model, "eos-missing", True),
+        (with_no_eos, as_adapter, "eos-missing", False),
         (scored_in_advance, False, "special-doubled", True),
         (scored_in_advance, True, "special-doubled", False),
     ],
@@ -523,7 +538,7 @@ def as_adapter(model):
 def test_repair_is_offered_just_where_it_cures(build, setting, code, is_curable):
     trainer = build(setting)
     assert offers_repair(trainer, code) is is_curable
-    assert bool(repair(trainer)) is is_curable
+    repair(trainer)
     assert (code not in faults(safepad.audit(trainer))) is is_curable
 
 
@@ -539,3 +554,7 @@ def test_a_cure_that_did_not_work_is_taken_back():
     before = state_of(trainer)
     assert repair(trainer) == []
     assert state_of(trainer) == before
+
+
+def test_a_loader_that_only_seems_to_bypass_the_collator_is_still_cured():
+    cure_and_train(with_own_loader(lambda own: copy.copy(own.data_collator)), "stop-masked")

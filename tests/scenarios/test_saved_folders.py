@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import kit_media
 import peft
 import pytest
 import torch
@@ -140,3 +141,31 @@ def test_two_chat_templates_in_one_folder(tmp_path):
     edit(folder / "tokenizer_config.json", chat_template=None)
     assert checked(folder) == {}
     assert gguf.SpecialVocab(folder).chat_template == kit.CHATML
+
+
+def test_a_processors_stale_template(tmp_path):
+    processor, model = kit_media.llava()
+    processor.chat_template, stale = (
+        kit.chat_template("%s: ", "</s>"),
+        kit.chat_template("# %s ", "</s>"),
+    )
+    saved(tmp_path, processor, model)
+    edit(tmp_path / "chat_template.json", chat_template=processor.chat_template)
+    assert checked(tmp_path) == {}
+    edit(tmp_path / "chat_template.json", chat_template=stale)
+    assert hf.AutoProcessor.from_pretrained(tmp_path).chat_template == stale
+    assert "delete chat_template.json" in checked(tmp_path)["prompt-mismatch"]["fix"]
+    (tmp_path / "chat_template.json").unlink()
+    assert checked(tmp_path) == {}
+
+
+@pytest.mark.parametrize("filename", ["config.json", "generation_config.json"])
+def test_a_configs_pad_id_past_the_embedding(tmp_path, tokenizer, filename):
+    folder, fixed = saved(tmp_path / "model", tokenizer), tmp_path / "fixed"
+    assert checked(folder) == {}
+    edit(folder / filename, pad_token_id=len(tokenizer))
+    assert "safepad fix" in checked(folder)["id-out-of-range"]["fix"]
+    assert kit.run("fix", folder, "--out", fixed)[0] == 0
+    assert checked(fixed) == {}
+    loaded = hf.AutoModelForCausalLM.from_pretrained(fixed)
+    assert loaded.config.pad_token_id == loaded.generation_config.pad_token_id == 3

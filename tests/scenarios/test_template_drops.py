@@ -3,11 +3,13 @@
 import json
 
 import kit_chat
+import kit_media
 import pytest
 from kit_chat import CALL, CALLING, RESULT, THOUGHT, WEATHER, thinking_aloud
 
 import kit
 import safepad
+from safepad.model.rendering import with_typed_content
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 
@@ -191,3 +193,24 @@ def test_check_names_it_in_a_file(tmp_path, answerer):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     status, out, _ = kit.run("check", folder, "--data", tmp_path / "rows.jsonl")
     assert (status, "template-drops" in out) == ((1, True) if answerer == "gpt" else (0, False))
+
+
+@pytest.mark.parametrize("container", [list, kit.as_dataset])
+def test_a_processors_template_and_rows_that_a_collator_renders(container):
+    processor, model = kit_media.llava()
+    turn = "{{ m.role }}: {{ m.content[0].text }}%s</s>"
+    loop = "{%% for m in messages %%}%s{%% endfor %%}"
+    rows = chats(lambda q, a: with_typed_content([q, {**a, "tool_calls": [CALL]}]))
+
+    def collator(rows):
+        texts = [processor.apply_chat_template(row["messages"]) for row in rows]
+        return safepad.SafePadCollator(processor, model)(kit.ended(processor.tokenizer, texts))
+
+    def found():
+        parts = {"tokenizer": processor, "model": model, "collator": collator}
+        return kit_chat.chat_findings(safepad.audit(dataset=container(rows), **parts))
+
+    processor.chat_template = loop % (turn % "")
+    assert found()["template-drops"].fix.startswith("set processor.chat_template")
+    processor.chat_template = loop % (turn % CALLS)
+    assert "template-drops" not in found()

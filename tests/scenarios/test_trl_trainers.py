@@ -1,5 +1,7 @@
 """Every TRL trainer: silent and bit-identical when healthy, and found out when not."""
 
+import re
+
 import pytest
 import transformers as hf
 import trl
@@ -164,3 +166,19 @@ def test_a_processor_stands_in_for_the_tokenizer():
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     report = safepad.audit(kit.make_trainer(processor, model, rows))
     assert faults(report) == {"stop-not-configured": "warning"}
+
+
+@pytest.mark.parametrize("short", ["trained", "reward"])
+def test_a_completion_that_may_outgrow_a_position_table(tokenizer, short):
+    def build(limit):
+        sizes = {"trained": 64, "reward": 64, short: 16}
+        head = {"head": "SequenceClassification", "num_labels": 1}
+        reward = kit.make_model(tokenizer, "gpt2", n_positions=sizes["reward"], **head)
+        model = kit.make_model(tokenizer, "gpt2", n_positions=sizes["trained"])
+        extra = {"reward_funcs": reward, "reward_processing_classes": tokenizer}
+        return kit.trl_trainer("GRPO", tokenizer, model, extra=extra, max_completion_length=limit)
+
+    found = kit.finding(safepad.audit(build(30)), "too-long")
+    assert found.severity == "warning" and f"the {short} model" in found.message
+    limit = int(re.search(r"max_completion_length=(\d+)", found.fix)[1])
+    assert kit.faults(safepad.audit(build(limit))) == {}

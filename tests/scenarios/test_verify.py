@@ -332,6 +332,7 @@ def test_bad_input_names_its_cause(tokenizer, model, tmp_path):
         ((model,), {}, "needs its tokenizer"),
         ((model, tokenizer), {}, "no chat template"),
         ((model, tokenizer), {"samples": 0}, "samples is 0"),
+        ((model, tokenizer), {"prompts": [[{"from": "human", "value": "Hi"}]]}, "'role'"),
         ((model, tokenizer), {"dataset": []}, "empty"),
         ((model, tokenizer), {"dataset": [{"label": 1}]}, "holds no prompt"),
         ((model, tokenizer), {"dataset": {"train": []}}, "one split"),

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import kit
 from safepad.sources import arrow_slices
 from safepad.sources.arrow_slices import ArrowSlices
 
@@ -47,3 +48,13 @@ def test_every_row_is_read_once_under_its_own_index(view, monkeypatch):
         for pair in zip(index.tolist(), table.to_pylist(), strict=True)
     ]
     assert sorted(read, key=lambda pair: pair[0]) == list(enumerate(dataset))
+
+
+@pytest.mark.parametrize("view", ["as stored", "split"])
+def test_a_label_that_needs_more_than_32_bits_is_found(tokenizer, model, view):
+    rows = [{**row, "labels": row["input_ids"]} for row in kit.ended(tokenizer) * 100]
+    for row in rows[1501:1504]:
+        row["labels"] = [1, 2**32 - 100, *row["labels"][2:]]
+    dataset = VIEWS[view](datasets.Dataset.from_list(rows))
+    assert dataset.data.schema.field("input_ids").type.value_type == pa.int32()
+    assert "id-out-of-range" in kit.faults(kit.audit(tokenizer, model, dataset))

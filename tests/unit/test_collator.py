@@ -335,3 +335,8 @@ def test_mistrals_own_tokenizer():
     batch = collate(tokenizer, [[BOS, 1500, EOS], [BOS, EOS]], padding_side="right")
     assert batch["labels"] == [[BOS, 1500, EOS], [BOS, EOS, X]]
     assert batch["input_ids"][1] == [BOS, EOS, tokenizer.pad_token_id]
+
+
+def test_text_in_place_of_ids_is_named_also_when_eos_is_appended(tokenizer):
+    with pytest.raises(ValueError, match="holds text in place of ids"):
+        SafePadCollator(tokenizer, append_eos=True, max_length=30)([{"input_ids": ["a", "b"]}])

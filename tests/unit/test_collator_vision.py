@@ -13,6 +13,7 @@ from datasets import Dataset
 from kit_media import assert_same_values, vision_batch, vision_examples, vision_rows
 
 import kit
+import safepad
 from safepad import SafePadCollator
 
 FAMILIES = ["llava", "llava_next", "smolvlm", "qwen2_vl"]
@@ -215,3 +216,53 @@ def test_with_only_a_tokenizer_uneven_images_ask_for_the_processor(tokenizer):
     for batch in (rows, [rows[0], {"input_ids": [7, 2]}]):
         with pytest.raises(ValueError, match=r"Row 1.*SafePadCollator\(processor, model\)"):
             SafePadCollator(tokenizer)(batch)
+
+
+@pytest.mark.downloads
+def test_blip_trains_and_its_saved_folder_stops_at_sep(tmp_path, capsys):
+    processor, model = kit_media.blip()
+    pairs = zip(kit_media.images(8), kit_media.transcripts(), strict=True)
+    kit_media.train_with_callback(processor, model, [processor(*pair) for pair in pairs])
+    assert "will not stop" not in capsys.readouterr().out
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    status, out, _ = kit.run("check", tmp_path, "--fail-on", "warning")
+    assert status == 0 and "transformers  '[SEP]' (102)" in out
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("names", [["labels"], ["labels", "decoder_input_ids"]])
+def test_labels_that_blip_reads_in_its_own_way_are_not_judged(names):
+    processor, model = kit_media.blip(hf.BlipForQuestionAnswering)
+
+    def collator(rows):
+        batch = processor(kit_media.images(len(rows)), ["what?"] * len(rows), return_tensors="pt")
+        answers = processor.tokenizer([row["text"] for row in rows], padding=True)
+        return {**batch, **dict.fromkeys(names, torch.tensor(answers["input_ids"]))}
+
+    rows = [{"text": text} for text in kit_media.transcripts()]
+    report = safepad.audit(tokenizer=processor, model=model, dataset=rows, collator=collator)
+    assert kit.faults(report) == {} and "padding is masked" not in report.summary
+    assert any(entry.startswith("pad-in-loss") for entry in report.skipped)
+
+
+def test_videos_are_joined_and_their_frames_are_never_padded():
+    tokenizer = kit.make_tokenizer()
+    tokenizer.add_tokens(["<image>", "<video>"], special_tokens=True)
+    config = hf.LlavaNextVideoConfig(
+        vision_config=hf.CLIPVisionConfig(**kit_media.LAYERS, image_size=28, patch_size=14),
+        text_config=hf.LlamaConfig(**kit_media.text_config(tokenizer)),
+        image_token_index=len(tokenizer) - 2,
+        video_token_index=len(tokenizer) - 1,
+        vision_feature_layer=-1,
+    )
+    model = hf.LlavaNextVideoForConditionalGeneration(config)
+
+    def row(frames):
+        (text,) = kit.ended(tokenizer, ["<video>" * frames + "The sky"])
+        return {**text, "pixel_values_videos": np.ones((1, frames, 3, 28, 28))}
+
+    collator = safepad.SafePadCollator(tokenizer, model)
+    assert model(**collator([row(2), row(2)])).loss.isfinite()
+    with pytest.raises(ValueError, match=r"Row 1.*same number of frames"):
+        collator([row(2), row(3)])

@@ -11,7 +11,7 @@ from safepad.core.run import Run
 from safepad.evidence.gather import gather
 from safepad.render.collated import collated_rows
 from safepad.report.exceptions import brief
-from safepad.report.findings import Report
+from safepad.report.findings import Report, merge, skips_of
 from safepad.report.skip import Skip
 from safepad.rows.pieces import Piece
 from safepad.sources.jobs.job import Job
@@ -62,8 +62,9 @@ def _report(run: Run, ignore: frozenset[str]) -> Report:
         entry |= {"read_as": _read_as(preparation), "dropped": dropped.get(entry["split"], 0)}
     if _has_no_rows(run):  # Each of these checks would say that the dataset is empty.
         codes = {rule.code for rule in rules_that_read(Reads.ROWS, Reads.LABELS)}
-        others = [one for one in report.skipped if getattr(one, "what", None) not in codes]
-        report.skipped = [Skip("every check of the rows", "the trainer prepared none"), *others]
+        others = [one for one in skips_of(report) if getattr(one, "what", None) not in codes]
+        report.skipped = []
+        merge(report, [], [Skip("every check of the rows", "the trainer prepared none"), *others])
     return report
 
 

@@ -44,8 +44,9 @@ def with_runtimes(report: Report, run: Run) -> Report:
     if run.saved is None or task_of(run.model) not in GENERATING:
         return report
     tokens = Tokens(run.tokenizer)
-    runtimes = _described(runtime_stops(tokens, run.saved), tokens, tokens.eos)
-    return RuntimeReport(**vars(report), runtimes=runtimes)
+    whole = RuntimeReport(runtimes=_described(runtime_stops(tokens, run.saved), tokens, tokens.eos))
+    vars(whole).update(vars(report))
+    return whole
 
 
 def _described(

@@ -19,7 +19,7 @@ from safepad.evidence.evidence import Evidence
 from safepad.report.as_text import report_text
 from safepad.report.console import say
 from safepad.report.exceptions import SafePadError, SafePadWarning, brief
-from safepad.report.findings import Finding, Report, Severity, merge
+from safepad.report.findings import Finding, Report, Severity, merge, skips_of
 from safepad.report.skip import Skip
 from safepad.sources.saved.checkpoint import read_checkpoint
 
@@ -75,7 +75,7 @@ class RunAudit:
         kept = [one for one in self.report.findings if self.printed and one.reaches("warning")]
         vars(self.report).update(vars(reports[0]), measures=self.report.measures)
         for other in (*reports[1:], Report(kept), self._later):
-            merge(self.report, other.findings, other.skipped)
+            merge(self.report, other.findings, skips_of(other))
 
     def enforce(self, *, loss_may_correct: bool = False) -> None:
         """Stop the run if the report says so. No weight may have changed yet.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from safepad.checks.reach import is_within_reach
+from safepad.checks.reach import is_within_reach, may_miss_batches
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
 from safepad.core.errors import Unavailable
 from safepad.core.guard import Guard
@@ -163,8 +163,10 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     if rule.reads is Reads.SAVED and not run.on_command_line:
         split = CHECKPOINT
     is_repaired = run.has_trainer and severity != "info"  # `repair` leaves an info alone.
+    is_repaired &= not may_miss_batches(verdict.remedy.cure, split, run)
     if run.changes_batches and rule.reads is Reads.LABELS:
-        doubt += _OWN_STEP
+        # `repair` corrects what the collator makes, and that code would undo it.
+        doubt, is_repaired = doubt + _OWN_STEP, False
     return Finding(
         rule.code,
         severity,

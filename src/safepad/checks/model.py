@@ -71,12 +71,12 @@ def id_out_of_range(evidence: Evidence) -> Verdict | None:
 @rule("id-out-of-range", Reads.SAVED)
 def pad_is_out_of_range_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | None:
     pad, rows, command = max(saved.pad_ids, default=0), saved.embedding_rows, fix_command(saved)
-    if rows is None or pad < rows or command is None or evidence.run.on_command_line:
+    if rows is None or pad < rows or command is None:
         return None
     return Verdict(
         "warning",
-        f"Loaded from {saved.name}, the pad id is {pad}, past the model's {rows:,} embedding "
-        "rows. The first padded batch will crash.",
+        f"The tokenizer or a config of {saved.name} has the pad id {pad}, past the model's "
+        f"{rows:,} embedding rows. Loading it, or the first padded batch, will crash.",
         Remedy(command, command),
     )
 
@@ -106,7 +106,7 @@ def _offender(occurrence: Occurrence, rows: int) -> int:
 @check(
     Reads.ROWS,
     topic=Topic.MODEL,
-    level="error",
+    level="error; warning where only a long completion would pass the limit",
     harm="""A learned position table has no entry past its end, so the run crashes on reaching the
         row. RoBERTa and Longformer reserve two entries. Rotary models have no such limit. A CTC
         model needs a frame of audio for each label, or its loss is infinite.""",

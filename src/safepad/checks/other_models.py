@@ -65,6 +65,25 @@ def row_is_too_long_for_another_model(evidence: Evidence, split: Split) -> Verdi
     return None
 
 
+@rule("too-long", Reads.ROWS)
+def completion_may_outgrow_a_model(evidence: Evidence, split: Split) -> Verdict | None:
+    run = evidence.run
+    if run.settings.completion_limit is None:
+        return None
+    setting, limit = run.settings.completion_limit
+    for role, model in (("trained", run.model), *run.other_models):
+        positions = limits_of(model).positions
+        if positions is not None and split.longest < positions < split.longest + limit:
+            return Verdict(
+                "warning",
+                f"The longest prompt has {split.longest:,} tokens and its completion may add "
+                f"{limit:,}, but the {role} model has only {positions:,} positions. The run will "
+                "crash if a completion gets that long.",
+                Remedy(f"set {setting}={positions - split.longest}, or drop the longest prompts"),
+            )
+    return None
+
+
 @rule("pooling-pad-mismatch", Reads.RUN)
 def reward_model_has_no_pad_id(evidence: Evidence) -> Verdict | None:
     for role, model in evidence.run.other_models:

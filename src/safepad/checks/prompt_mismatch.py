@@ -24,14 +24,6 @@ _HARMFUL = (
     Difference.OTHER_HEADER,
     Difference.NO_HEADER,
 )
-_EDIT_THE_TEMPLATE = (
-    "edit tokenizer.chat_template so that it writes the same text before an answer as in the "
-    "generation prompt"
-)
-_USE_THE_TEMPLATE = (
-    "make the rows with tokenizer.apply_chat_template; or, if your format is meant, write it as "
-    "tokenizer.chat_template, so that it is saved with the model"
-)
 
 
 @check(
@@ -93,13 +85,18 @@ def _told(opening: Opening, count: Count, headers: ReplyHeaders, split: Split) -
         f"inference the chat template ends the prompt on {default!r}."
     )
     harm = "The model will be asked to answer after tokens that it was not trained on."
+    holder = split.context.tokens.template_holder
+    edit_it = (
+        f"edit {holder}.chat_template so that it writes the same text before an answer as in the "
+        "generation prompt"
+    )
     match opening.difference:
         case Difference.NO_GENERATION_PROMPT:
             header = written.removeprefix(default)
             return (
                 f"In {count}, an answer follows {header!r}, but the chat template ignores "
                 f"add_generation_prompt, so no prompt ends on that. {harm}",
-                "end tokenizer.chat_template on {% if add_generation_prompt %}"
+                f"end {holder}.chat_template on {{% if add_generation_prompt %}}"
                 f"{{{{ {header!r} }}}}{{% endif %}}",
             )
         case Difference.TEMPLATE_DISAGREES:
@@ -107,22 +104,22 @@ def _told(opening: Opening, count: Count, headers: ReplyHeaders, split: Split) -
                 f"In {count}, the chat template writes {written!r} between the question and the "
                 f"answer, but at inference it writes {default!r}. {harm}",
                 f"take {default.removeprefix(written)!r} out of the generation prompt in "
-                "tokenizer.chat_template, or start each answer with it"
+                f"{holder}.chat_template, or start each answer with it"
                 if default.startswith(written)
-                else _EDIT_THE_TEMPLATE,
+                else edit_it,
             )
         case Difference.HALF_OF_OPTION:
             return (
                 f"{differs} {opening.option} gives the rows' header, but it also changes the start "
                 f"of the prompt, and the rows lack that. {harm}",
                 f"if the answers hold reasoning, pass {opening.option} to the chat template in "
-                f"training (chat_template_kwargs) and at inference; if not, {_EDIT_THE_TEMPLATE}",
+                f"training (chat_template_kwargs) and at inference; if not, {edit_it}",
             )
         case Difference.NO_HEADER:
             return (
                 f"{count} open a turn with the chat template's {headers.user_marker!r}, but no "
                 f"answer in them follows {default!r}, on which it ends each prompt. {harm}",
-                _USE_THE_TEMPLATE,
+                _use_the_template(holder),
             )
         case Difference.NEEDS_OPTION:
             return (
@@ -142,17 +139,25 @@ def _told(opening: Opening, count: Count, headers: ReplyHeaders, split: Split) -
                 f"{count} have a format of their own ({opening.seen!r}), but the chat template "
                 f"ends a prompt on {default!r}. That is fine if you will prompt the model in your "
                 "own format.",
-                _USE_THE_TEMPLATE,
+                _use_the_template(holder),
             )
     return f"{differs} {harm}", _remedy_for_header(opening, split)
 
 
 def _remedy_for_header(opening: Opening, split: Split) -> str:
     """Where the rows have conversations, the template may well have been used already."""
+    holder = split.context.tokens.template_holder
     for conversation in conversations_of(split, [opening.place.index]):
         role = conversation.messages[-1].get("role")
         if role != "assistant" and str(role) in opening.seen:
             return f"rename the role {role!r} to 'assistant', and the asking role to 'user'"
         if split.run.settings.chat_template:
-            return "set tokenizer.chat_template = trainer.chat_template, which made these rows"
-    return _USE_THE_TEMPLATE
+            return f"set {holder}.chat_template = trainer.chat_template, which made these rows"
+    return _use_the_template(holder)
+
+
+def _use_the_template(holder: str) -> str:
+    return (
+        f"make the rows with {holder}.apply_chat_template; or, if your format is meant, write it "
+        f"as {holder}.chat_template, so that it is saved with the model"
+    )

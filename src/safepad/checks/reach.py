@@ -1,7 +1,4 @@
-"""Whether `repair(trainer)` can apply a cure to this run.
-
-The answer decides both whether a finding offers `repair`, and whether `repair` tries the cure.
-"""
+"""Whether `repair(trainer)` can apply a cure to this run."""
 
 from __future__ import annotations
 
@@ -9,23 +6,42 @@ from typing import TYPE_CHECKING
 
 from safepad.core.objective import Objective
 from safepad.core.remedy import MOVING_CURES, SETTING_CURES, Cure
+from safepad.core.run import Run
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
 
 
 def is_within_reach(cure: Cure, code: str, split: str | None, evidence: Evidence) -> bool:
-    """`code` and `split` are those of the finding."""
-    run = evidence.run
+    """If not, the finding with this `code` and `split` does not offer it, nor is it tried."""
+    run, tokens = evidence.run, evidence.tokens
     if cure is Cure.SET_SPECIAL_TOKENS and code == "id-out-of-range" and needs_new_rows(evidence):
         return can_grow_embedding(evidence)
+    if code == "eos-missing" and known_eos(evidence) is None:
+        has_spare_row = (evidence.limits.input_rows or 0) > tokens.size
+        return has_spare_row or can_grow_embedding(evidence)
     if cure is Cure.MAKE_STOP_WORK:
         if run.saved is None and code == "stop-not-configured":  # The generation config is edited.
             return not run.settings.remakes_model
-        return run.settings.objective is Objective.ONLINE_RL or _reaches_batches(evidence, None)
+        return run.settings.objective is Objective.ONLINE_RL or _trains_on_batches(run)
     if cure in SETTING_CURES:
         return True
-    return _reaches_batches(evidence, split) and _batches_allow(cure, evidence, split)
+    return _trains_on_batches(run) and _batches_allow(cure, evidence, split)
+
+
+def may_miss_batches(cure: Cure | None, split: str | None, run: Run) -> bool:
+    """Whether the split's dataloader seems not to use the collator that `repair` would correct.
+
+    That is a guess. So the finding does not offer the cure, but `repair` still tries it.
+    """
+    bypassing = [source.name for source in run.sources if source.bypasses_data_collator]
+    return cure not in SETTING_CURES and split in bypassing
+
+
+def known_eos(evidence: Evidence) -> int | None:
+    """A token that can become EOS, since generation stops at it already."""
+    tokens, rows = evidence.tokens, evidence.limits.input_rows or evidence.tokens.size
+    return min((token for token in tokens.configured & tokens.added if token < rows), default=None)
 
 
 def needs_new_rows(evidence: Evidence) -> bool:
@@ -35,21 +51,16 @@ def needs_new_rows(evidence: Evidence) -> bool:
 
 
 def can_grow_embedding(evidence: Evidence) -> bool:
-    """An adapter would not save the new rows, and the run's other models would lack them."""
-    run = evidence.run
+    """An adapter would not save the new rows, and other models or an optimizer would lack them."""
+    run, settings = evidence.run, evidence.run.settings
     is_adapter = hasattr(run.model, "peft_config")
-    return not (is_adapter or run.other_models or run.settings.remakes_model)
+    return not (is_adapter or run.other_models or settings.remakes_model or settings.has_optimizer)
 
 
-def _reaches_batches(evidence: Evidence, split: str | None) -> bool:
-    """Whether what `trainer.data_collator` returns is what the loss is computed on."""
-    run = evidence.run
+def _trains_on_batches(run: Run) -> bool:
     # Under online RL the trainer encodes its prompts itself. Scores that the reference model gave
     # in advance are those of the batches as they were.
-    if run.settings.objective is Objective.ONLINE_RL or run.settings.has_reference_scores:
-        return False
-    sources = [source for source in run.sources if split in (None, source.name)]
-    return not (run.changes_batches or any(one.bypasses_data_collator for one in sources[:1]))
+    return not (run.settings.objective is Objective.ONLINE_RL or run.settings.has_reference_scores)
 
 
 def _batches_allow(cure: Cure, evidence: Evidence, split: str | None) -> bool:

@@ -11,12 +11,19 @@ from safepad.core.saved_model import SavedModel
 from safepad.model.encoding import is_mistral_common
 from safepad.model.rendering import chat_text
 from safepad.model.templates import DIALOGUE
-from safepad.sources.saved.saved_files import saved_json
+from safepad.sources.saved.saved_files import saved_file, saved_json
 
 if TYPE_CHECKING:
     from safepad.evidence.evidence import Evidence
 
 _CONFIG, _MAP, _JINJA = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+
+
+#: The other files that may hold a chat template, who reads each, and how to clear it.
+_OTHER_TEMPLATES = {
+    _CONFIG: ("a conversion to GGUF", f"delete the key 'chat_template' from {_CONFIG}"),
+    "chat_template.json": ("AutoProcessor", "delete chat_template.json"),
+}
 
 
 @check(
@@ -87,29 +94,34 @@ def special_tokens_map_overrides_config(evidence: Evidence, saved: SavedModel) -
 
 @rule("prompt-mismatch", Reads.SAVED)
 def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdict | None:
-    if saved.name is None:
+    if saved.name is None or saved.chat_template is None or not saved_file(saved.name, _JINJA):
         return None
-    loaded, other = saved.chat_template, saved_json(saved.name, _CONFIG).get("chat_template")
-    if not loaded or not isinstance(other, str) or loaded == other:
-        return None
+    for filename, (reader, remedy) in _OTHER_TEMPLATES.items():
+        other = saved_json(saved.name, filename).get("chat_template")
+        if isinstance(other, str) and _prompts_differ(evidence, saved.chat_template, other):
+            return Verdict(
+                "warning",
+                f"{saved.name} has two chat templates, which write different prompts. "
+                f"AutoTokenizer uses {_JINJA}, and {reader} takes the one in {filename}.",
+                Remedy(
+                    f"keep the template that the model was trained with in {_JINJA}, and {remedy}"
+                ),
+            )
+    return None
+
+
+def _prompts_differ(evidence: Evidence, *sources: str) -> bool:
+    """A template that refuses a conversation, or cannot read its form, proves nothing."""
+    tokens = evidence.tokens
+    turns = tokens.template.readable(DIALOGUE[:3])
     try:
-        prompts = [
-            chat_text(evidence.tokens.tokenizer, source, DIALOGUE[:3], add_generation_prompt=True)
-            for source in (loaded, other)
-        ]
-    except Exception:  # A template may refuse any conversation, and then nothing is proved.
-        return None
-    if prompts[0] == prompts[1]:
-        return None
-    return Verdict(
-        "warning",
-        f"{saved.name} has two chat templates, which write different prompts. transformers "
-        f"uses {_JINJA}, and a conversion to GGUF takes the one in {_CONFIG}.",
-        Remedy(
-            f"keep the template that the model was trained with in {_JINJA}, and delete the key "
-            f"'chat_template' from {_CONFIG}"
-        ),
-    )
+        one, other = (
+            chat_text(tokens.tokenizer, source, turns, add_generation_prompt=True)
+            for source in sources
+        )
+    except Exception:
+        return False
+    return one != other and DIALOGUE[0]["content"] in other
 
 
 def _closes_prompts(evidence: Evidence) -> bool:

@@ -10,6 +10,7 @@ from safepad.core.remedy import Remedy
 from safepad.evidence.chat.collated_row import empty_answers
 from safepad.evidence.chat.drops import Drop, Renderer, sampled_drops
 from safepad.evidence.chat.tracers import REASONING_KEYS, Kind
+from safepad.model.tokens import Tokens
 from safepad.report.findings import Severity
 
 if TYPE_CHECKING:
@@ -23,10 +24,6 @@ _USUAL_ROLES = {
     "developer": "system",
 }
 _A_CALL = {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}
-_WRITE_CALLS = (
-    "set tokenizer.chat_template to one that writes tool_calls, or write each call into the "
-    "turn's content"
-)
 
 
 @check(
@@ -61,9 +58,9 @@ _WRITE_CALLS = (
         data = Dataset.from_dict({"messages": chats, "input_ids": ids})
         report = safepad.audit(tokenizer=tokenizer, model=model, dataset=data)""",
     known_problems="""It reads up to 64 rows, and needs their conversations. Packing, streams,
-        remove_columns and the preference trainers of TRL 0.x leave only tokens, and in those it can
-        find only answers that came out empty; safepad check reads the conversations before TRL
-        prepares them. It does not follow images or audio.""",
+        remove_columns, a dataset class of your own and the preference trainers of TRL 0.x leave
+        only tokens, and in those it can find only answers that came out empty; safepad check reads
+        the conversations before TRL prepares them. It does not follow images or audio.""",
 )
 def template_drops(evidence: Evidence) -> Verdict | None:
     """The chat template leaves out a turn, a tool call or the reasoning that a row holds."""
@@ -136,7 +133,7 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
         if renderer.keeps({**_A_CALL, "content": None}, Kind.CALL):
             fix = "give each call a turn of its own, under 'tool_calls', with None as its content"
             return "some of the tool calls", fix
-        return kind.value, _WRITE_CALLS
+        return kind.value, _write_calls(renderer.tokens)
     if kind is Kind.ARGUMENTS:
         return kind.value, "give each call's arguments as a dict, and not as a string of JSON"
     if kind is Kind.REASONING:
@@ -148,6 +145,13 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
     if renderer.tokens.template.needs_typed_content and not renderer.types_content:
         return "content that is a string", "give each content as [{'type': 'text', 'text': ...}]"
     return f"the text of a turn of the {role}", "use a template that writes it, or remove it"
+
+
+def _write_calls(tokens: Tokens) -> str:
+    return (
+        f"set {tokens.template_holder}.chat_template to one that writes tool_calls, or write each "
+        "call into the turn's content"
+    )
 
 
 def _where_reasoning_is_kept(renderer: Renderer) -> str:
@@ -163,8 +167,8 @@ def _where_reasoning_is_kept(renderer: Renderer) -> str:
             column = "a column chat_template_kwargs of {'enable_thinking': True}"
             return f"put the reasoning {where}, and give the rows {column}"
     return (
-        "edit tokenizer.chat_template so that it writes the last answer whole, or write the rows "
-        "out as text yourself"
+        f"edit {renderer.tokens.template_holder}.chat_template so that it writes the last answer "
+        "whole, or write the rows out as text yourself"
     )
 
 
@@ -179,7 +183,10 @@ def _in_tokens(split: Split) -> Verdict | None:
         "warning",
         f"{count} hold an answer that is empty, and teach the model to stop at once. This chat "
         "template leaves out tool calls, so a turn that has only a call comes out that way.",
-        Remedy(f"{_WRITE_CALLS}; or drop these rows if their answers really are empty"),
+        Remedy(
+            f"{_write_calls(split.context.tokens)}; or drop these rows if their answers really "
+            "are empty"
+        ),
         count,
         empty,
         split=split.source.name,

@@ -59,7 +59,9 @@ def _cut_rows(split: Split) -> Verdict | None:
     if (is_chance and not at_limit) or lacks_stops_at_any_length(split):
         return None
     fix = _longer(split, length)
-    if not at_limit and not split.count(Fact.CLOSED):
+    # One row is the longest by chance, and shows no limit that all are cut at.
+    is_lone_row = count.count == 1 and not at_limit
+    if is_lone_row or (not at_limit and not split.count(Fact.CLOSED)):
         fix += f"; if they are whole, {APPEND_EOS}"
     limit = f"{length:,} tokens (max_length)" if at_limit else f"{length:,} tokens"
     severity, harm = (
@@ -72,11 +74,12 @@ def _cut_rows(split: Split) -> Verdict | None:
         severity = "info"
         harm = "About as many start in mid-text, so these documents seem to go on in another row."
         fix = f"nothing is needed if they do; otherwise {fix}"
+    verb = "may have been" if is_lone_row else "are"
     if pairs := _count_of_pairs_cut_alike(split):
         harm += f" In {pairs}, the cut leaves chosen and rejected the same, so they teach nothing."
     return Verdict(
         severity,
-        f"{count} are cut at {limit}, before their stop token. {harm}",
+        f"{count} {verb} cut at {limit}, before their stop token. {harm}",
         Remedy(fix),
         count,
         split.occurrences(fact),

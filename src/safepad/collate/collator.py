@@ -106,7 +106,7 @@ class SafePadCollator:
         self._takes_classes = self.task == "classification" or (self.task is None and mlm is None)
         self._processing_class = tokenizer
         self._modalities = modalities_of(tokenizer, model)
-        self._configured = configured_stops(model)
+        self._configured = configured_stops(model, self.tokenizer)
         self._warned: set[str] = set()
         self._watch = stops.StopWatch()
         self._read_tokenizer()

@@ -130,5 +130,10 @@ def _with_batch_axis(
                 f"Row {row}, column {name!r} has shape {array.shape}, which is not that of one "
                 f"example for this model. {_AS_RETURNED}"
             )
+        if column.counts_frames and parts and part.shape[1] != parts[0].shape[1]:
+            raise ValueError(
+                f"Row {row}, column {name!r} has {part.shape[1]} frames, and an earlier row has "
+                f"{parts[0].shape[1]}. Sample the same number of frames from every video."
+            )
         parts.append(part)
     return parts

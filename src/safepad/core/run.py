@@ -38,7 +38,7 @@ class Source:
     fetches_batches: bool = False
     #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
     own_batching: bool = False
-    #: The trainer makes these batches without its `data_collator`.
+    #: The trainer seems to make these batches without its `data_collator`.
     bypasses_data_collator: bool = False
     #: The model generates from these batches.
     generates: bool = False

@@ -46,6 +46,8 @@ class Column:
     optional: bool = False
     #: True where no model takes more than `ndim` axes, so a further leading axis of 1 is dropped.
     exact_ndim: bool = False
+    #: The second axis counts a video's frames. A frame of padding would have no placeholder.
+    counts_frames: bool = False
 
 
 def _per_token(pad: PadWith | int | None) -> Column:
@@ -91,7 +93,8 @@ _MATRIX = replace(_concatenated(2), exact_ndim=True)
 MEDIA_COLUMNS = {
     **AUDIO_COLUMNS,
     "pixel_values": _concatenated(4),
-    "pixel_values_videos": _concatenated(5),
+    "pixel_values_images": _concatenated(4),
+    "pixel_values_videos": replace(_concatenated(5), counts_frames=True),
     "flattened_patches": _concatenated(3),
     "pixel_mask": _concatenated(3),
     "pixel_attention_mask": _padded(4),

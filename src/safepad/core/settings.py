@@ -31,6 +31,8 @@ class Settings:
     own_loss: bool = False
     #: Under online RL, the ids at which the trainer ends a completion.
     rollout_stops: tuple[int, ...] = ()
+    #: The name and the value of the setting that limits the answers which the model writes.
+    completion_limit: tuple[str, int] | None = None
     #: The run evaluates with `generate` between its steps.
     generates_in_training: bool = False
     #: The trainer has yet to copy the tokenizer's pad and EOS to the model's configs.
@@ -43,5 +45,7 @@ class Settings:
     has_reference_scores: bool = False
     #: `train()` makes a new model with `model_init`, so edits to the present one are lost.
     remakes_model: bool = False
+    #: The user gave the trainer an optimizer, which holds the weights as they are now.
+    has_optimizer: bool = False
     #: The EOS ids of the model's configs before the trainer overwrote them.
     original_ids: tuple[int, ...] = ()

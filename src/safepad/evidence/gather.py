@@ -22,10 +22,7 @@ from safepad.model.limits import limits_of
 from safepad.model.structure import (
     computes_own_loss,
     configured_stops,
-    is_transformers_model,
     task_of,
-    text_config,
-    unwrap,
 )
 from safepad.model.tokens import Tokens, as_ids
 from safepad.rows.facts import Fact
@@ -99,10 +96,8 @@ def _configured_stops(run: Run) -> list[int]:
     """The ids at which generation will stop once training has begun."""
     if run.settings.rollout_stops:
         return list(run.settings.rollout_stops)
-    stops, model = configured_stops(run.model), unwrap(run.model)
     tokenizer = text_tokenizer(run.tokenizer)
-    if is_transformers_model(model) and tokenizer.eos_token is None:
-        stops += as_ids(getattr(text_config(model), "sep_token_id", None))  # As BLIP does.
+    stops = configured_stops(run.model, tokenizer)
     if run.settings.will_align_ids:
         stops += as_ids(id_of(tokenizer, tokenizer.eos_token))
     return stops

@@ -9,6 +9,7 @@ from safepad.core.run import Run
 from safepad.core.schema import IGNORE, LOSS_MASKS
 from safepad.evidence.sample import Batch, Sample
 from safepad.evidence.split import Split
+from safepad.model.structure import is_transformers_model, unwrap
 from safepad.model.tokens import Tokens
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows
@@ -65,7 +66,10 @@ def _inferred_task(
     """The task of a batch with these column `names`, where no model tells it."""
     ids, labels = columns.get("input_ids"), columns.get("labels")
     if "decoder_input_ids" in names:
-        return "seq2seq"
+        # BLIP takes them without being an encoder-decoder, and shifts its labels as a decoder does.
+        model = unwrap(run.model)
+        has_no_decoder = is_transformers_model(model) and not model.config.is_encoder_decoder
+        return None if has_no_decoder else "seq2seq"
     if ids is None and labels is not None and hasattr(tokens.tokenizer, "word_delimiter_token"):
         return "ctc"
     if labels is None and names & {"label", "labels", "start_positions"} and ids is not None:

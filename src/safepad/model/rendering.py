@@ -10,15 +10,15 @@ from safepad.model.encoding import encode, is_mistral_common
 Message = Mapping[str, Any]
 
 
-def is_conversation(value: object) -> bool:
-    """Whether `value` is a list of turns, which may have ShareGPT's keys.
+def is_conversation(value: object, keys: tuple[str, ...] = ("role", "from")) -> bool:
+    """Whether `value` is a list of turns that name their speaker by one of `keys`.
 
     >>> is_conversation([{"from": "human", "value": "Hi"}]), is_conversation(["Hi"])
     (True, False)
     """
     if not isinstance(value, list) or not value:
         return False
-    return all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value)
+    return all(isinstance(turn, Mapping) and any(key in turn for key in keys) for turn in value)
 
 
 def chat_text(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from safepad.core.objective import Task
-from safepad.core.protocols import Model
+from safepad.core.protocols import Model, Tokenizer
 from safepad.model.tokens import as_ids
 
 _HEADS: dict[str, Task] = {
@@ -54,7 +54,9 @@ def task_of(model: Model | None) -> Task | None:
     for cls in type(model).__mro__:
         for suffix, task in _HEADS.items():
             if cls.__name__.endswith(suffix):
-                return task
+                # BLIP's head for questions writes its answers, and reads labels in its own way.
+                is_generative = task == "classification" and model.can_generate()
+                return None if is_generative else task
     if not model.can_generate():
         return None
     return "seq2seq" if model.config.is_encoder_decoder else "causal"
@@ -68,18 +70,28 @@ def computes_own_loss(model: Model | None) -> bool:
     return not owner.__module__.startswith("transformers")
 
 
-def configured_stops(model: Model | None) -> list[int]:
-    """The ids at which `model.generate` stops."""
-    generation_config = getattr(unwrap(model), "generation_config", None)
-    return as_ids(getattr(generation_config, "eos_token_id", None))
+def configured_stops(model: Model | None, tokenizer: Tokenizer | None = None) -> list[int]:
+    """The ids at which `model.generate` stops. See `stop_in_place_of_eos` for `tokenizer`."""
+    plain = unwrap(model)
+    stops = as_ids(getattr(getattr(plain, "generation_config", None), "eos_token_id", None))
+    if is_transformers_model(plain):
+        stops += stop_in_place_of_eos(text_config(plain), tokenizer)
+    return stops
 
 
 def special_ids(model: Model | None) -> list[int]:
-    """The EOS ids that the model's configs name."""
+    """The ids that the model's configs name for the end of a text."""
     model = unwrap(model)
     if model is None or not is_transformers_model(model):
         return []
-    return [*as_ids(getattr(text_config(model), "eos_token_id", None)), *configured_stops(model)]
+    named = (getattr(text_config(model), name, None) for name in ("eos_token_id", "sep_token_id"))
+    return [*(token for ids in named for token in as_ids(ids)), *configured_stops(model)]
+
+
+def stop_in_place_of_eos(config: Any, tokenizer: Tokenizer | None) -> list[int]:
+    """BLIP has BERT's tokenizer, which has no EOS. Its `generate` stops at SEP."""
+    lacks_eos = tokenizer is not None and tokenizer.eos_token is None
+    return as_ids(getattr(config, "sep_token_id", None)) if lacks_eos else []
 
 
 def embedding_layers(model: Model) -> tuple[Any, Any]:

@@ -45,6 +45,9 @@ class Tokens:
         self._markers = frozenset(token for token, is_special in added.items() if is_special)
         self.special = self.added | frozenset(as_ids([self.bos, self.eos]))
         self.template_source = default_template(processing_class) or default_template(tokenizer)
+        is_processors = processing_class is not tokenizer and default_template(processing_class)
+        #: What messages call the object that holds the template.
+        self.template_holder = "processor" if is_processors else "tokenizer"
         self.template = read_template(tokenizer, self.template_source, self.special)
         self.configured = frozenset(configured)
         self.stops = self.configured | frozenset(as_ids([self.eos, self.template.end_of_turn]))
@@ -100,11 +103,10 @@ class Tokens:
     def ends_on_stop(self, ids: Sequence[int] | NDArray[Any], end: int | None = None) -> bool:
         """Whether `ids[:end]` ends on a stop token, whitespace aside."""
         end = len(ids) if end is None else end
-        # A list may hold tensors, which hash by identity.
-        tail = [*map(int, ids[max(end - MAX_BLANKS - 1, 0) : end])]
-        if self.stops.isdisjoint(tail):  # This avoids decoding, which is slow.
+        tail = ids[max(end - MAX_BLANKS - 1, 0) : end]
+        if not any(stop in tail for stop in self.stops):  # This avoids decoding, which is slow.
             return False
-        for token in reversed(tail):
+        for token in map(int, reversed(tail)):  # A list may hold tensors, which hash by identity.
             if token in self.stops or not self.is_blank(token):
                 break
         return token in self.stops

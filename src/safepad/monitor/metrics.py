@@ -62,8 +62,8 @@ class Monitor:
     @property
     def reloaded_stops(self) -> list[int]:
         """Where the model will stop once it is saved and loaded again."""
-        run = self.evidence.run
-        return list(run.saved.stop_ids) if run.saved else configured_stops(run.model)
+        run, tokenizer = self.evidence.run, self.evidence.tokens.tokenizer
+        return list(run.saved.stop_ids) if run.saved else configured_stops(run.model, tokenizer)
 
     def take_first_loss(self) -> list[list[float]]:
         """This rank's sample of the first batch's losses. This waits for the device."""

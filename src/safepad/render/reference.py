@@ -13,8 +13,7 @@ _INTRODUCTION = """# Findings
 An error stops the run, a warning does not, and an info is a note. `safepad explain CODE` prints
 the same text, and `SafePadCallback(ignore=[CODE])` leaves a finding out.
 
-A **stop token** is any id that ends the model's turn: the tokenizer's EOS, an EOS id of the
-generation config, or the chat template's end-of-turn token. In the examples, `texts` is a list of
+The [glossary](glossary.md) has the terms. In the examples, `texts` is a list of
 strings, `rows` is the dataset, `collator` is the `data_collator` and `args` holds the training
 arguments. `train(model, rows)` trains for a few steps. The tests run each pair, and follow the
 remedy that each bad example prints."""

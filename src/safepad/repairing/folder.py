@@ -29,7 +29,7 @@ from safepad.sources.quiet import hush_libraries
 from safepad.sources.saved.checkpoint import ADAPTER_WEIGHTS, PROCESSOR_TEMPLATE, Checkpoint
 from safepad.sources.saved.loading import load_weights
 from safepad.sources.saved.saved_files import embeddings_differ
-from safepad.sources.saved.weightless import classifies, open_checkpoint
+from safepad.sources.saved.weightless import classifies, clear_impossible_pad, open_checkpoint
 
 _BASE = "base"
 #: transformers 5 does not save this file, and llama.cpp's converter needs it for Gemma and Phi-3.
@@ -85,14 +85,17 @@ def write_repaired(
 
 def _load(saved: Checkpoint, merge: bool) -> tuple[Any, list[Change]]:
     load = adapters.load_to_merge if merge else load_weights
+    saved = replace(saved, config=copy.deepcopy(saved.config))
+    cleared = None if saved.adapter else clear_impossible_pad(saved.config)
     model, unused = load(saved)
     changes = _left_out(unused)
+    if cleared is not None:
+        changes.append(Change("config.pad_token_id", cleared, None, "It lay past the embedding."))
     # Only now are a hub model's weights on disk. transformers 4 has thrown one of the two away.
     if says_tied(model) and embeddings_differ(saved.base):
         del model
-        untied = replace(saved, config=copy.deepcopy(saved.config))
-        changes.append(adapters.untie(untied.config))
-        model, _ = load(untied)
+        changes.append(adapters.untie(saved.config))
+        model, _ = load(saved)
     return model, changes
 
 

@@ -4,7 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
-from safepad.checks.reach import needs_new_rows
+from safepad.checks.reach import can_grow_embedding, known_eos, needs_new_rows
 from safepad.core.protocols import Tokenizer
 from safepad.evidence.stop_tokens import knows_generation
 from safepad.model.structure import configured_stops, is_transformers_model, text_config
@@ -25,9 +25,8 @@ def set_special_tokens(treatment: Treatment) -> None:
     rows = evidence.limits.input_rows or tokens.size
     fault = treatment.fault.finding.code
     if fault == "eos-missing":
-        known = sorted(token for token in tokens.configured & tokens.added if token < rows)
-        if known:
-            edits.set(tokenizer, "eos_token", tokens.text(known[0]), "tokenizer")
+        if (known := known_eos(evidence)) is not None:
+            edits.set(tokenizer, "eos_token", tokens.text(known), "tokenizer")
         else:
             _repair_with_new_rows(treatment)
         return
@@ -69,19 +68,15 @@ def _set_pad(treatment: Treatment, pad: int, note: str = "") -> None:
 
 def _repair_with_new_rows(treatment: Treatment) -> None:
     """Do what `repair(tokenizer, model)` does, unless another part of the run would miss it."""
-    evidence, edits, trainer = treatment.evidence, treatment.edits, treatment.trainer
-    if (
-        trainer.optimizer is not None
-        or evidence.run.other_models
-        or evidence.run.settings.remakes_model
-    ):
-        return
+    evidence, edits = treatment.evidence, treatment.edits
     plan = PairPlan(
         Tokens(evidence.run.tokenizer, configured_stops(evidence.model)), evidence.run.model
     )
     try:
         plan.make()
     except ValueError:  # The embedding cannot grow. The finding stays, with its other remedy.
+        return
+    if plan.rows is not None and not can_grow_embedding(evidence):
         return
     if plan.new_tokens:
         tokenizer = evidence.tokens.tokenizer

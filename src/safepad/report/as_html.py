@@ -6,7 +6,7 @@ import html
 
 from safepad.report.as_text import headline, skip_lines, where
 from safepad.report.console import printable
-from safepad.report.findings import Finding, Report
+from safepad.report.findings import Finding, Report, skips_of
 
 _STYLE = """<style>
 .safepad { font: 14px/1.5 system-ui, sans-serif; max-width: 62em; text-align: left }
@@ -28,7 +28,7 @@ _STYLE = """<style>
 def report_html(report: Report, extra: str = "") -> str:
     parts = [f"<p><b>{escaped(headline(report))}</b></p>", *map(_finding, report.findings), extra]
     if report.skipped:
-        items = "".join(f"<li>{escaped(line)}</li>" for line in skip_lines(report.skipped))
+        items = "".join(f"<li>{escaped(line)}</li>" for line in skip_lines(skips_of(report)))
         parts.append(f"<h3>Not checked</h3><ul>{items}</ul>")
     return fragment(parts)
 

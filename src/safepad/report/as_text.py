@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from safepad.report.console import counted, paragraph, printable
-from safepad.report.findings import SEVERITIES, Finding, Report
+from safepad.report.findings import SEVERITIES, Finding, Report, skips_of
 from safepad.report.skip import Skip
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
@@ -28,7 +28,7 @@ def finding_text(finding: Finding) -> Text:
 
 def report_text(report: Report, *, notes: bool = False) -> Text:
     """One line when all is well, unless `notes` asks for the infos and the skips in full."""
-    skipped = skip_lines(report.skipped)
+    skipped = skip_lines(skips_of(report))
     if not notes and not any(finding.reaches("warning") for finding in report.findings):
         line = headline(report)
         if report.findings:

@@ -72,8 +72,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values that JSON can hold."""
-        skipped = [str(entry) for entry in self.skipped]
-        return {"schema": 1, "ok": self.ok, **asdict(self), "skipped": skipped}
+        return {"schema": 1, "ok": self.ok, **asdict(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that 0.1.0 pickled has no measures."""
+        vars(self).update({"measures": {}, **state})
 
     def __str__(self) -> str:
         from safepad.report.as_text import report_text
@@ -86,6 +89,15 @@ class Report:
         return report_html(self)
 
 
+def skips_of(report: Report) -> list[str]:
+    """`report.skipped`, with each entry that safepad added as the `Skip` that it was made from.
+
+    The list itself holds plain strings, since serialisers such as YAML's refuse a subclass.
+    """
+    known = vars(report).get("_skips", {})
+    return [known.get(entry, entry) for entry in report.skipped]
+
+
 def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> list[Finding]:
     """Add to `report` in place, keeping the worst of each code and split. Return what is new."""
     known = {(finding.code, finding.split): finding for finding in report.findings}
@@ -95,8 +107,9 @@ def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> li
         if key not in known or not known[key].reaches(finding.severity):
             known[key] = news[key] = finding
     report.findings = sorted(known.values(), key=lambda one: SEVERITIES.index(one.severity))
-    report.skipped = list(dict.fromkeys([*report.skipped, *skipped]))
-    if any(isinstance(entry, Defect) for entry in report.skipped):
+    skips = {str(entry): entry for entry in (*skips_of(report), *skipped)}
+    report.skipped, vars(report)["_skips"] = list(skips), skips
+    if any(isinstance(entry, Defect) for entry in skips.values()):
         mark_incomplete(report, "safepad itself failed")
     return list(news.values())
 

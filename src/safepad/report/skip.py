@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Skip(str):
-    """One entry of `Report.skipped`. To users it is the string "what: reason".
+    """Becomes one entry of `Report.skipped`, the string "what: reason".
 
     >>> skip = Skip("too-long", "no model was given")
     >>> skip == "too-long: no model was given", skip.what

@@ -16,7 +16,7 @@ from safepad.rows.beginnings import mark_beginnings
 from safepad.rows.endings import Stops, mark_stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS
-from safepad.rows.ragged import Flags, Ints, Rows, rare_positions, row_at
+from safepad.rows.ragged import Flags, Ints, Rows, fits_32_bits, rare_positions, row_at
 from safepad.rows.row_padding import (
     given_extent,
     mark_attention,
@@ -96,7 +96,7 @@ def _without_ignored_label(rows: Rows, ignored: int | None) -> Rows:
 
 def _labels_like_ids(rows: Rows) -> Ints | None:
     """Datasets store ids in 32 bits and labels in 64, and comparing the two as they are is slow."""
-    if rows.labels is None or rows.ids.dtype != np.int32:
+    if rows.labels is None or rows.ids.dtype != np.int32 or not fits_32_bits(rows.labels):
         return rows.labels
     return rows.labels.astype(np.int32, copy=False)
 

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
-from numpy.typing import DTypeLike
 
-from safepad.rows.ragged import Ints, offsets_of
+from safepad.rows.ragged import Ints, fits_32_bits, offsets_of
 
 #: With smaller slices, the scan's threads spend their time waiting for each other's GIL.
 _TOKENS_A_SLICE = 5_000_000
@@ -74,15 +73,15 @@ def _picked(table: pa.Table, rows: Ints) -> pa.Table:
     ]
     kinds = {field.name: getattr(field.type, "value_type", None) for field in table.schema}
     # Labels are stored in 64 bits, and compared with the ids in 32. One copy does both jobs.
-    narrower = {"labels": np.int32} if kinds.get("input_ids") == pa.int32() else {}
+    narrowed = "labels" if kinds.get("input_ids") == pa.int32() else None
     columns = [
-        _take([(batch.column(name), own) for batch, own in chosen], narrower.get(name))
+        _take([(batch.column(name), own) for batch, own in chosen], name == narrowed)
         for name in table.column_names
     ]
     return pa.table(columns, names=table.column_names)
 
 
-def _take(chunks: list[tuple[pa.Array, Ints]], dtype: DTypeLike | None) -> pa.Array:
+def _take(chunks: list[tuple[pa.Array, Ints]], narrows: bool) -> pa.Array:
     """The given rows of each chunk of a column, as one array.
 
     Arrow's `take` copies a list's items one by one. This copies each run of rows at once.
@@ -95,7 +94,8 @@ def _take(chunks: list[tuple[pa.Array, Ints]], dtype: DTypeLike | None) -> pa.Ar
         begins, ends = offsets[rows], offsets[rows + 1]
         parts += _runs(values, begins, ends)
         lengths.append(ends - begins)
-    joined = np.concatenate(parts, dtype=dtype, casting="unsafe")
+        narrows = narrows and fits_32_bits(values[begins[0] : ends[-1]])
+    joined = np.concatenate(parts, dtype=np.int32 if narrows else None, casting="unsafe")
     return pa.LargeListArray.from_arrays(offsets_of(np.concatenate(lengths)), joined)
 
 

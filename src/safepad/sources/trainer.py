@@ -64,6 +64,8 @@ def run_of_callback(trainer: Any, given: Mapping[str, Any]) -> Run:
     loader = given.get("train_dataloader")
     if trainer is not None:
         run = run_of_trainer(trainer, loader)
+        # By now `train()` has made an optimizer, which `repair` would come before.
+        run = replace(run, settings=replace(run.settings, has_optimizer=False))
     else:
         collator = getattr(loader, "collate_fn", None)
         lost = "the evaluation set, streams and the monitor"

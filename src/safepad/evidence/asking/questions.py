@@ -59,10 +59,10 @@ def as_prompts(prompts: Any) -> list[Prompt]:
     if prompts is None:
         return []
     given = [prompts] if isinstance(prompts, str) else list(prompts)
-    if is_conversation(given):
+    if is_conversation(given, ("role",)):
         given = [given]
     for number, prompt in enumerate(given):
-        if not prompt or not (isinstance(prompt, str) or is_conversation(prompt)):
+        if not prompt or not (isinstance(prompt, str) or is_conversation(prompt, ("role",))):
             raise ValueError(
                 f"prompts[{number}] is {prompt!r:.60}. Give each prompt as text, or as a list of "
                 "{'role': ..., 'content': ...} turns."

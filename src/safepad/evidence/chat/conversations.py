@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,8 @@ def whole_rows(split: Split) -> list[Occurrence]:
 
 def conversations_of(split: Split, index: list[int]) -> list[Conversation]:
     """Those of the rows `index`. Empty where the trainer has not kept them beside the tokens."""
+    if split.live:  # Its rows are numbered as they come, and not by their place in the dataset.
+        return []
     table, objective = split.source.with_all_columns, split.run.settings.objective
     return read_conversations(table, [row for row in index if row >= 0], objective)
 
@@ -57,19 +60,25 @@ def spread_conversations(table: object, objective: Objective) -> list[Conversati
 
 
 def read_conversations(table: object, index: list[int], objective: Objective) -> list[Conversation]:
-    if not isinstance(table, datasets.Dataset):
-        return []
-    names = [name for name in (*_TURN_COLUMNS, *_OPTION_COLUMNS) if name in table.column_names]
-    if not index or set(names).isdisjoint(_TURN_COLUMNS):
-        return []
-    # Setting a format also takes away a transform, so none of the user's code runs.
-    columns = table.with_format(None, columns=names)[index]
-    rows = [{name: columns[name][place] for name in names} for place in range(len(index))]
     return [
         conversation
-        for number, row in zip(index, rows, strict=True)
+        for number, row in _rows_at(table, index).items()
         for conversation in _conversations_in(number, row, objective)
     ]
+
+
+def _rows_at(table: object, index: list[int]) -> dict[int, Row]:
+    """By their indices. Empty where reading them would run code of the user's."""
+    if type(table) is list or type(table) is tuple:
+        return {number: table[number] for number in index if isinstance(table[number], Mapping)}
+    if not isinstance(table, datasets.Dataset):
+        return {}
+    names = [name for name in (*_TURN_COLUMNS, *_OPTION_COLUMNS) if name in table.column_names]
+    if not index or set(names).isdisjoint(_TURN_COLUMNS):
+        return {}
+    # Setting a format also takes away a transform.
+    columns = table.with_format(None, columns=names)[index]
+    return {row: {name: columns[name][place] for name in names} for place, row in enumerate(index)}
 
 
 def _conversations_in(index: int, row: Row, objective: Objective) -> list[Conversation]:

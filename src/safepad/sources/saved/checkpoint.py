@@ -14,7 +14,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from safepad.core.protocols import Model, Tokenizer
 from safepad.core.saved_model import SavedModel
-from safepad.model.structure import unwrap
+from safepad.model.structure import stop_in_place_of_eos, unwrap
 from safepad.model.tokens import as_ids, default_template
 from safepad.sources.saved.saved_files import saved_file
 from safepad.sources.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
@@ -50,10 +50,11 @@ class Checkpoint:
         if tokenizer is None and self.has_tokenizer:
             tokenizer = self.tokenizer()
         config = self.config.get_text_config()
+        stops = stop_in_place_of_eos(config, tokenizer)
         holders = (config, self.generation_config, tokenizer)
         return SavedModel(
             self.name,
-            tuple(as_ids(self.generation_config.eos_token_id)),
+            tuple(stops or as_ids(self.generation_config.eos_token_id)),
             is_adapter=self.adapter is not None,
             pad_ids=tuple(as_ids(getattr(one, "pad_token_id", None) for one in holders)),
             embedding_rows=self.adapter_rows() or getattr(config, "vocab_size", None),

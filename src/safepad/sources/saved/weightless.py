@@ -54,11 +54,22 @@ def classifies(saved: Checkpoint) -> bool:
     return bool(saved.adapter and saved.adapter.get("task_type") == "SEQ_CLS")
 
 
+def clear_impossible_pad(config: Any) -> int | None:
+    """No model can be built around a pad id past its embedding. Returns that id, if it had one."""
+    text = config.get_text_config()
+    pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
+    if isinstance(pad, int) and rows and pad >= rows:
+        text.pad_token_id = None
+        return pad
+    return None
+
+
 def skeleton(saved: Checkpoint) -> Any:
     """The model on the meta device, where it takes no memory."""
     config = copy.deepcopy(saved.config)
     if rows := saved.adapter_rows():
         config.get_text_config().vocab_size = rows
+    clear_impossible_pad(config)
     cls = (
         transformers.AutoModelForSequenceClassification if classifies(saved) else model_class(saved)
     )

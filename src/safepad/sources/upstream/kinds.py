@@ -37,6 +37,7 @@ def settings_of(trainer: Any) -> Settings:
         generates_in_training=_generates_in_training(trainer),
         chat_template=template if isinstance(template, str) else None,
         has_reference_scores=bool(getattr(args, "precompute_ref_log_probs", False)),
+        has_optimizer=trainer.optimizer is not None,
         remakes_model=getattr(trainer, "model_init", None) is not None,
     )
     if _rolls_out(trainer):
@@ -45,6 +46,7 @@ def settings_of(trainer: Any) -> Settings:
             objective=Objective.ONLINE_RL,
             max_length=getattr(args, "max_prompt_length", None),
             rollout_stops=_rollout_stops(trainer),
+            completion_limit=_completion_limit(args),
         )
     if "SFT" in methods:
         return _with_sft_settings(settings, trainer)
@@ -157,6 +159,11 @@ def _rollout_stops(trainer: Any) -> tuple[int, ...]:
     )
     found = (as_ids(getattr(holder, name, None)) for holder, name in holders)
     return tuple(next(filter(None, found), ()))
+
+
+def _completion_limit(args: Any) -> tuple[str, int] | None:
+    names = ("max_completion_length", "max_new_tokens", "response_length")
+    return next(((name, limit) for name in names if (limit := getattr(args, name, None))), None)
 
 
 def _groups_by_length(args: Any) -> bool:
