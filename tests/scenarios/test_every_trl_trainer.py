@@ -99,6 +99,13 @@ def test_a_teacher_with_a_tokenizer_of_its_own_may_have_a_smaller_vocabulary(tmp
     assert kit.faults(safepad.audit(trainer)) == {}
 
 
+@pytest.mark.parametrize(("positions", "expected"), [(16, {"too-long": "error"}), (64, {})])
+def test_a_teacher_with_too_few_positions(tmp_path, positions, expected):
+    trainer = build("GKD", tmp_path)
+    trainer.teacher_model = kit.make_model(trainer.processing_class, "gpt2", n_positions=positions)
+    assert kit.faults(safepad.audit(trainer)) == expected
+
+
 def renamed_copy(cls):
     """As Unsloth makes its trainers: the same source, under another name in a top-level module."""
     module = types.ModuleType(f"Unsloth{cls.__name__}")

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from safepad.core.protocols import Collator, Model
 from safepad.render.collated import collated_rows
 from safepad.render.row_html import rows_html
 from safepad.render.row_text import rows_text
@@ -15,9 +16,9 @@ def show(
     rows: int = 3,
     *,
     tokenizer: Any = None,
-    model: Any = None,
+    model: Model | None = None,
     dataset: Any = None,
-    collator: Any = None,
+    collator: Collator | None = None,
     full: bool = False,
 ) -> None:
     """Print the first `rows` rows as the run's collator makes them. Nothing is changed.

@@ -15,7 +15,7 @@ import trl
 from datasets import Dataset
 
 from safepad.core.errors import blamed_on
-from safepad.core.protocols import Tokenizer
+from safepad.core.protocols import Model, Tokenizer
 from safepad.core.run import TRAIN
 
 EVAL = "eval"
@@ -29,7 +29,7 @@ class _NeedsNoWeights:
 
     accelerator: Any
 
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
+    def _move_model_to_device(self, model: Model, device: Any) -> None:
         self.accelerator.device_placement = False  # Or it would move the reference model.
 
     def _send_telemetry(self) -> None:
@@ -70,7 +70,7 @@ def config_class(name: str) -> type:
     return kind
 
 
-def as_reward_model(model: Any, trust_remote_code: bool) -> Any:
+def as_reward_model(model: Model, trust_remote_code: bool) -> Any:
     """The model with the head that `RewardTrainer` gives it when it is named by its path."""
     config = copy.deepcopy(model.config)
     config.num_labels = 1
@@ -79,7 +79,7 @@ def as_reward_model(model: Any, trust_remote_code: bool) -> Any:
         return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
-def use_chat_template(source: str, tokenizer: Tokenizer, model: Any) -> list[int]:
+def use_chat_template(source: str, tokenizer: Tokenizer, model: Model) -> list[int]:
     """Take the template from a file or another model, as TRL does. Return the new tokens' ids."""
     remedy = "Give a Jinja file, or a model that has a chat template."
     with blamed_on(f"Cannot take a chat template from {source}", remedy):
@@ -97,7 +97,7 @@ def use_chat_template(source: str, tokenizer: Tokenizer, model: Any) -> list[int
 def build_trainer(
     name: str,
     tokenizer: Any,
-    model: Any,
+    model: Model,
     arguments: Any,
     splits: dict[str, Dataset],
     peft_config: Any,
