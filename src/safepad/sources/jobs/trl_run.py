@@ -70,7 +70,7 @@ def config_class(name: str) -> type:
     return kind
 
 
-def as_reward_model(model: Model, trust_remote_code: bool) -> Any:
+def as_reward_model(model: Any, trust_remote_code: bool) -> Any:
     """The model with the head that `RewardTrainer` gives it when it is named by its path."""
     config = copy.deepcopy(model.config)
     config.num_labels = 1
@@ -97,7 +97,7 @@ def use_chat_template(source: str, tokenizer: Tokenizer, model: Model) -> list[i
 def build_trainer(
     name: str,
     tokenizer: Any,
-    model: Model,
+    model: Model | None,
     arguments: Any,
     splits: dict[str, Dataset],
     peft_config: Any,

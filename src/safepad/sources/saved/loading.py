@@ -92,7 +92,7 @@ def load_to_generate(saved: Checkpoint, tokenizer: Tokenizer) -> Any:
         return with_adapter(model, saved)
 
 
-def with_adapter(base: Model, saved: Checkpoint) -> Any:
+def with_adapter(base: Any, saved: Checkpoint) -> Any:
     """`base` inside PEFT's wrapper, with the saved adapter."""
     if find_spec("peft") is None:
         raise BadInput(f"{saved.name} is an adapter, which needs PEFT. Run: pip install peft")
