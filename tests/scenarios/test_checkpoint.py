@@ -77,7 +77,7 @@ def test_checkpoints_that_stop_raise_nothing(tmp_path, base_knows_the_stop, lora
 def test_a_pad_that_is_past_the_embedding_once_reloaded():
     tokenizer, callback = kit.make_tokenizer("llama2", pad_token="[PAD]"), SafePadCallback()
     model, rows = kit.make_model(tokenizer), kit.ended(tokenizer)
-    with pytest.warns(SafePadWarning, match="id-out-of-range: Loaded from"):
+    with pytest.warns(SafePadWarning, match="id-out-of-range: .* has the pad id 207, past"):
         kit.make_trainer(
             tokenizer, model, rows, callbacks=[callback], save_strategy="steps"
         ).train()
