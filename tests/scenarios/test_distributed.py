@@ -82,7 +82,10 @@ def test_ranks_share_the_scan(ranks):
     assert [rank["scanned"] for rank in ranks["map"]] == [16, 16]
 
 
-@pytest.mark.parametrize("name", ["bad last row", "bad row on one rank", "bad stream on one rank"])
+@pytest.mark.parametrize(
+    "name",
+    ["bad last row", "bad row on one rank", "bad stream on one rank", "bad row under a loss"],
+)
 def test_a_fault_that_one_rank_sees_stops_both(ranks, name):
     main, other = ranks[name]
     assert main["raised"] and other["raised"]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+import trl
 
 import kit
 from kit import faults
@@ -55,7 +56,7 @@ def masks_by_id(loss, model, inputs):
     return loss({**inputs, "labels": inputs["labels"].masked_fill(inputs["labels"] == 2, -100)})
 
 
-def build(own, data=list, collator=kit.lm_collator, callback=None, **settings):
+def build(own, data=list, collator=kit.lm_collator, callback=None, kind="llama", **settings):
     """By default, pad is EOS and the collator masks it."""
 
     class Own(hf.Trainer):
@@ -67,7 +68,7 @@ def build(own, data=list, collator=kit.lm_collator, callback=None, **settings):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
     tokenizer = kit.make_tokenizer(pad_token="</s>")
-    model, rows = kit.make_model(tokenizer), data(kit.ended(tokenizer))
+    model, rows = kit.make_model(tokenizer, kind), data(kit.ended(tokenizer))
     callbacks, extra = [callback] if callback else [], {"cls": Own}
     return kit.make_trainer(
         tokenizer, model, rows, collator(tokenizer), callbacks=callbacks, extra=extra, **settings
@@ -101,6 +102,18 @@ def test_a_loss_that_corrects_its_batch_is_silent_and_unchanged(own, data):
     assert faults(callback.report) == {}
     assert "the first 24 rows checked, all end on a supervised" in callback.report.summary
     assert kit.same_weights(watched.model, plain.model)
+
+
+def test_label_smoothing_is_no_loss_of_the_users_own():
+    stock, smoothed = vars(hf.Trainer)["compute_loss"], {"label_smoothing_factor": 0.1}
+    trainer = build(passes_on, callback=SafePadCallback(), **smoothed)
+    assert_stopped_untrained(trainer, "stop-masked")
+    callback = SafePadCallback()
+    watched, plain = build(relabels, callback=callback, **smoothed), build(relabels, **smoothed)
+    watched.train(), plain.train()
+    assert faults(callback.report) == {}
+    assert kit.same_weights(watched.model, plain.model)
+    assert vars(hf.Trainer)["compute_loss"] is stock
 
 
 @pytest.mark.parametrize("own", [reads_logits, adds_a_loss_for_stops])
@@ -153,8 +166,6 @@ def test_a_loss_that_makes_the_missing_attention_mask_is_not_stopped():
 
 
 def test_a_subclass_of_sft_that_passes_the_call_on(monkeypatch):
-    import trl
-
     class Own(trl.SFTTrainer):
         def compute_loss(self, *args, **kwargs):
             return super().compute_loss(*args, **kwargs)
@@ -168,6 +179,111 @@ def test_a_subclass_of_sft_that_passes_the_call_on(monkeypatch):
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     assert_stopped_untrained(trainer, "stop-masked")
+
+
+def dpo_subclass(monkeypatch, own, callbacks, masks_answers=False):
+    stock = trl.DPOTrainer
+
+    class Own(stock):
+        def compute_loss(self, model, inputs, **options):
+            return own(lambda one: stock.compute_loss(self, model, one, **options), model, inputs)
+
+    tokenizer = kit.make_tokenizer("qwen")
+    with monkeypatch.context() as patch:
+        patch.setattr(trl, "DPOTrainer", Own)
+        trainer = kit.trl_trainer("DPO", tokenizer, kit.make_model(tokenizer), callbacks=callbacks)
+    if masks_answers:
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: with_answer_masks(collate(rows), 0)
+    return trainer
+
+
+def with_answer_masks(batch, value):
+    names = {"completion_mask", "chosen_attention_mask", "rejected_attention_mask"} & set(batch)
+    return {**batch, **{name: torch.full_like(batch[name], value) for name in names}}
+
+
+def test_a_subclass_of_dpo_that_passes_the_call_on(monkeypatch):
+    callback = SafePadCallback(ignore=["stop-truncated"])
+    faulty = dpo_subclass(monkeypatch, passes_on, [callback], masks_answers=True)
+    assert_stopped_untrained(faulty, "no-labels")
+    callback = SafePadCallback()
+    watched, plain = (dpo_subclass(monkeypatch, passes_on, one) for one in ([callback], []))
+    watched.train(), plain.train()
+    assert callback.report.complete and faults(callback.report) == {}
+    assert kit.same_weights(watched.model, plain.model)
+
+
+def test_a_subclass_of_dpo_that_changes_its_pairs_gets_a_warning(monkeypatch):
+    def unmasks(loss, model, inputs):
+        return loss(with_answer_masks(inputs, 1))
+
+    callback = SafePadCallback(ignore=["stop-truncated"])
+    dpo_subclass(monkeypatch, unmasks, [callback], masks_answers=True).train()
+    assert faults(callback.report) == {"no-labels": "warning"}
+
+
+def cuts(loss, model, inputs):
+    return loss({name: column[:, :64] for name, column in inputs.items()})
+
+
+def cuts_if_needed(loss, model, inputs):
+    return (cuts if inputs["input_ids"].shape[1] > 64 else passes_on)(loss, model, inputs)
+
+
+def replaces_ids(loss, model, inputs):
+    return loss({name: column.masked_fill(column == 999, 5) for name, column in inputs.items()})
+
+
+#: The ids that bring each fault into a row.
+CRASHES = {"too-long": [5] * 64, "id-out-of-range": [999]}
+
+
+def crashing(code, row, own, callback=None, data=list):
+    def spoilt(rows):
+        rows = [{"input_ids": one["input_ids"]} for one in rows]
+        rows[row]["input_ids"][1:1] = CRASHES[code]
+        return data(rows)
+
+    return build(own, spoilt, SafePadCollator, callback, "gpt2", max_steps=8)
+
+
+@pytest.mark.parametrize("code", CRASHES)
+@pytest.mark.parametrize(
+    ("own", "row", "data"),
+    [
+        (passes_on, 0, list),
+        (passes_on, 0, kit.Stream),
+        (passes_on, 31, list),
+        (reads_logits, 31, list),
+        (relabels, 0, list),
+    ],
+)
+def test_rows_that_would_crash_the_model_stop_the_run_before_it_gets_them(code, own, row, data):
+    with pytest.raises(SafePadError) as caught:
+        crashing(code, row, own, SafePadCallback(), data).train()
+    assert faults(caught.value.report) == {code: "error"}
+
+
+@pytest.mark.parametrize(
+    ("code", "own"),
+    [("too-long", cuts), ("too-long", cuts_if_needed), ("id-out-of-range", replaces_ids)],
+)
+@pytest.mark.parametrize("row", [0, 31])
+def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own, row):
+    callback = SafePadCallback(ignore=["stop-absent", "stop-truncated"])
+    (watched := crashing(code, row, own, callback)).train()
+    (plain := crashing(code, row, own)).train()
+    # Only a correction that is seen in the first step clears the finding.
+    assert faults(callback.report) == ({code: "warning"} if row else {})
+    assert kit.same_weights(watched.model, plain.model)
+
+
+def test_compute_loss_func_cannot_correct_such_rows(tokenizer, model):
+    extra = {"compute_loss_func": lambda output, *_, **__: output.logits.square().mean()}
+    rows = [*kit.ended(tokenizer), {"input_ids": [1, 999, 2], "attention_mask": [1, 1, 1]}]
+    trainer = kit.make_trainer(tokenizer, model, rows, extra=extra, callbacks=[SafePadCallback()])
+    assert_stopped_untrained(trainer, "id-out-of-range")
 
 
 def test_the_report_is_printed_when_the_first_step_fails(capsys):

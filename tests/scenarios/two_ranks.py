@@ -105,6 +105,7 @@ def scenarios(rank):
         "repaired stream": repaired(kit.Stream, **undispatched),
         "loss passes on": own_loss(PassesOn),
         "loss corrects": own_loss(Corrects),
+        "bad row under a loss": plain(lambda rows: spoilt(rows, 31), extra={"cls": PassesOn}),
         "defect on one rank": plain(),
         "bad last row": plain(lambda rows: spoilt(rows, 31)),
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),

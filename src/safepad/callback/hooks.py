@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safepad.callback.label_watch import LabelWatch
+from safepad.callback.label_watch import FirstPass, LabelWatch
 from safepad.callback.run_audit import RunAudit
 from safepad.callback.run_monitor import RunMonitor
 from safepad.core.protocols import Model
@@ -109,13 +109,20 @@ class TrainerHooks:
     @contextmanager
     def _watching_labels(self, model: Model, inputs: Any) -> Iterator[None]:
         """Judge the labels that reach the model, between its forward and its backward pass."""
-        audit, watch, is_judged = self.audit, None, False
+        audit, watch, is_judged, has_passed = self.audit, None, False, False
+
+        def judge_inputs(first: FirstPass | None) -> None:
+            nonlocal has_passed
+            if not has_passed:
+                has_passed = True
+                audit.judge_inputs(first)
 
         def judge(loss: torch.Tensor | None) -> None:
             nonlocal is_judged
             is_judged, batch = True, None
+            judge_inputs(None)  # The loss may have called only parts of the model.
             with audit.guard("reading a live batch"):
-                batch = watch and watch.trained_on(loss)
+                batch = watch and watch.trained_on(loss, audit.run.settings.objective)
             audit.live.read_trained(batch, audit.has_faults)
             if not audit.printed:
                 self._judge()
@@ -123,9 +130,11 @@ class TrainerHooks:
 
         with ExitStack() as stack:
             with audit.guard("reading a live batch"):
-                watch = LabelWatch(inputs, audit.live.doubts_loss and audit.has_faults)
+                watch = LabelWatch(
+                    inputs, audit.live.doubts_loss and audit.has_faults, judge_inputs
+                )
                 stack.enter_context(upstream.watch_backward(self.trainer, judge))
-                stack.enter_context(watch.watching(model))
+                stack.enter_context(watch.watching(self.trainer, model))
             yield
         if not is_judged:  # The other ranks are waiting for this one's answer.
             judge(None)

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from safepad.core.objective import Objective
 from safepad.core.protocols import Model
 from safepad.core.schema import IGNORE
 from safepad.model.intercepting import intercepting, output_field
+from safepad.sources import upstream
 
 _COLUMNS = ("input_ids", "attention_mask", "labels", "shift_labels", "position_ids")
 #: These tell nothing of a tensor's values.
 _BLIND_FUNCTIONS = {"to", "__get__", "__len__", "size", "dim", "numel", "contiguous"}
+_MEASURES = {"shape", "size", "numel"}
 
 Tensors = dict[str, torch.Tensor]
 #: A tensor's place in the autograd graph: the function that made it, and which output it was.
@@ -23,7 +26,7 @@ _Edge = tuple[Any, int]
 
 @dataclass(frozen=True)
 class TrainedBatch:
-    """What the model was given, in a step whose loss is the model's own."""
+    """What the model or the stock loss was given, in a step that trains on their loss."""
 
     columns: Tensors
     same_labels: bool
@@ -32,41 +35,82 @@ class TrainedBatch:
     is_unread: bool
 
 
+@dataclass(frozen=True)
+class FirstPass:
+    """A batch as the dataloader gave it, and as the model is about to get it."""
+
+    batch: Tensors
+    given: Tensors
+    #: No code looked at its values or at its width.
+    is_untouched: bool
+
+
 class LabelWatch:
     """Watches one batch on its way from the dataloader to the model."""
 
-    def __init__(self, inputs: Any, notes_reads: bool) -> None:
-        self._batch = _copied(inputs) if isinstance(inputs, Mapping) else {}
+    def __init__(
+        self, inputs: Any, notes_reads: bool, before_pass: Callable[[FirstPass], None]
+    ) -> None:
+        self._batch = _copied(inputs, every_matrix=True) if isinstance(inputs, Mapping) else {}
         self._reads = _Reads() if notes_reads else None
+        self._before_pass = before_pass
         self._passes: dict[_Edge, Tensors] = {}
+        self._stock_losses: dict[_Edge, Tensors] = {}
         self._logits: set[_Edge] = set()
         self._kept_logits = False
 
     @contextmanager
-    def watching(self, model: Model) -> Iterator[None]:
-        with intercepting(model, self._note_pass):
+    def watching(self, trainer: Any, model: Model) -> Iterator[None]:
+        with (
+            intercepting(model, self._note_pass),
+            upstream.intercepting_stock_loss(trainer, self._note_stock_loss),
+        ):
             try:
                 if self._reads is not None:
                     self._reads.start()
                 yield
             finally:
-                if self._reads is not None:
-                    self._reads.stop()
+                self._stop_noting_reads()
 
-    def trained_on(self, loss: torch.Tensor | None) -> TrainedBatch | None:
-        """None unless `loss` is made from the model's own loss, and not from its logits.
+    def trained_on(self, loss: torch.Tensor | None, objective: Objective) -> TrainedBatch | None:
+        """None unless `loss` is made from the model's own loss, or from the stock `compute_loss`.
 
-        A loss that reads the logits may ignore the labels that the model was given, or add to them.
+        The stock one counts too, since it reads the logits under label smoothing and for
+        preferences. Other code that reads them may ignore the labels, or add to them.
         """
-        reached = set() if loss is None else _reached(loss, {*self._passes, *self._logits})
+        if loss is None:
+            return None
+        # From a preference pair, the stock loss makes labels of its own for the model.
+        given = None if objective.compares_answers else self._given_to_model(loss)
+        return given or self._given_to_stock(loss)
+
+    def _source_of(self, loss: torch.Tensor, sources: dict[_Edge, Tensors]) -> Tensors | None:
+        """The one whole batch among `sources` that `loss` is made from."""
+        reached = _reached(loss, {*sources, *self._logits})
         if not reached or reached & self._logits:
             return None
-        given, *others = (columns for edge, columns in self._passes.items() if edge in reached)
+        given, *others = (columns for edge, columns in sources.items() if edge in reached)
         batch = self._batch
         if "input_ids" in batch and ("input_ids" not in given or _is_part(given, batch)):
             return None
-        if not all(_equal(other["labels"], given["labels"]) for other in others):
-            return None  # One pass may train on what another leaves out.
+        # One pass may train on what another leaves out.
+        differ = any(not _equal(other.get("labels"), given.get("labels")) for other in others)
+        return None if differ else given
+
+    def _given_to_stock(self, loss: torch.Tensor) -> TrainedBatch | None:
+        given = self._source_of(loss, self._stock_losses)
+        if given is None:
+            return None
+        same = {
+            name: _equal(given.get(name), self._batch.get(name)) for name in (*_COLUMNS, *given)
+        }
+        same_inputs = same["input_ids"] and same["attention_mask"]
+        return TrainedBatch(given, all(same.values()), same_inputs, self._is_unread)
+
+    def _given_to_model(self, loss: torch.Tensor) -> TrainedBatch | None:
+        given, batch = self._source_of(loss, self._passes), self._batch
+        if given is None:
+            return None
         if self._kept_logits and given["labels"].shape != given["input_ids"].shape:
             # ms-swift takes out the positions that have no label, to make fewer logits.
             if "labels" not in batch or not _equal(_trained(given), _trained(batch)):
@@ -77,13 +121,30 @@ class LabelWatch:
             given,
             same_labels=same["labels"] and same["shift_labels"],
             same_inputs=same["input_ids"] and same["attention_mask"],
-            is_unread=self._reads is not None and not self._reads.happened,
+            is_unread=self._is_unread,
         )
 
-    def _note_pass(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+    @property
+    def _is_unread(self) -> bool:
+        return self._reads is not None and not self._reads.happened
+
+    def _stop_noting_reads(self) -> None:
         if self._reads is not None:
             self._reads.stop()
-        columns, output = _copied(given), call()
+
+    def _note_stock_loss(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        self._stop_noting_reads()
+        columns, output = _copied(given, every_matrix=True), call()
+        loss = output[0] if isinstance(output, tuple) else output
+        self._stock_losses.update(dict.fromkeys(_edges({"loss": loss}, "loss"), columns))
+        return output
+
+    def _note_pass(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        self._stop_noting_reads()
+        columns = _copied(given)
+        is_measured = self._reads is None or self._reads.measured
+        self._before_pass(FirstPass(self._batch, columns, self._is_unread and not is_measured))
+        output = call()
         self._kept_logits |= "logits_to_keep" in given and "input_ids" in columns
         self._logits.update(_edges(output, "logits"))
         if "labels" in columns:
@@ -96,6 +157,8 @@ class _Reads(TorchFunctionMode):
     """Notes whether any code looks at the values of a matrix of integers, such as the labels."""
 
     happened = False
+    #: Some code asked for the size of one.
+    measured = False
 
     def start(self) -> None:
         self.__enter__()  # type: ignore[no-untyped-call]
@@ -105,8 +168,10 @@ class _Reads(TorchFunctionMode):
             self.__exit__(None, None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) not in _BLIND_FUNCTIONS:
-            self.happened |= any(_holds_tokens(one) for one in args)
+        if any(_holds_tokens(one) for one in args):
+            self.happened |= getattr(func, "__name__", None) not in _BLIND_FUNCTIONS
+            # A property, such as `shape`, arrives as its `__get__` method.
+            self.measured |= getattr(getattr(func, "__self__", func), "__name__", None) in _MEASURES
         return func(*args, **(kwargs or {}))
 
 
@@ -114,10 +179,13 @@ def _holds_tokens(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 1 and not value.is_floating_point()
 
 
-def _copied(inputs: Mapping[str, Any]) -> Tensors:
-    """Copies, since a loss may edit its batch in place."""
-    found = {name: inputs.get(name) for name in _COLUMNS}
-    return {name: one.detach().clone() for name, one in found.items() if torch.is_tensor(one)}
+def _copied(inputs: Mapping[str, Any], *, every_matrix: bool = False) -> Tensors:
+    """Copies, since a loss may edit its batch in place. Preference pairs have other columns."""
+    return {
+        name: one.detach().clone()
+        for name, one in inputs.items()
+        if (name in _COLUMNS and torch.is_tensor(one)) or (every_matrix and _holds_tokens(one))
+    }
 
 
 def _equal(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:

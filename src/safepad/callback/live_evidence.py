@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from safepad.callback.label_watch import TrainedBatch
+from safepad.callback.label_watch import Tensors, TrainedBatch
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads
 from safepad.core.guard import Guard
@@ -106,7 +106,7 @@ class LiveEvidence:
     def _may_show_labels(self, run: Run) -> bool:
         may_show = False
         with self._guard("reading the run"):
-            is_own = run.settings.own_loss and run.settings.objective is Objective.LABELS
+            is_own = run.settings.own_loss and run.settings.objective is not Objective.ONLINE_RL
             may_show = is_own and not computes_own_loss(run.model)
         return may_show and self._training_set is not None
 
@@ -114,14 +114,16 @@ class LiveEvidence:
         if batch is None or self.evidence is None:
             return _Loss.UNKNOWN
         if not (batch.same_labels and batch.same_inputs):
-            return _Loss.CHANGES
+            # What is watched of a batch is too little to read a preference pair from.
+            compares = self.evidence.run.settings.objective.compares_answers
+            return _Loss.UNKNOWN if compares else _Loss.CHANGES
         if batch.is_unread:
             return _Loss.PASSES_ON
         if has_faults:
             # A loss that lets a fault through does not correct its batches.
-            evidence = _as_stream(self.evidence)
-            split = with_sample(evidence.splits[0], _with_batch(Sample(), batch.columns))
-            faults, _ = judge_run(replace(evidence, splits=(split,)), self._guard, (Reads.LABELS,))
+            split = split_of_batch(self.evidence, batch.columns)
+            evidence = replace(_with_known_loss(self.evidence), splits=(split,))
+            faults, _ = judge_run(evidence, self._guard, (Reads.LABELS,))
             if any(fault.finding.reaches("error") for fault in faults):
                 return _Loss.PASSES_ON
         return _Loss.LEFT_ONE
@@ -143,6 +145,11 @@ class LiveEvidence:
                 self.kept = once_each(judge_run(self.evidence, self._guard, (Reads.ROWS,))[0])
             stream = _as_stream(self.evidence)
             self.evidence = replace(stream, run=replace(stream.run, changes_batches=True))
+
+
+def split_of_batch(evidence: Evidence, columns: Tensors) -> Split:
+    """The training set, as if it held only this batch."""
+    return with_sample(_as_stream(evidence).splits[0], _with_batch(Sample(), columns))
 
 
 def _with_known_loss(evidence: Evidence) -> Evidence:

@@ -7,6 +7,8 @@ from contextlib import nullcontext, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
+from safepad.callback.crashing_inputs import Fate, doubted, fate_of, is_crashing_input
+from safepad.callback.label_watch import FirstPass
 from safepad.callback.live_evidence import LiveEvidence
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads
@@ -24,8 +26,6 @@ from safepad.report.skip import Skip
 from safepad.sources.saved.checkpoint import read_checkpoint
 
 _ALONE = "they have no SafePadCallback, or came late, so the rows and metrics are this one's alone"
-#: The one error that is not about labels and that a loss function can still correct.
-_MASK_CODE = "attention-mismatch"
 _SAVED_SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
@@ -51,6 +51,8 @@ class RunAudit:
         self.printed = False
         self._after_first_audit = after_first_audit
         self._later = Report()
+        #: The codes of crashes that the run's own loss corrects, or may correct.
+        self._averted: set[str] = set()
         self._warned: set[tuple[str, str | None, str]] = set()
         self._saved_settings: list[bytes] | None = None
         if ranks.is_alone:
@@ -68,7 +70,7 @@ class RunAudit:
         """Update the report with every rank's findings. Every rank must call this."""
         if not self.live.has_news:
             return
-        report = report_on(self.live.current(), self.run, self.ignore, self.guard)
+        report = report_on(self.live.current(), self.run, self.ignore | self._averted, self.guard)
         merge(report, [one for one in self.live.kept if one.code not in self.ignore], [])
         reports = self.ranks.gather(report)
         # More rows may clear a suspicion, but what was announced stays on record.
@@ -84,10 +86,31 @@ class RunAudit:
         """
         stopping = [one for one in self.report.findings if one.reaches(self.fail_on)]
         if loss_may_correct:
-            stopping = [one for one in stopping if one.reaches("error") and one.code != _MASK_CODE]
+            stopping = [one for one in stopping if not _loss_may_correct(one)]
         if stopping:
-            self._end_first_audit()
-            raise SafePadError(self.report)
+            self._stop()
+
+    def judge_inputs(self, first: FirstPass | None) -> None:
+        """Stop the run if its own loss lets through rows that would crash the model. This comes
+        before the first forward pass. Every rank must call this, or the run hangs.
+        """
+        crashes = [one for one in self.report.findings if is_crashing_input(one)]
+        if self.printed or not crashes:
+            return
+        fates = dict.fromkeys((one.code for one in crashes), Fate.REACHES_MODEL)
+        with self.guard("reading a live batch"):
+            assert self.evidence is not None
+            fates = {one.code: fate_of(one, first, self.evidence) for one in crashes}
+        everyones = self.ranks.gather(fates)
+        for finding in crashes:
+            seen = {theirs[finding.code] for theirs in everyones}
+            if Fate.REACHES_MODEL not in seen:
+                self._averted.add(finding.code)
+                self.add([] if Fate.CORRECTED in seen else [doubted(finding)])
+                self.live.has_news = True
+        self.judge()
+        if any(is_crashing_input(one) for one in self.report.findings) and self.fail_on:
+            self._stop()
 
     def announce(self) -> None:
         """Print the report if that is still to do, and warn of what is new in it."""
@@ -146,3 +169,13 @@ class RunAudit:
             self.live.doubts_loss = False
             self.print_report()
             self._after_first_audit(self.report)
+
+    def _stop(self) -> None:
+        self._end_first_audit()
+        raise SafePadError(self.report)
+
+
+def _loss_may_correct(finding: Finding) -> bool:
+    """Errors about labels are only warnings for as long as the run's loss is in doubt."""
+    is_about_inputs = finding.code == "attention-mismatch" or is_crashing_input(finding)
+    return finding.severity != "error" or is_about_inputs

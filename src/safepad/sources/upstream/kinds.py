@@ -115,9 +115,21 @@ def generates_to_evaluate(trainer: Any) -> bool:
 
 def overrides(trainer: Any, method: str) -> bool:
     """Whether `method` comes from neither transformers nor TRL, nor from a copy of TRL's."""
-    owner = _owner(trainer, method)
-    is_upstream = owner.__module__.startswith(("transformers.", "trl."))
-    return method in vars(trainer) or not (is_upstream or "_name" in vars(owner))
+    return method in vars(trainer) or not _is_stock(_owner(trainer, method))
+
+
+def class_of_known_loss(trainer: Any) -> type | None:
+    """The stock class whose `compute_loss` lies under any override, if safepad knows that loss."""
+    if callable(getattr(trainer, "compute_loss_func", None)):
+        return None
+    owners = (cls for cls in type(trainer).__mro__ if "compute_loss" in vars(cls))
+    stock = next(filter(_is_stock, owners))
+    method = vars(stock).get("_name")
+    return stock if method is None or method in _KNOWN_LOSSES or _rolls_out(trainer) else None
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.startswith(("transformers.", "trl.")) or "_name" in vars(cls)
 
 
 def _methods_of(trainer: Any) -> set[str]:
@@ -131,12 +143,8 @@ def _owner(trainer: Any, method: str) -> type:
 
 
 def _has_own_loss(trainer: Any) -> bool:
-    if callable(getattr(trainer, "compute_loss_func", None)):
-        return True
-    if overrides(trainer, "compute_loss") or overrides(trainer, "training_step"):
-        return True
-    method = vars(_owner(trainer, "compute_loss")).get("_name")
-    return not (method is None or method in _KNOWN_LOSSES or _rolls_out(trainer))
+    is_overridden = overrides(trainer, "compute_loss") or overrides(trainer, "training_step")
+    return is_overridden or class_of_known_loss(trainer) is None
 
 
 def _rolls_out(trainer: Any) -> bool:

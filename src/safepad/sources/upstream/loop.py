@@ -2,11 +2,15 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 from transformers import Trainer
+
+from safepad.model.intercepting import Around
+from safepad.sources.upstream.kinds import class_of_known_loss
 
 
 def calling_trainer(callback: object) -> Trainer | None:
@@ -117,3 +121,27 @@ def watch_backward(trainer: Any, observe: Callable[[Any], None]) -> Iterator[Non
         yield
     finally:
         waiting.remove()
+
+
+@contextmanager
+def intercepting_stock_loss(trainer: Any, around: Around) -> Iterator[None]:
+    """Have `around` make each call of the stock `compute_loss` inside the block.
+
+    An override reaches it through `super()`, which looks at classes and not at the trainer.
+    """
+    owner: Any = class_of_known_loss(trainer)
+    if owner is None:
+        yield
+        return
+    stock = vars(owner)["compute_loss"]
+
+    @wraps(stock)
+    def intercepted(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(stock, self, model, inputs, *args, **kwargs)
+        return around(call, inputs) if self is trainer and isinstance(inputs, Mapping) else call()
+
+    owner.compute_loss = intercepted
+    try:
+        yield
+    finally:
+        owner.compute_loss = stock
