@@ -260,7 +260,7 @@ def trl_trainer(kind, tokenizer, model, rows=None, *, callbacks=(), extra=None, 
         settings = {"num_generations": 2, "max_completion_length": 6, "beta": 0.0, **settings}
         extra.setdefault("reward_funcs", _length_reward)
     if kind in ("DPO", "KTO") and "peft_config" not in extra:
-        extra["ref_model"] = copy.deepcopy(model)
+        extra.setdefault("ref_model", copy.deepcopy(model))
     return getattr(trl, f"{kind}Trainer")(
         model=model,
         args=arguments(getattr(trl, f"{kind}Config"), **settings),

@@ -239,13 +239,31 @@ def replaces_ids(loss, model, inputs):
 CRASHES = {"too-long": [5] * 64, "id-out-of-range": [999]}
 
 
-def crashing(code, row, own, callback=None, data=list):
+def crashing(code, row, own, callback=None, data=list, collator=SafePadCollator, **settings):
     def spoilt(rows):
         rows = [{"input_ids": one["input_ids"]} for one in rows]
         rows[row]["input_ids"][1:1] = CRASHES[code]
         return data(rows)
 
-    return build(own, spoilt, SafePadCollator, callback, "gpt2", max_steps=8)
+    return build(own, spoilt, collator, callback, "gpt2", **{"max_steps": 8, **settings})
+
+
+def in_halves(loss, model, inputs):
+    return sum(loss({name: one[at : at + 2] for name, one in inputs.items()}) for at in (0, 2))
+
+
+def skips_failed_batches(loss, model, inputs):
+    try:
+        return loss(inputs)
+    except RuntimeError:
+        return 0 * sum(weight.sum() for weight in model.parameters())
+
+
+def counts_first(loss, model, inputs):
+    return 0 * int(inputs["attention_mask"].sum()) + loss(inputs)
+
+
+TWO_BATCHES_A_STEP = {"gradient_accumulation_steps": 2, "max_steps": 4}
 
 
 @pytest.mark.parametrize("code", CRASHES)
@@ -257,6 +275,8 @@ def crashing(code, row, own, callback=None, data=list):
         (passes_on, 31, list),
         (reads_logits, 31, list),
         (relabels, 0, list),
+        (in_halves, 3, list),
+        (skips_failed_batches, 31, list),
     ],
 )
 def test_rows_that_would_crash_the_model_stop_the_run_before_it_gets_them(code, own, row, data):
@@ -277,6 +297,92 @@ def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own, row):
     # Only a correction that is seen in the first step clears the finding.
     assert faults(callback.report) == ({code: "warning"} if row else {})
     assert kit.same_weights(watched.model, plain.model)
+
+
+@pytest.mark.parametrize("code", CRASHES)
+@pytest.mark.parametrize("data", [list, kit.Stream])
+def test_such_a_row_in_a_later_batch_of_step_1_stops_the_run(code, data):
+    trainer = crashing(code, 5, counts_first, SafePadCallback(), data, **TWO_BATCHES_A_STEP)
+    with pytest.raises(SafePadError) as caught:
+        trainer.train()
+    assert faults(caught.value.report) == {code: "error"}
+
+
+@pytest.mark.parametrize(("row", "expected"), [(5, {}), (20, {"id-out-of-range": "warning"})])
+def test_a_loss_that_corrects_later_rows_of_a_stream_is_not_stopped(row, expected):
+    def own(_, model, inputs):
+        return replaces_ids(lambda batch: reads_logits(None, model, batch), model, inputs)
+
+    callback = SafePadCallback()
+    crashing("id-out-of-range", row, own, callback, kit.Stream, **TWO_BATCHES_A_STEP).train()
+    assert faults(callback.report) == expected
+
+
+def test_a_loss_that_relabels_and_would_cut_a_later_row_is_not_stopped():
+    def own(loss, model, inputs):
+        return cuts(loss, model, {**inputs, "labels": by_position(inputs)})
+
+    callback = SafePadCallback(ignore=["stop-absent", "stop-truncated"])
+    crashing("too-long", 31, own, callback, collator=kit.lm_collator).train()
+    assert faults(callback.report) == {"too-long": "warning"}
+
+
+def test_a_loss_that_changes_other_ids_does_not_clear_such_a_row():
+    def drops_a_word(loss, model, inputs):
+        inputs["input_ids"][:, 1] = 5
+        return loss(inputs)
+
+    callback = SafePadCallback()
+    crashing("too-long", 31, drops_a_word, callback, max_steps=2).train()
+    assert faults(callback.report) == {"too-long": "warning"}
+    with pytest.raises(SafePadError) as caught:
+        crashing("too-long", 5, drops_a_word, SafePadCallback(), **TWO_BATCHES_A_STEP).train()
+    assert faults(caught.value.report) == {"too-long": "error"}
+
+
+def test_a_row_that_reaches_the_model_as_embeddings_is_not_taken_for_corrected(capsys):
+    def embeds(loss, model, inputs):
+        vectors = model.get_input_embeddings()(inputs.pop("input_ids"))
+        return model(inputs_embeds=vectors, **inputs).loss
+
+    callback = SafePadCallback()
+    with pytest.raises((IndexError, SafePadError)):
+        crashing("too-long", 3, embeds, callback).train()
+    assert faults(callback.report) == {"too-long": "error"}
+    assert "too-long" in capsys.readouterr().out
+
+
+def test_a_row_that_only_the_reference_model_cannot_take_stops_the_run(monkeypatch):
+    class Own(trl.DPOTrainer):
+        def compute_loss(self, model, inputs, **options):
+            self.tokens = sum(int(one.sum()) for name, one in inputs.items() if "mask" in name)
+            return super().compute_loss(model, inputs, **options)
+
+    monkeypatch.setattr(trl, "DPOTrainer", Own)
+    tokenizer = kit.make_tokenizer("qwen")
+    rows = [{**row, "chosen": row["chosen"] + " red" * 80} for row in kit.PREFERENCES]
+    trainer = kit.trl_trainer(
+        *("DPO", tokenizer, kit.make_model(tokenizer), rows),
+        callbacks=[SafePadCallback()],
+        extra={"ref_model": kit.make_model(tokenizer, "gpt2")},
+    )
+    with pytest.raises(SafePadError) as caught:
+        trainer.train()
+    assert faults(caught.value.report) == {"too-long": "error"}
+
+
+def test_a_step_that_catches_errors_does_not_swallow_the_stop():
+    trainer = build(passes_on, callback=SafePadCallback())
+    step = trainer.training_step
+
+    def forgiving_step(*args, **kwargs):
+        try:
+            return step(*args, **kwargs)
+        except RuntimeError:
+            return torch.zeros(())
+
+    trainer.training_step = forgiving_step
+    assert_stopped_untrained(trainer, "stop-masked")
 
 
 def test_compute_loss_func_cannot_correct_such_rows(tokenizer, model):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safepad.callback.label_watch import FirstPass, LabelWatch
+from safepad.callback.label_watch import LabelWatch, ModelPass
 from safepad.callback.run_audit import RunAudit
 from safepad.callback.run_monitor import RunMonitor
 from safepad.core.protocols import Model
@@ -81,7 +81,12 @@ class TrainerHooks:
 
     @property
     def _reads_steps(self) -> bool:
-        return self.audit.live.reads_batches or self.audit.live.watches_labels
+        return self.audit.live.reads_batches or self._watches_loss
+
+    @property
+    def _watches_loss(self) -> bool:
+        is_wanted = self.audit.live.watches_labels or self.audit.watches_passes
+        return is_wanted and self.trainer is not None
 
     def _judge(self) -> None:
         self.audit.judge()
@@ -97,7 +102,7 @@ class TrainerHooks:
         try:
             with (
                 self.monitor.watching(model, inputs),
-                self._watching_labels(model, inputs) if live.watches_labels else nullcontext(),
+                self._watching_labels(model, inputs) if self._watches_loss else nullcontext(),
             ):
                 loss = step()
         except Exception:
@@ -109,18 +114,23 @@ class TrainerHooks:
     @contextmanager
     def _watching_labels(self, model: Model, inputs: Any) -> Iterator[None]:
         """Judge the labels that reach the model, between its forward and its backward pass."""
-        audit, watch, is_judged, has_passed = self.audit, None, False, False
+        audit, watch, is_judged, is_first_pass = self.audit, None, False, True
+        watches_passes = audit.watches_passes
 
-        def judge_inputs(first: FirstPass | None) -> None:
-            nonlocal has_passed
-            if not has_passed:
-                has_passed = True
-                audit.judge_inputs(first)
+        def judge_pass(coming: ModelPass | None) -> None:
+            """Ranks may make different numbers of passes, so they judge only the first together."""
+            nonlocal is_first_pass
+            audit.repeat_stop()
+            on_every_rank, is_first_pass = is_first_pass, False
+            if watches_passes:
+                audit.judge_pass(coming, on_every_rank=on_every_rank)
 
         def judge(loss: torch.Tensor | None) -> None:
             nonlocal is_judged
             is_judged, batch = True, None
-            judge_inputs(None)  # The loss may have called only parts of the model.
+            judge_pass(None)  # The loss may have called only parts of the model.
+            if watches_passes or audit.live.doubts_loss:
+                audit.note_survival(watch.batch if watch else {})
             with audit.guard("reading a live batch"):
                 batch = watch and watch.trained_on(loss, audit.run.settings.objective)
             audit.live.read_trained(batch, audit.has_faults)
@@ -130,12 +140,12 @@ class TrainerHooks:
 
         with ExitStack() as stack:
             with audit.guard("reading a live batch"):
-                watch = LabelWatch(
-                    inputs, audit.live.doubts_loss and audit.has_faults, judge_inputs
-                )
+                notes_reads = watches_passes or (audit.live.doubts_loss and audit.has_faults)
+                watch = LabelWatch(inputs, notes_reads, judge_pass)
                 stack.enter_context(upstream.watch_backward(self.trainer, judge))
                 stack.enter_context(watch.watching(self.trainer, model))
             yield
+        audit.repeat_stop()
         if not is_judged:  # The other ranks are waiting for this one's answer.
             judge(None)
 

@@ -36,12 +36,11 @@ class TrainedBatch:
 
 
 @dataclass(frozen=True)
-class FirstPass:
-    """A batch as the dataloader gave it, and as the model is about to get it."""
+class ModelPass:
+    """What the model is about to get."""
 
-    batch: Tensors
     given: Tensors
-    #: No code looked at its values or at its width.
+    #: No code looked at the batch's values or at its size.
     is_untouched: bool
 
 
@@ -49,9 +48,9 @@ class LabelWatch:
     """Watches one batch on its way from the dataloader to the model."""
 
     def __init__(
-        self, inputs: Any, notes_reads: bool, before_pass: Callable[[FirstPass], None]
+        self, inputs: Any, notes_reads: bool, before_pass: Callable[[ModelPass], None]
     ) -> None:
-        self._batch = _copied(inputs, every_matrix=True) if isinstance(inputs, Mapping) else {}
+        self.batch = _copied(inputs, every_matrix=True) if isinstance(inputs, Mapping) else {}
         self._reads = _Reads() if notes_reads else None
         self._before_pass = before_pass
         self._passes: dict[_Edge, Tensors] = {}
@@ -90,7 +89,7 @@ class LabelWatch:
         if not reached or reached & self._logits:
             return None
         given, *others = (columns for edge, columns in sources.items() if edge in reached)
-        batch = self._batch
+        batch = self.batch
         if "input_ids" in batch and ("input_ids" not in given or _is_part(given, batch)):
             return None
         # One pass may train on what another leaves out.
@@ -101,14 +100,12 @@ class LabelWatch:
         given = self._source_of(loss, self._stock_losses)
         if given is None:
             return None
-        same = {
-            name: _equal(given.get(name), self._batch.get(name)) for name in (*_COLUMNS, *given)
-        }
+        same = {name: _equal(given.get(name), self.batch.get(name)) for name in (*_COLUMNS, *given)}
         same_inputs = same["input_ids"] and same["attention_mask"]
         return TrainedBatch(given, all(same.values()), same_inputs, self._is_unread)
 
     def _given_to_model(self, loss: torch.Tensor) -> TrainedBatch | None:
-        given, batch = self._source_of(loss, self._passes), self._batch
+        given, batch = self._source_of(loss, self._passes), self.batch
         if given is None:
             return None
         if self._kept_logits and given["labels"].shape != given["input_ids"].shape:
@@ -143,7 +140,7 @@ class LabelWatch:
         self._stop_noting_reads()
         columns = _copied(given)
         is_measured = self._reads is None or self._reads.measured
-        self._before_pass(FirstPass(self._batch, columns, self._is_unread and not is_measured))
+        self._before_pass(ModelPass(columns, self._is_unread and not is_measured))
         output = call()
         self._kept_logits |= "logits_to_keep" in given and "input_ids" in columns
         self._logits.update(_edges(output, "logits"))

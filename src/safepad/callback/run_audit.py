@@ -7,8 +7,8 @@ from contextlib import nullcontext, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
-from safepad.callback.crashing_inputs import Fate, doubted, fate_of, is_crashing_input
-from safepad.callback.label_watch import FirstPass
+from safepad.callback.crashing_inputs import CrashingInputs, is_crashing_input
+from safepad.callback.label_watch import ModelPass, Tensors
 from safepad.callback.live_evidence import LiveEvidence
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads
@@ -51,8 +51,9 @@ class RunAudit:
         self.printed = False
         self._after_first_audit = after_first_audit
         self._later = Report()
-        #: The codes of crashes that the run's own loss corrects, or may correct.
-        self._averted: set[str] = set()
+        self._reports_of_ranks: list[Report] = []
+        self._crashes = CrashingInputs(self.live, ranks, guard)
+        self._is_stopped = False
         self._warned: set[tuple[str, str | None, str]] = set()
         self._saved_settings: list[bytes] | None = None
         if ranks.is_alone:
@@ -66,18 +67,19 @@ class RunAudit:
     def has_faults(self) -> bool:
         return any(finding.reaches("warning") for finding in self.report.findings)
 
+    @property
+    def watches_passes(self) -> bool:
+        """Whether the data holds rows that would crash the model, unless the loss corrects them."""
+        return bool(self._crashes.in_data) and not self.printed
+
     def judge(self) -> None:
         """Update the report with every rank's findings. Every rank must call this."""
         if not self.live.has_news:
             return
-        report = report_on(self.live.current(), self.run, self.ignore | self._averted, self.guard)
+        report = report_on(self.live.current(), self.run, self.ignore, self.guard)
         merge(report, [one for one in self.live.kept if one.code not in self.ignore], [])
-        reports = self.ranks.gather(report)
-        # More rows may clear a suspicion, but what was announced stays on record.
-        kept = [one for one in self.report.findings if self.printed and one.reaches("warning")]
-        vars(self.report).update(vars(reports[0]), measures=self.report.measures)
-        for other in (*reports[1:], Report(kept), self._later):
-            merge(self.report, other.findings, skips_of(other))
+        self._reports_of_ranks = self.ranks.gather(report)
+        self._assemble_report()
 
     def enforce(self, *, loss_may_correct: bool = False) -> None:
         """Stop the run if the report says so. No weight may have changed yet.
@@ -90,27 +92,22 @@ class RunAudit:
         if stopping:
             self._stop()
 
-    def judge_inputs(self, first: FirstPass | None) -> None:
-        """Stop the run if its own loss lets through rows that would crash the model. This comes
-        before the first forward pass. Every rank must call this, or the run hangs.
-        """
-        crashes = [one for one in self.report.findings if is_crashing_input(one)]
-        if self.printed or not crashes:
-            return
-        fates = dict.fromkeys((one.code for one in crashes), Fate.REACHES_MODEL)
-        with self.guard("reading a live batch"):
-            assert self.evidence is not None
-            fates = {one.code: fate_of(one, first, self.evidence) for one in crashes}
-        everyones = self.ranks.gather(fates)
-        for finding in crashes:
-            seen = {theirs[finding.code] for theirs in everyones}
-            if Fate.REACHES_MODEL not in seen:
-                self._averted.add(finding.code)
-                self.add([] if Fate.CORRECTED in seen else [doubted(finding)])
-                self.live.has_news = True
-        self.judge()
-        if any(is_crashing_input(one) for one in self.report.findings) and self.fail_on:
-            self._stop()
+    def judge_pass(self, coming: ModelPass | None, *, on_every_rank: bool) -> None:
+        """Stop the run if its own loss lets through rows that would crash the model."""
+        if self._crashes.would_crash(coming, on_every_rank=on_every_rank):
+            self._assemble_report()
+            if self.fail_on:
+                self._stop()
+
+    def note_survival(self, batch: Tensors) -> None:
+        """The loss of `batch` was computed with no crash. Every rank must call this."""
+        self._crashes.note_survival(batch)
+        self._assemble_report()
+
+    def repeat_stop(self) -> None:
+        """A loss or a step may catch errors to skip a batch. That must not pass for a stop."""
+        if self._is_stopped:
+            raise SafePadError(self.report)
 
     def announce(self) -> None:
         """Print the report if that is still to do, and warn of what is new in it."""
@@ -164,6 +161,16 @@ class RunAudit:
                 say(report_text(self.report))
         self.printed = True
 
+    def _assemble_report(self) -> None:
+        # More rows may clear a suspicion, but what was announced stays on record.
+        kept = [one for one in self.report.findings if self.printed and one.reaches("warning")]
+        first = vars(self._reports_of_ranks[0])
+        vars(self.report).update(first, findings=[], measures=self.report.measures)
+        for report in self._reports_of_ranks:
+            merge(self.report, self._crashes.weighed(report.findings), skips_of(report))
+        crashes = self._crashes.weighed(list(self._crashes.in_data.values()))
+        merge(self.report, [*crashes, *kept, *self._later.findings], skips_of(self._later))
+
     def _end_first_audit(self) -> None:
         if not self.printed:
             self.live.doubts_loss = False
@@ -171,6 +178,7 @@ class RunAudit:
             self._after_first_audit(self.report)
 
     def _stop(self) -> None:
+        self._is_stopped = True
         self._end_first_audit()
         raise SafePadError(self.report)
 

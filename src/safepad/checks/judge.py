@@ -35,11 +35,16 @@ class Fault:
 
 
 def judge_run(
-    evidence: Evidence, guard: Guard, kinds: tuple[Reads, ...] = _AUDIT
+    evidence: Evidence,
+    guard: Guard,
+    kinds: tuple[Reads, ...] = _AUDIT,
+    only_codes: set[str] | None = None,
 ) -> tuple[list[Fault], list[Skip]]:
     """The faults that rules of these kinds find in a run, and the rules that could not look."""
     faults, skipped = [], []
     for rule in rules_that_read(*kinds):
+        if only_codes is not None and rule.code not in only_codes:
+            continue
         for split in _subjects(rule, evidence):
             with guard(rule.code):
                 try:
