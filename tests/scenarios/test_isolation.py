@@ -1,5 +1,6 @@
 """Whatever a dataset or a collator does while it is sampled, the run cannot tell."""
 
+import mmap
 import multiprocessing
 import os
 import signal
@@ -170,9 +171,14 @@ def test_a_dataset_that_hangs_is_given_up_with_what_it_started(audit_with, monke
 
 @forks
 def test_a_dataset_that_takes_too_much_memory_is_given_up(audit_with, monkeypatch):
-    kept = []
+    def take_memory(_):
+        # These pages are new. An array might reuse what earlier tests freed, and add nothing.
+        pages = mmap.mmap(-1, 2**27, mmap.MAP_PRIVATE)
+        np.frombuffer(pages, np.uint8).fill(1)
+        threading.Event().wait()
+
     monkeypatch.setattr(child, "MEMORY_LIMIT_BYTES", 2**25)
-    report = audit_with(lambda _: (kept.append(np.ones(2**24)), threading.Event().wait()))
+    report = audit_with(take_memory)
     assert not report.complete and says(report, "over 32 MiB of memory")
 
 

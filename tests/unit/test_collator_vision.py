@@ -221,6 +221,8 @@ def test_with_only_a_tokenizer_uneven_images_ask_for_the_processor(tokenizer):
 @pytest.mark.downloads
 def test_blip_trains_and_its_saved_folder_stops_at_sep(tmp_path, capsys):
     processor, model = kit_media.blip()
+    # In transformers 4.57, Trainer would pass BLIP an argument that its decoder refuses.
+    model.accepts_loss_kwargs = False
     pairs = zip(kit_media.images(8), kit_media.transcripts(), strict=True)
     kit_media.train_with_callback(processor, model, [processor(*pair) for pair in pairs])
     assert "will not stop" not in capsys.readouterr().out
