@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from safepad.callback.label_watch import ModelPass, Tensors
-from safepad.callback.live_evidence import LiveEvidence, split_of_batch
+from safepad.callback.live_evidence import LiveEvidence, evidence_of_batch
 from safepad.checks.judge import judge_run
 from safepad.checks.registry import Reads
 from safepad.core.guard import Guard
@@ -65,7 +65,7 @@ class CrashingInputs:
         evidence, shown = self._live.evidence, set()
         with self._guard("reading a live batch"):
             if evidence is not None and columns and self.in_data:
-                evidence = replace(evidence, splits=(split_of_batch(evidence, columns),))
+                evidence = evidence_of_batch(evidence, columns)
                 kinds = (Reads.RUN, Reads.ROWS)
                 faults, _ = judge_run(evidence, self._guard, kinds, set(self.in_data))
                 shown = {

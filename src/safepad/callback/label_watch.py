@@ -98,11 +98,8 @@ class LabelWatch:
 
     def _given_to_stock(self, loss: torch.Tensor) -> TrainedBatch | None:
         given = self._source_of(loss, self._stock_losses)
-        if given is None:
-            return None
-        same = {name: _equal(given.get(name), self.batch.get(name)) for name in (*_COLUMNS, *given)}
-        same_inputs = same["input_ids"] and same["attention_mask"]
-        return TrainedBatch(given, all(same.values()), same_inputs, self._is_unread)
+        # The stock loss may make its labels from any column.
+        return None if given is None else self._compared(given, (*_COLUMNS, *given))
 
     def _given_to_model(self, loss: torch.Tensor) -> TrainedBatch | None:
         given, batch = self._source_of(loss, self._passes), self.batch
@@ -113,11 +110,16 @@ class LabelWatch:
             if "labels" not in batch or not _equal(_trained(given), _trained(batch)):
                 return None
             given = {**given, "labels": batch["labels"]}
-        same = {name: _equal(given.get(name), batch.get(name)) for name in _COLUMNS}
+        return self._compared(given, ("labels", "shift_labels"))
+
+    def _compared(self, given: Tensors, label_columns: tuple[str, ...]) -> TrainedBatch:
+        def are_same(*names: str) -> bool:
+            return all(_equal(given.get(name), self.batch.get(name)) for name in names)
+
         return TrainedBatch(
             given,
-            same_labels=same["labels"] and same["shift_labels"],
-            same_inputs=same["input_ids"] and same["attention_mask"],
+            same_labels=are_same(*label_columns),
+            same_inputs=are_same("input_ids", "attention_mask"),
             is_unread=self._is_unread,
         )
 

@@ -121,8 +121,7 @@ class LiveEvidence:
             return _Loss.PASSES_ON
         if has_faults:
             # A loss that lets a fault through does not correct its batches.
-            split = split_of_batch(self.evidence, batch.columns)
-            evidence = replace(_with_known_loss(self.evidence), splits=(split,))
+            evidence = evidence_of_batch(self.evidence, batch.columns)
             faults, _ = judge_run(evidence, self._guard, (Reads.LABELS,))
             if any(fault.finding.reaches("error") for fault in faults):
                 return _Loss.PASSES_ON
@@ -147,9 +146,10 @@ class LiveEvidence:
             self.evidence = replace(stream, run=replace(stream.run, changes_batches=True))
 
 
-def split_of_batch(evidence: Evidence, columns: Tensors) -> Split:
-    """The training set, as if it held only this batch."""
-    return with_sample(_as_stream(evidence).splits[0], _with_batch(Sample(), columns))
+def evidence_of_batch(evidence: Evidence, columns: Tensors) -> Evidence:
+    """The evidence, as if the run had only this batch."""
+    stream = _as_stream(evidence)
+    return replace(stream, splits=(with_sample(stream.splits[0], _with_batch(Sample(), columns)),))
 
 
 def _with_known_loss(evidence: Evidence) -> Evidence:
