@@ -35,7 +35,7 @@ bench: .venv/ready
 	for file in benchmarks/*.py; do $(BIN)/python $$file || exit; done
 
 docs: .venv/ready
-	$(BIN)/python -X utf8 -c "from safepad.render.reference import markdown; print(markdown(), end='')" > docs/findings.md
+	$(BIN)/python -X utf8 -c "from safepad.checks.reference import markdown; print(markdown(), end='')" > docs/findings.md
 
 .venv/ready: constraints.txt pyproject.toml
 .venv-oldest/ready: constraints-oldest.txt constraints.txt pyproject.toml

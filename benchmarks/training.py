@@ -13,8 +13,8 @@ import transformers as hf
 from datasets import Dataset
 
 from safepad import SafePadCallback, SafePadCollator
-from safepad.evidence.probes.leak_probe import measure_leak
-from safepad.evidence.probes.output_rows import OutputRows, distinctness
+from safepad.experiments.leak_probe import measure_leak
+from safepad.experiments.output_rows import OutputRows, distinctness
 from safepad.model.limits import limits_of
 
 MODEL, WIDTH, STEPS, ROUNDS = "EleutherAI/pythia-70m", 256, 2, 3

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from safepad.api.curing import repair
     from safepad.api.showing import show
     from safepad.api.verifying import verify
-    from safepad.callback.events import SafePadCallback
     from safepad.collate.collator import SafePadCollator
+    from safepad.live.events import SafePadCallback
 
 __version__ = "0.2.0"
 
@@ -31,7 +31,7 @@ __all__ = [
 
 # These import torch, which `safepad --help` must not wait for.
 _LAZY = {
-    "SafePadCallback": "safepad.callback.events",
+    "SafePadCallback": "safepad.live.events",
     "SafePadCollator": "safepad.collate.collator",
     "audit": "safepad.api.auditing",
     "repair": "safepad.api.curing",

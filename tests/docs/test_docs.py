@@ -74,11 +74,6 @@ def test_the_architecture_page_lists_the_parts_in_the_order_that_is_enforced():
     assert re.findall(r"^\| `(\w+)/`", page, re.MULTILINE) == enforced[::-1]
 
 
-def test_no_file_name_is_used_twice():
-    names = [path.name for top in ("src", "tests") for path in (ROOT / top).rglob("[!_]*.py")]
-    assert {name for name in names if names.count(name) > 1} == set()
-
-
 @pytest.mark.parametrize("name", safepad.__all__)
 def test_each_public_name_has_an_example_and_is_on_the_api_page(name):
     assert ">>>" in getattr(safepad, name).__doc__

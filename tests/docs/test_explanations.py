@@ -6,7 +6,7 @@ import pytest
 from kit_examples import CHECKS, bad_report, report_of, scope_of
 
 import kit
-from safepad.render.reference import markdown
+from safepad.checks.reference import markdown
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 

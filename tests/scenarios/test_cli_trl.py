@@ -10,8 +10,8 @@ from kit_check import check, lines, write
 
 import kit
 import safepad
-from safepad.sources.data_files.reading import DataFiles, read_data
-from safepad.sources.jobs import map_steps
+from safepad.files.data.reading import DataFiles, read_data
+from safepad.files.jobs import map_steps
 
 TEXTS = [{"text": text} for text in kit.TEXTS]
 CHATS = [{"messages": chat} for chat in kit.CHATS]

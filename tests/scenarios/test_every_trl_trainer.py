@@ -10,8 +10,8 @@ import trl
 
 import kit
 import safepad
-from safepad.core.objective import Objective
-from safepad.sources import upstream
+from safepad.model.objective import Objective
+from safepad.read import upstream
 
 PROMPTS = [{"prompt": chat[:1]} for chat in kit.CHATS]
 HINTED = [{**row, "privileged_context": "It is red."} for row in PROMPTS]

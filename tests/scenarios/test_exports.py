@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import kit
 from kit import run
-from safepad.sources.saved.checkpoint import read_checkpoint
+from safepad.saved.checkpoint import read_checkpoint
 
 TEMPLATE = kit.chat_template("<|turn|>%s\n", END)
 SPECIAL = ["<|stop|>", "<|turn|>", END]

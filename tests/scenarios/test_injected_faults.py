@@ -61,19 +61,19 @@ def test_a_check_that_throws(monkeypatch, code):
 @pytest.mark.parametrize(
     "target",
     [
-        "evidence.gather.unread_evidence",
+        "read.gather.unread_evidence",
         "checks.summary.judge_run",
-        "evidence.gather.scan",
-        "evidence.gather.take_sample",
-        "callback.events.run_of_callback",
-        "monitor.batch_sums.stop_sums",
-        "monitor.metrics.Monitor.metrics_for",
-        "monitor.metrics.Monitor.take_sums",
-        "sources.upstream.watch_next_step",
-        "sources.upstream.place_callback",
-        "callback.run_audit.report_text",
-        "callback.run_audit.read_checkpoint",
-        "callback.run_monitor.closing_line",
+        "read.gather.scan",
+        "read.gather.take_sample",
+        "live.events.run_of_callback",
+        "live.batch_sums.stop_sums",
+        "live.metrics.Monitor.metrics_for",
+        "live.metrics.Monitor.take_sums",
+        "read.upstream.watch_next_step",
+        "read.upstream.place_callback",
+        "live.run_audit.report_text",
+        "live.run_audit.read_checkpoint",
+        "live.run_monitor.closing_line",
     ],
 )
 def test_a_defect_anywhere(monkeypatch, target):
@@ -173,7 +173,7 @@ def test_a_users_own_training_step_is_kept():
 
 
 def test_a_trainer_that_is_not_found_is_a_listed_skip(monkeypatch):
-    monkeypatch.setattr("safepad.sources.upstream.calling_trainer", lambda callback: None)
+    monkeypatch.setattr("safepad.read.upstream.calling_trainer", lambda callback: None)
     callback = SafePadCallback()
     trainer = build([callback])
     trainer.train()

@@ -22,8 +22,8 @@ import transformers as hf
 import kit
 import safepad
 from kit import faults, finding
-from safepad.evidence import budget
-from safepad.sources.apart import child, read_only
+from safepad.read import budget
+from safepad.read.apart import child, read_only
 
 forks = pytest.mark.skipif(not child.CAN_FORK, reason="this platform does not fork")
 HEALTHY = "32 rows checked, all end on a supervised '</s>'; padding is masked."

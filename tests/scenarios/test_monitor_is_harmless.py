@@ -14,7 +14,7 @@ import transformers as hf
 import kit
 from kit import faults, logged
 from safepad import SafePadCallback, SafePadWarning
-from safepad.sources import upstream
+from safepad.read import upstream
 
 PROB, RATE = "safepad/stop_prob", "safepad/stop_rate"
 

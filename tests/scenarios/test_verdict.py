@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import kit
 import safepad
 from kit import audit, faults, finding
-from safepad.evidence import budget, gather
+from safepad.read import budget, gather
 
 
 @pytest.fixture

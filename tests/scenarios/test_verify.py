@@ -13,11 +13,11 @@ from tokenizers import processors
 
 import kit
 import safepad
-from safepad.evidence.asking.answers import Answer, read_signs
-from safepad.evidence.asking.generating import generate
-from safepad.evidence.asking.generations import End
-from safepad.evidence.text import encode_prompt
 from safepad.model.tokens import Tokens
+from safepad.read.text import encode_prompt
+from safepad.verifying.answers import Answer, read_signs
+from safepad.verifying.generating import generate
+from safepad.verifying.generations import End
 
 pytestmark = pytest.mark.xdist_group("verify")
 
@@ -235,7 +235,7 @@ def test_a_reasoning_model_gets_room_to_think(monkeypatch):
     thought = "<think>" + " ".join(kit.THINGS) + "</think>"
     chats = [[user, {**reply, "content": thought + reply["content"]}] for user, reply in kit.CHATS]
     model = train(tokenizer, kit.make_model(tokenizer), kit.chat_rows(tokenizer, chats), steps=120)
-    monkeypatch.setattr("safepad.evidence.asking.questions.NEW_TOKENS", 12)
+    monkeypatch.setattr("safepad.verifying.questions.NEW_TOKENS", 12)
     report = verified((tokenizer, model))
     assert (report.findings, min(one["tokens"] for one in report.samples) > 12) == ([], True)
     assert verified((tokenizer, model), max_new_tokens=12).ok

@@ -15,8 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 import kit
 import safepad
-from safepad.core import ranks
-from safepad.evidence import scan
+from safepad.read import ranks, scan
 
 SCANNED = []
 #: While this holds something, the scan fails.

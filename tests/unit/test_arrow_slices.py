@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 import kit
-from safepad.sources import arrow_slices
-from safepad.sources.arrow_slices import ArrowSlices
+from safepad.read import arrow_slices
+from safepad.read.arrow_slices import ArrowSlices
 
 VIEWS = {
     "as stored": lambda rows: rows,

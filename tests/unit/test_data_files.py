@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from kit_check import lines, write
 
-from safepad.core.errors import BadInput
-from safepad.sources.data_files.reading import DataFiles, read_data
+from safepad.files.data.reading import DataFiles, read_data
+from safepad.report.errors import BadInput
 
 ROWS = [
     {"prompt": 'Say "café", twice;', "completion": " café\ncafé"},

@@ -12,8 +12,8 @@ from transformers import tokenization_mistral_common as mistral
 
 import kit
 import safepad
-from safepad.evidence.text import encode_prompt
 from safepad.model.tokens import Tokens
+from safepad.read.text import encode_prompt
 
 pytestmark = pytest.mark.xdist_group("mistral")
 MISTRAL = getattr(mistral, "MistralCommonBackend", None) or mistral.MistralCommonTokenizer

@@ -1,5 +1,5 @@
 """Each internal of transformers, TRL, PEFT and datasets that safepad leans on. If one of these
-fails, that internal has moved: fix sources/upstream/, sources/checkpoint.py or evidence/scan.py.
+fails, that internal has moved: fix read/upstream/, saved/checkpoint.py or read/scan.py.
 """
 
 import copy
@@ -11,10 +11,10 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 import kit
-from safepad.core.objective import Objective
 from safepad.model.intercepting import intercepting, is_compiled
-from safepad.sources import upstream
-from safepad.sources.trainer import source_of_loader
+from safepad.model.objective import Objective
+from safepad.read import upstream
+from safepad.read.trainer import source_of_loader
 
 
 class Recorder(hf.TrainerCallback):

@@ -5,12 +5,12 @@ from typing import Any
 
 from safepad.checks.registry import known_codes
 from safepad.checks.summary import report_on
-from safepad.core.guard import Guard
-from safepad.core.protocols import Collator, Model
-from safepad.core.ranks import Ranks
-from safepad.evidence.gather import gather
+from safepad.model.protocols import Collator, Model
+from safepad.read.gather import gather
+from safepad.read.ranks import Ranks
+from safepad.read.trainer import read_run
 from safepad.report.findings import Report
-from safepad.sources.trainer import read_run
+from safepad.report.guard import Guard
 
 
 def audit(

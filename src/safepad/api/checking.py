@@ -3,20 +3,20 @@
 from safepad.api.exporting import gguf_report, with_runtimes
 from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
-from safepad.core.errors import BadInput
-from safepad.core.guard import Guard
-from safepad.core.preparation import Preparation, preparation_of
-from safepad.core.ranks import Ranks
-from safepad.core.run import Run
-from safepad.evidence.gather import gather
-from safepad.render.collated import collated_rows
+from safepad.files.jobs.job import Job
+from safepad.files.jobs.job_run import opened
+from safepad.read.gather import gather
+from safepad.read.preparation import Preparation, preparation_of
+from safepad.read.ranks import Ranks
+from safepad.read.run import Run
+from safepad.report.errors import BadInput
 from safepad.report.exceptions import brief
 from safepad.report.findings import Report, merge, skips_of
+from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.rows.pieces import Piece
-from safepad.sources.jobs.job import Job
-from safepad.sources.jobs.job_run import opened
-from safepad.sources.saved.gguf_file import is_gguf
+from safepad.saved.gguf_file import is_gguf
+from safepad.showing.collated import collated_rows
 
 
 def checked(job: Job, ignore: frozenset[str]) -> tuple[Report, Preparation]:

@@ -5,16 +5,16 @@ from typing import Any
 
 from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
-from safepad.core.guard import Guard
-from safepad.core.objective import GENERATING
-from safepad.core.run import Run
+from safepad.model.objective import GENERATING
 from safepad.model.runtimes import LLAMA_CPP, runtime_stops
 from safepad.model.structure import task_of
 from safepad.model.tokens import Tokens
-from safepad.render.where_it_stops import RuntimeReport
+from safepad.read.run import Run
 from safepad.report.findings import Report, merge
+from safepad.report.guard import Guard
 from safepad.report.skip import Skip
-from safepad.sources.saved.gguf_file import read_export
+from safepad.report.where_it_stops import RuntimeReport
+from safepad.saved.gguf_file import read_export
 
 
 def gguf_report(name: str, ignore: frozenset[str]) -> Report:

@@ -3,12 +3,12 @@
 import sys
 from typing import Any
 
-from safepad.core.protocols import Collator, Model
-from safepad.render.collated import collated_rows
-from safepad.render.row_html import rows_html
-from safepad.render.row_text import rows_text
+from safepad.model.protocols import Collator, Model
+from safepad.read.trainer import read_run
 from safepad.report.console import say
-from safepad.sources.trainer import read_run
+from safepad.showing.collated import collated_rows
+from safepad.showing.row_html import rows_html
+from safepad.showing.row_text import rows_text
 
 
 def show(

@@ -9,21 +9,21 @@ from typing import Any
 
 from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
-from safepad.core.errors import BadInput
-from safepad.core.guard import Guard
-from safepad.core.objective import GENERATING
-from safepad.core.saved_model import SavedModel
-from safepad.evidence.asking.generations import End, Generations
-from safepad.evidence.asking.questions import Request, as_prompts, questions_in
-from safepad.evidence.asking.served import interview_server
 from safepad.model.encoding import require_tokenizer
+from safepad.model.objective import GENERATING
+from safepad.model.saved_model import SavedModel
 from safepad.model.structure import is_transformers_model, task_of, unwrap
 from safepad.model.tokens import Tokens
-from safepad.render.verification import Verification
+from safepad.report.errors import BadInput
 from safepad.report.findings import Report, merge
+from safepad.report.guard import Guard
 from safepad.report.skip import Skip
-from safepad.sources.saved.gguf_file import is_gguf
-from safepad.sources.server import TIMEOUT_SECONDS, Server, is_url
+from safepad.report.verification import Verification
+from safepad.saved.gguf_file import is_gguf
+from safepad.verifying.generations import End, Generations
+from safepad.verifying.questions import Request, as_prompts, questions_in
+from safepad.verifying.served import interview_server
+from safepad.verifying.server import TIMEOUT_SECONDS, Server, is_url
 
 _FROM_OUTSIDE = (
     Skip("special-in-output", "most servers leave special tokens out of their replies"),
@@ -85,10 +85,10 @@ def ask_model(
     trust_remote_code: bool = False,
 ) -> Generations:
     # These import torch, which asking a server does not need.
-    from safepad.evidence.asking.interview import interview
-    from safepad.sources.saved.checkpoint import adapter_once_saved
-    from safepad.sources.saved.loading import load_to_generate
-    from safepad.sources.saved.weightless import open_checkpoint, skeleton
+    from safepad.saved.checkpoint import adapter_once_saved
+    from safepad.saved.loading import load_to_generate
+    from safepad.saved.weightless import open_checkpoint, skeleton
+    from safepad.verifying.interview import interview
 
     if tokenizer is not None:
         require_tokenizer(tokenizer)

@@ -14,20 +14,20 @@ from safepad.checks.remedies import (
     is_known_collator,
     repair_pair,
 )
-from safepad.core.remedy import Cure, Remedy
-from safepad.evidence.lengths import holds_blocks, lacks_stops_at_any_length
-from safepad.evidence.open_answers import (
+from safepad.model.tokens import Tokens
+from safepad.read.lengths import holds_blocks, lacks_stops_at_any_length
+from safepad.read.open_answers import (
     open_rows,
     spelled_stop,
     template_forgets_stop,
     template_leaves_answers_open,
 )
-from safepad.model.tokens import Tokens
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @check(

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from safepad.checks.levels import by_rows, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import collator_or
-from safepad.core.remedy import Cure, Remedy
-from safepad.evidence.lengths import continues_documents, holds_blocks
+from safepad.read.lengths import continues_documents, holds_blocks
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _EVALUATES_BY_GENERATING = """
     from tempfile import mkdtemp

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.levels import by_rows
 from safepad.checks.registry import Reads, Verdict, rule
-from safepad.core.late import torch
-from safepad.core.remedy import Remedy
+from safepad.model.late import torch
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import AUDIO_LENGTHS
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @rule("too-long", Reads.LABELS)

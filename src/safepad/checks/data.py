@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import NEW_CTC_HEAD, safepad_collator
-from safepad.core.errors import Unavailable
-from safepad.core.remedy import Remedy
-from safepad.evidence.pad_needs import other_failures
-from safepad.evidence.text import original_rows, unknown_characters
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
+from safepad.read.pad_needs import other_failures
+from safepad.read.text import original_rows, unknown_characters
+from safepad.report.errors import Unavailable
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _UNKNOWN_SHARE = 0.01
 _TOKENS_A_WORD = 3

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from safepad.checks.registry import Reads, Verdict, rule
 from safepad.checks.remedies import fix_command
 from safepad.checks.stop_ids import runs_past
-from safepad.core.remedy import Remedy
-from safepad.core.saved_model import SavedModel
-from safepad.evidence.stop_tokens import expected_stop
 from safepad.model.runtimes import LLAMA_CPP, TRANSFORMERS, runtime_stops
+from safepad.model.saved_model import SavedModel
+from safepad.read.stop_tokens import expected_stop
+from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.sources.saved.gguf_file import Export
+    from safepad.read.evidence import Evidence
+    from safepad.saved.gguf_file import Export
 
 CONVERT_AGAIN = "run safepad fix on the model's folder, and convert that again"
 

@@ -3,9 +3,9 @@
 import math
 from statistics import fmean
 
+from safepad.checks.history import History
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.remedy import Remedy
-from safepad.evidence.history import History
+from safepad.report.remedy import Remedy
 
 #: How many times ln(vocabulary) a label's loss must be to count as far too high.
 _FAR_ABOVE = 2.5

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.reach import is_within_reach, may_miss_batches
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
-from safepad.core.errors import Unavailable
-from safepad.core.guard import Guard
-from safepad.core.saved_model import CHECKPOINT
+from safepad.model.saved_model import CHECKPOINT
+from safepad.report.errors import Unavailable
 from safepad.report.findings import Finding
+from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.rows.pieces import excerpt
 from safepad.rows.tally import EXAMPLES
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _AUDIT = (Reads.RUN, Reads.ROWS, Reads.LABELS, Reads.SAVED)
 _EXCERPTS = 2

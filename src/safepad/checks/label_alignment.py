@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from safepad.checks.levels import by_rows, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or
-from safepad.core.remedy import Remedy
 from safepad.report.findings import Severity
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _EXPLAINS = (*STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
 _JOIN = "put prompt and answer together in input_ids, and copy them to labels"

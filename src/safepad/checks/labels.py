@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from safepad.checks.levels import by_rows
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or, raise_max_length
-from safepad.core.objective import GENERATING
-from safepad.core.remedy import Cure, Remedy
+from safepad.model.objective import GENERATING
 from safepad.model.structure import is_transformers_model
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @check(

@@ -9,7 +9,7 @@ from safepad.report.findings import SEVERITIES, Severity
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
-    from safepad.evidence.split import Split
+    from safepad.read.split import Split
 
 
 #: From this share of rows, a pattern is no accident of the text.

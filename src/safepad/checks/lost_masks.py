@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from safepad.checks.levels import is_trained_on
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import collator_or, is_known_collator
-from safepad.core.errors import Unavailable
-from safepad.core.remedy import Cure, Remedy
+from safepad.report.errors import Unavailable
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @check(

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import MASK_BY_POSITION, collator_or
-from safepad.core.remedy import Cure, Remedy
-from safepad.evidence.lengths import is_cut_before_padding
-from safepad.evidence.open_answers import template_forgets_stop
-from safepad.evidence.text import has_conversations
+from safepad.read.lengths import is_cut_before_padding
+from safepad.read.open_answers import template_forgets_stop
+from safepad.read.text import has_conversations
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @check(

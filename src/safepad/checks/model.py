@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import NEW_CTC_HEAD, OWN_TOKENIZER, fix_command, repair_pair
-from safepad.core.errors import Unavailable
-from safepad.core.remedy import Cure, Remedy
-from safepad.core.saved_model import SavedModel
-from safepad.evidence.pad_needs import split_that_needs_pad
+from safepad.model.saved_model import SavedModel
 from safepad.model.structure import text_config
+from safepad.read.pad_needs import split_that_needs_pad
+from safepad.report.errors import Unavailable
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact, Occurrence
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @check(

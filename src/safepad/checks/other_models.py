@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Verdict, rule
-from safepad.core.objective import Objective
-from safepad.core.remedy import Remedy
 from safepad.model.limits import limits_of
+from safepad.model.objective import Objective
 from safepad.model.structure import text_config, unwrap
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @rule("id-out-of-range", Reads.RUN)

@@ -6,12 +6,12 @@ import math
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.remedy import Remedy
-from safepad.evidence.probes.leaks import Leak, find_leak
+from safepad.experiments.leaks import Leak, find_leak
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 _HOW = {
     "left": "it is padded on the left",

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.levels import is_trained_on
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.objective import Objective
-from safepad.core.remedy import Remedy
-from safepad.evidence.padding_share import padding_share
+from safepad.model.objective import Objective
+from safepad.read.padding_share import padding_share
+from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _WASTEFUL = 0.3
 #: A remedy is named only if it saves this share of the positions.

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or
-from safepad.core.remedy import Cure, Remedy
-from safepad.core.schema import MEDIA_COLUMNS
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
+from safepad.rows.schema import MEDIA_COLUMNS
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _MUCH_OF_THE_LOSS = 0.25
 _WITH_AN_IMAGE_TOKEN = """

@@ -6,13 +6,13 @@ import re
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.remedy import Remedy
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _QUOTE = r"""\s*\\?['"]\s*"""
 _SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from safepad.chat.collated_row import trained_rows
+from safepad.chat.conversations import conversations_of
+from safepad.chat.openings import Difference, Opening, differing_opening
+from safepad.chat.reply_headers import ReplyHeaders
 from safepad.checks.levels import by_share, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.remedy import Remedy
-from safepad.evidence.chat.collated_row import trained_rows
-from safepad.evidence.chat.conversations import conversations_of
-from safepad.evidence.chat.openings import Difference, Opening, differing_opening
-from safepad.evidence.chat.reply_headers import ReplyHeaders
+from safepad.report.remedy import Remedy
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _HARMFUL = (
     Difference.NO_GENERATION_PROMPT,

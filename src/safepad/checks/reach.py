@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.core.objective import Objective
-from safepad.core.remedy import MOVING_CURES, SETTING_CURES, Cure
-from safepad.core.run import Run
+from safepad.model.objective import Objective
+from safepad.read.run import Run
+from safepad.report.remedy import MOVING_CURES, SETTING_CURES, Cure
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 
 def is_within_reach(cure: Cure, code: str, split: str | None, evidence: Evidence) -> bool:

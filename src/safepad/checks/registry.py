@@ -12,8 +12,8 @@ from inspect import cleandoc
 from pathlib import Path
 from typing import TypeVar
 
-from safepad.core.remedy import Remedy
 from safepad.report.findings import Severity
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Occurrence
 from safepad.rows.tally import Count
 

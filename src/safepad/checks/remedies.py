@@ -5,15 +5,15 @@ from __future__ import annotations
 import shlex
 from typing import TYPE_CHECKING
 
-from safepad.core.library import library_of
-from safepad.core.objective import Objective
-from safepad.core.remedy import Cure, Remedy
-from safepad.core.run import Run
-from safepad.core.saved_model import SavedModel
-from safepad.core.schema import MEDIA_COLUMNS
+from safepad.model.library import library_of
+from safepad.model.objective import Objective
+from safepad.model.saved_model import SavedModel
+from safepad.read.run import Run
+from safepad.report.remedy import Cure, Remedy
+from safepad.rows.schema import MEDIA_COLUMNS
 
 if TYPE_CHECKING:
-    from safepad.evidence.split import Split
+    from safepad.read.split import Split
 
 APPEND_EOS = "tokenize text + tokenizer.eos_token"
 MASK_BY_POSITION = "mask the labels where attention_mask is 0, not where they equal the pad id"

@@ -6,8 +6,8 @@ from collections import Counter
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.sampled_stops import TRAIN_AGAIN, ended_prompts, of_all, severity_of
-from safepad.core.remedy import Remedy
-from safepad.evidence.asking.generations import End, Generations
+from safepad.report.remedy import Remedy
+from safepad.verifying.generations import End, Generations
 
 
 @check(

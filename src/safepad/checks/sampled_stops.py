@@ -9,10 +9,10 @@ from statistics import fmean
 from safepad.checks.registry import Reads, Verdict, rule
 from safepad.checks.remedies import fix_command
 from safepad.checks.stop_ids import ADAPTERS_HAVE_NO_CONFIG, add_stop, runs_past
-from safepad.core.remedy import Remedy
-from safepad.evidence.asking.generations import End, Generation, Generations
 from safepad.model.tokens import Tokens, as_ids
 from safepad.report.findings import Severity
+from safepad.report.remedy import Remedy
+from safepad.verifying.generations import End, Generation, Generations
 
 #: A sound model that samples goes astray now and then. From this share of samples, it is a fault.
 FAULTY_SHARE = 0.25

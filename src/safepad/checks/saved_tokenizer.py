@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
-from safepad.core.remedy import Remedy
-from safepad.core.saved_model import SavedModel
 from safepad.model.encoding import is_mistral_common
 from safepad.model.rendering import chat_text
+from safepad.model.saved_model import SavedModel
 from safepad.model.templates import DIALOGUE
-from safepad.sources.saved.saved_files import saved_file, saved_json
+from safepad.report.remedy import Remedy
+from safepad.saved.saved_files import saved_file, saved_json
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 _CONFIG, _MAP, _JINJA = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 from safepad.checks.levels import SYSTEMATIC
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
-from safepad.core.errors import Unavailable
-from safepad.core.objective import Objective
-from safepad.core.remedy import Cure, Remedy
-from safepad.core.saved_model import SavedModel
-from safepad.evidence.probes.output_rows import output_table
-from safepad.evidence.probes.untrained import pretrained_stop, untrained_among
-from safepad.evidence.stop_tokens import expected_stop, knows_generation, trained_stop
+from safepad.experiments.output_rows import output_table
+from safepad.experiments.untrained import pretrained_stop, untrained_among
 from safepad.model.encoding import is_mistral_common
+from safepad.model.objective import Objective
+from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
+from safepad.read.stop_tokens import expected_stop, knows_generation, trained_stop
+from safepad.report.errors import Unavailable
+from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 
 ADAPTERS_HAVE_NO_CONFIG = (

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from safepad.checks.judge import judge_run, once_each
-from safepad.core.guard import Guard
-from safepad.core.run import Run
-from safepad.evidence.closing_tokens import closing_tokens
+from safepad.read.closing_tokens import closing_tokens
+from safepad.read.run import Run
 from safepad.report.console import counted
 from safepad.report.findings import Report, mark_incomplete, merge
+from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 def report_on(evidence: Evidence | None, run: Run, ignore: frozenset[str], guard: Guard) -> Report:

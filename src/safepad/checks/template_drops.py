@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from safepad.chat.collated_row import empty_answers
+from safepad.chat.drops import Drop, Renderer, sampled_drops
+from safepad.chat.tracers import REASONING_KEYS, Kind
 from safepad.checks.levels import SYSTEMATIC, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.remedy import Remedy
-from safepad.evidence.chat.collated_row import empty_answers
-from safepad.evidence.chat.drops import Drop, Renderer, sampled_drops
-from safepad.evidence.chat.tracers import REASONING_KEYS, Kind
 from safepad.model.tokens import Tokens
 from safepad.report.findings import Severity
+from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 _USUAL_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
-from safepad.core.late import torch
-from safepad.core.protocols import Model
-from safepad.core.remedy import Remedy
-from safepad.core.saved_model import SavedModel
+from safepad.model.late import torch
+from safepad.model.protocols import Model
+from safepad.model.saved_model import SavedModel
 from safepad.model.structure import embedding_layers, task_of, text_config
-from safepad.sources.saved.saved_files import embeddings_differ, saved_json
+from safepad.report.remedy import Remedy
+from safepad.saved.saved_files import embeddings_differ, saved_json
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 _HARM = (
     "A loader that believes the config, as transformers 4 does, keeps one matrix for both, so the "

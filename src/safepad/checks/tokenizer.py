@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import repair_pair
-from safepad.core.remedy import Remedy
-from safepad.core.run import Run
-from safepad.evidence.pad_needs import split_that_needs_pad
 from safepad.model.encoding import in_vocabulary, is_mistral_common
 from safepad.model.tokens import Tokens
+from safepad.read.pad_needs import split_that_needs_pad
+from safepad.read.run import Run
+from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 
 @check(

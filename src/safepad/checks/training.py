@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+from safepad.checks.history import History, Log
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.objective import Objective
-from safepad.core.remedy import Remedy
-from safepad.evidence.history import History, Log
+from safepad.model.objective import Objective
+from safepad.report.remedy import Remedy
 
 _LOW_PROBABILITY = 0.05
 #: A stop token lags if the average token is this many times as probable.

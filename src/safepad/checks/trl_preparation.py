@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from safepad.checks.levels import by_share
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import keep_rows_whole
-from safepad.core.preparation import Dropped, preparation_of
-from safepad.core.remedy import Remedy
-from safepad.core.run import TRAIN, Run
 from safepad.model.rendering import is_conversation
+from safepad.read.preparation import Dropped, preparation_of
+from safepad.read.run import TRAIN, Run
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 _RENUMBERED = " Other findings count and number only the rows that are left."
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from safepad.checks.levels import by_rows, by_share, is_trained_on
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import APPEND_EOS, keep_rows_whole, raise_max_length
-from safepad.core.remedy import Remedy
-from safepad.evidence.lengths import (
+from safepad.read.lengths import (
     continues_documents,
     holds_blocks,
     is_cut_before_padding,
@@ -16,12 +15,13 @@ from safepad.evidence.lengths import (
     length_that_keeps,
     pairs_cut_alike,
 )
+from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
-    from safepad.evidence.split import Split
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
 
 @check(

@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.core.remedy import Cure, Remedy
-from safepad.evidence.probes.output_rows import output_table
-from safepad.evidence.probes.untrained import (
+from safepad.experiments.output_rows import output_table
+from safepad.experiments.untrained import (
     embedding_names,
     output_layer_megabytes,
     pretrained_stop,
     untrained_and_frozen,
 )
 from safepad.model.encoding import is_mistral_common
+from safepad.report.remedy import Cure, Remedy
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 
 @check(

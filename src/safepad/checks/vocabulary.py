@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import OWN_TOKENIZER
-from safepad.core.errors import Unavailable
-from safepad.core.protocols import Model
-from safepad.core.remedy import Remedy
 from safepad.model.encoding import encode
 from safepad.model.limits import limits_of
+from safepad.model.protocols import Model
 from safepad.model.structure import special_ids, unwrap
 from safepad.model.tokens import Tokens
+from safepad.report.errors import Unavailable
+from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
-    from safepad.evidence.evidence import Evidence
+    from safepad.read.evidence import Evidence
 
 #: A vocabulary up to this size is read whole. Such ones are often written by hand.
 _SMALL_VOCABULARY = 5000

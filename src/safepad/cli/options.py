@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from safepad.checks.registry import known_codes
-from safepad.core.errors import BadInput, blamed_on
-from safepad.render.page import reading_note
-from safepad.render.where_it_stops import runtimes_text
 from safepad.report.as_text import report_text
 from safepad.report.console import printable, say
+from safepad.report.errors import BadInput, blamed_on
 from safepad.report.findings import Report
+from safepad.report.page import reading_note
+from safepad.report.where_it_stops import runtimes_text
 
 if TYPE_CHECKING:
-    from safepad.sources.data_files.reading import DataFiles
+    from safepad.files.data.reading import DataFiles
 
 
 class Level(str, Enum):
@@ -93,7 +93,7 @@ def data_files(
     encoding: str | None,
 ) -> "DataFiles":
     """This imports datasets, which takes a second."""
-    from safepad.sources.data_files.reading import DataFiles
+    from safepad.files.data.reading import DataFiles
 
     renamed = {}
     for pair in columns or ():

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from safepad.core.objective import Task
-from safepad.core.protocols import Tokenizer
+from safepad.model.objective import Task
+from safepad.model.protocols import Tokenizer
 
 _MLM_OPTIONS = (
     "mlm_probability",

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from safepad.collate import arrays
 from safepad.collate.columns import Batch
-from safepad.core.schema import AUDIO_INPUTS
+from safepad.rows.schema import AUDIO_INPUTS
 
 Parts = dict[str, list[NDArray[Any]]]
 

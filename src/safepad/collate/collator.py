@@ -17,13 +17,13 @@ from safepad.collate.media_inputs import take_media
 from safepad.collate.modalities import modalities_of
 from safepad.collate.padder import Padder, pad_values
 from safepad.collate.token_inputs import pad_inputs
-from safepad.core.protocols import Model, Tokenizer
-from safepad.core.schema import IGNORE
 from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.limits import limits_of
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import configured_stops
 from safepad.model.tokens import Tokens
 from safepad.report.exceptions import SafePadWarning
+from safepad.rows.schema import IGNORE
 
 _STRATEGIES = {True: "longest", False: "do_not_pad"}
 _STOPS_RESTORED = (

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from safepad.collate import arrays, bad_rows
-from safepad.core.schema import PER_TOKEN_COLUMNS
+from safepad.rows.schema import PER_TOKEN_COLUMNS
 
 ColumnValues = dict[str, list[Any]]
 Batch = dict[str, NDArray[Any]]

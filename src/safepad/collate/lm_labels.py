@@ -9,7 +9,7 @@ from safepad.collate import trim
 from safepad.collate.columns import Batch
 from safepad.collate.padder import Padder
 from safepad.collate.task import require_labels_are_ids
-from safepad.core.schema import IGNORE, LOSS_MASKS
+from safepad.rows.schema import IGNORE, LOSS_MASKS
 
 _NOT_MODEL_INPUTS = (*LOSS_MASKS, "special_tokens_mask", "offset_mapping")
 

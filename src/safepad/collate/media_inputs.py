@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from safepad.collate import arrays, audio_inputs
 from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column
 from safepad.collate.modalities import Modalities
-from safepad.core.schema import (
+from safepad.rows.schema import (
     AUDIO_COLUMNS,
     AUDIO_INPUTS,
     OTHER_MEDIA,

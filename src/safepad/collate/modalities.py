@@ -4,12 +4,12 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from safepad.core.protocols import Model
-from safepad.core.schema import FAMILIES, MEDIA_COLUMNS, PER_TOKEN_COLUMNS
 from safepad.model.encoding import id_of, text_tokenizer
 from safepad.model.limits import limits_of
+from safepad.model.protocols import Model
 from safepad.model.structure import is_transformers_model, unwrap
 from safepad.model.tokens import as_ids
+from safepad.rows.schema import FAMILIES, MEDIA_COLUMNS, PER_TOKEN_COLUMNS
 
 _MEDIA_TOKENS = ("image_token", "video_token", "audio_token")
 _PROCESSOR_PARTS = ("image_processor", "video_processor", "feature_extractor")

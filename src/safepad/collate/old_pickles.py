@@ -6,6 +6,8 @@ pickle imports the collator's own module first, and that imports this one.
 import sys
 
 from safepad.model import templates, tokens
+from safepad.rows import schema
 
 sys.modules.setdefault("safepad.tokens", tokens)
 sys.modules.setdefault("safepad.templates", templates)
+sys.modules.setdefault("safepad.core.schema", schema)

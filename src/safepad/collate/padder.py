@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safepad.collate import arrays, bad_rows
-from safepad.core.schema import PER_TOKEN_COLUMNS, PadWith
 from safepad.model.tokens import Tokens, as_ids
+from safepad.rows.schema import PER_TOKEN_COLUMNS, PadWith
 
 _LABEL_COLUMNS = frozenset(
     name for name, column in PER_TOKEN_COLUMNS.items() if column.pad is PadWith.IGNORED_LABEL

@@ -7,8 +7,8 @@ import numpy as np
 from safepad.collate.arrays import Matrix
 from safepad.collate.columns import ColumnValues
 from safepad.collate.padder import Padder
-from safepad.core.schema import IGNORE
 from safepad.model.tokens import Tokens
+from safepad.rows.schema import IGNORE
 
 
 def append_stop(

@@ -7,8 +7,8 @@ import torch
 from safepad.collate import stops, trim
 from safepad.collate.columns import Batch, ColumnValues, lengths_of
 from safepad.collate.padder import Padder
-from safepad.core.protocols import Model
-from safepad.core.schema import IGNORE, TARGET_COLUMNS
+from safepad.model.protocols import Model
+from safepad.rows.schema import IGNORE, TARGET_COLUMNS
 
 
 def pad_targets(

@@ -6,9 +6,9 @@ import numpy as np
 
 from safepad.collate.arrays import Matrix
 from safepad.collate.columns import ColumnValues, require_lengths
-from safepad.core.objective import Task
-from safepad.core.protocols import Model, Tokenizer
 from safepad.model.encoding import id_of
+from safepad.model.objective import Task
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import task_of, unwrap
 from safepad.model.tokens import Tokens
 

@@ -7,8 +7,8 @@ import numpy as np
 from safepad.collate import arrays, stops, trim
 from safepad.collate.columns import Batch, ColumnValues, lengths_of, require_lengths, stack_column
 from safepad.collate.padder import Padder
-from safepad.core.objective import Task
-from safepad.core.schema import PER_TOKEN_COLUMNS, TARGET_COLUMNS
+from safepad.model.objective import Task
+from safepad.rows.schema import PER_TOKEN_COLUMNS, TARGET_COLUMNS
 
 
 def pad_inputs(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from safepad.collate.columns import Batch, ColumnValues
-from safepad.core.schema import IGNORE, TARGET_COLUMNS
 from safepad.model.tokens import MAX_BLANKS, Tokens
+from safepad.rows.schema import IGNORE, TARGET_COLUMNS
 
 #: Up to this length, one NumPy call for all rows is faster than one for each.
 _SHORT_ROW = 1024

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from safepad.core.protocols import Tokenizer
+from safepad.model.protocols import Tokenizer
 
 
 def text_tokenizer(processing_class: object) -> Any:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from safepad.core.late import torch
-from safepad.core.protocols import Model
+from safepad.model.late import torch
+from safepad.model.protocols import Model
 
 #: Gets a function that makes the call, and the call's arguments by name. Returns the output.
 Around = Callable[[Callable[[], Any], Mapping[str, Any]], Any]

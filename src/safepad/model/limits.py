@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from safepad.core.protocols import Model
+from safepad.model.protocols import Model
 from safepad.model.structure import (
     computes_own_loss,
     embedding_layers,

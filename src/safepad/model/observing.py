@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from safepad.core.late import torch, transformers
-from safepad.core.protocols import Model
 from safepad.model.encoding import settings_kept, text_tokenizer
+from safepad.model.late import torch, transformers
+from safepad.model.protocols import Model
 
 #: A buffer with more elements is treated like a weight: it is copied only if it is written to.
 _LARGEST_COPIED_BUFFER = 2**19

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from safepad.core.protocols import Tokenizer
 from safepad.model.encoding import encode, is_mistral_common
+from safepad.model.protocols import Tokenizer
 
 #: One turn of a conversation: its role, its content, and perhaps reasoning or tool calls.
 Message = Mapping[str, Any]

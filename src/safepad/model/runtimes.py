@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from safepad.core.saved_model import SavedModel
+from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens, as_ids
 
 TRANSFORMERS, VLLM, LLAMA_CPP = "transformers", "vLLM", "llama.cpp"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from safepad.core.objective import Task
-from safepad.core.protocols import Model, Tokenizer
+from safepad.model.objective import Task
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.tokens import as_ids
 
 _HEADS: dict[str, Task] = {

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from safepad.core.protocols import Tokenizer
 from safepad.model.encoding import encode, is_mistral_common
+from safepad.model.protocols import Tokenizer
 from safepad.model.rendering import Message, chat_ids, chat_text, with_typed_content
 
 #: No template writes these words itself, so what stands between them is the template's own text.

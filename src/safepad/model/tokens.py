@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from safepad.core.protocols import Tokenizer
 from safepad.model.encoding import added_tokens, encode, id_of, is_mistral_common, text_tokenizer
+from safepad.model.protocols import Tokenizer
 from safepad.model.templates import read_template
 
 #: How many whitespace tokens may stand between a stop token and the end that it marks.

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 import transformers
 
-from safepad.core.protocols import Model, Tokenizer
 from safepad.model.limits import limits_of
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import embedding_layers, plain_layer
 from safepad.repairing.change import Change
 from safepad.repairing.edits import Edits
 from safepad.repairing.embedding import grow_embedding
 from safepad.repairing.pair import repair_tokenizer_and_model
-from safepad.sources.saved.checkpoint import Checkpoint
-from safepad.sources.saved.loading import load_weights, with_adapter
-from safepad.sources.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS
-from safepad.sources.saved.weightless import classifies
+from safepad.saved.checkpoint import Checkpoint
+from safepad.saved.loading import load_weights, with_adapter
+from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS
+from safepad.saved.weightless import classifies
 
 
 def fit_base(saved: Checkpoint, tokenizer: Tokenizer, base: Model) -> list[Change]:

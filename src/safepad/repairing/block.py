@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from safepad.core.schema import IGNORE, LOSS_MASKS, MEDIA_COLUMNS, TARGET_COLUMNS
-from safepad.core.settings import Settings
-from safepad.evidence.marked_sample import locate
+from safepad.read.marked_sample import locate
 from safepad.rows.attention_masks import keeps_documents_apart
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS, Columns, can_move_tokens, read_rows, token_columns
 from safepad.rows.marking import RowContext, mark
 from safepad.rows.ragged import Ints, Rows
+from safepad.rows.schema import IGNORE, LOSS_MASKS, MEDIA_COLUMNS, TARGET_COLUMNS
+from safepad.rows.settings import Settings
 
 
 @dataclass

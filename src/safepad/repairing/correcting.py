@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from safepad.core.objective import GENERATING
-from safepad.core.protocols import Collator
-from safepad.core.remedy import Cure
+from safepad.model.objective import GENERATING
+from safepad.model.protocols import Collator
 from safepad.repairing import relabel, special_edits
 from safepad.repairing.block import Block, blocks_of, write_back
 from safepad.repairing.resize import packing_columns
 from safepad.repairing.whole_rows import WholeRows
+from safepad.report.remedy import Cure
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, token_columns
 from safepad.rows.marking import RowContext
 from safepad.rows.ragged import Ragged

@@ -2,9 +2,9 @@
 
 import torch
 
-from safepad.core.protocols import Model
 from safepad.model.limits import limits_of
 from safepad.model.observing import random_state_kept
+from safepad.model.protocols import Model
 from safepad.model.structure import embedding_layers
 
 

@@ -16,20 +16,20 @@ from typing import Any
 from transformers import GenerationConfig
 
 from safepad.checks.ties import says_tied
-from safepad.core.errors import BadInput, blamed_on
-from safepad.core.objective import GENERATING
-from safepad.core.protocols import Model, Tokenizer
 from safepad.model.encoding import id_of
+from safepad.model.objective import GENERATING
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import task_of
 from safepad.model.tokens import as_ids, default_template
 from safepad.repairing import adapters
 from safepad.repairing.change import Change
 from safepad.repairing.serving import stop_everywhere
-from safepad.sources.quiet import hush_libraries
-from safepad.sources.saved.checkpoint import ADAPTER_WEIGHTS, PROCESSOR_TEMPLATE, Checkpoint
-from safepad.sources.saved.loading import load_weights
-from safepad.sources.saved.saved_files import embeddings_differ
-from safepad.sources.saved.weightless import classifies, clear_impossible_pad, open_checkpoint
+from safepad.report.errors import BadInput, blamed_on
+from safepad.report.quiet import hush_libraries
+from safepad.saved.checkpoint import ADAPTER_WEIGHTS, PROCESSOR_TEMPLATE, Checkpoint
+from safepad.saved.loading import load_weights
+from safepad.saved.saved_files import embeddings_differ
+from safepad.saved.weightless import classifies, clear_impossible_pad, open_checkpoint
 
 _BASE = "base"
 #: transformers 5 does not save this file, and llama.cpp's converter needs it for Gemma and Phi-3.

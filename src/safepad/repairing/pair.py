@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from safepad.core.objective import GENERATING
-from safepad.core.protocols import Model
-from safepad.core.schema import AUDIO_INPUTS
 from safepad.model.encoding import id_of, in_vocabulary, is_mistral_common
 from safepad.model.limits import limits_of
+from safepad.model.objective import GENERATING
+from safepad.model.protocols import Model
 from safepad.model.structure import (
     configured_stops,
     embedding_layers,
@@ -22,6 +21,7 @@ from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.change import Change
 from safepad.repairing.embedding import grow_embedding
 from safepad.repairing.spare_tokens import IN_USE, spare_pad
+from safepad.rows.schema import AUDIO_INPUTS
 
 _NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from safepad.core.schema import IGNORE
 from safepad.repairing.block import Block
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.marking import mark
 from safepad.rows.ragged import Flags, positions_between
+from safepad.rows.schema import IGNORE
 
 
 def restore_prompt_mask(block: Block) -> None:

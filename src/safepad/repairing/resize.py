@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from safepad.core.schema import IGNORE
 from safepad.model.tokens import as_ids
 from safepad.repairing.block import Block
 from safepad.rows.facts import Fact
 from safepad.rows.ragged import Ints
+from safepad.rows.schema import IGNORE
 
 #: In the map from new positions to old ones, a position that is padding.
 _PADDING = -1

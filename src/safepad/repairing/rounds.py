@@ -9,14 +9,15 @@ from transformers import Trainer
 from safepad.checks.judge import Fault, judge_run
 from safepad.checks.summary import report_on
 from safepad.collate.collator import SafePadCollator, stop_watch_of
-from safepad.core.guard import Guard
-from safepad.core.objective import Objective
-from safepad.core.ranks import Ranks
-from safepad.core.remedy import SETTING_CURES, Cure
-from safepad.core.run import Source
-from safepad.core.schema import LOSS_MASKS
-from safepad.evidence.evidence import Evidence
-from safepad.evidence.gather import gather, unread_evidence
+from safepad.model.objective import Objective
+from safepad.read.apart.child import call_in_child
+from safepad.read.apart.isolation import is_stream
+from safepad.read.evidence import Evidence
+from safepad.read.gather import gather, unread_evidence
+from safepad.read.ranks import Ranks
+from safepad.read.run import Source
+from safepad.read.trainer import read_run
+from safepad.read.upstream.copies import forget_dataloaders, keeping_columns
 from safepad.repairing.change import Change
 from safepad.repairing.correcting import BATCH_CURES, CorrectingCollator, Corrections
 from safepad.repairing.edits import Edits
@@ -25,10 +26,9 @@ from safepad.repairing.token_cures import pad_prompts_left, set_pooling_pad, set
 from safepad.repairing.treatment import Treatment
 from safepad.repairing.whole_rows import whole_rows_of
 from safepad.report.findings import Report
-from safepad.sources.apart.child import call_in_child
-from safepad.sources.apart.isolation import is_stream
-from safepad.sources.trainer import read_run
-from safepad.sources.upstream.copies import forget_dataloaders, keeping_columns
+from safepad.report.guard import Guard
+from safepad.report.remedy import SETTING_CURES, Cure
+from safepad.rows.schema import LOSS_MASKS
 
 _SETTING_EDITS = {
     Cure.SET_SPECIAL_TOKENS: set_special_tokens,

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from safepad.core.protocols import Model, Tokenizer
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.runtimes import LLAMA_CPP_NAMES, stops_once_converted
 from safepad.model.structure import configured_stops, text_config
 from safepad.model.tokens import Tokens, as_ids

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from safepad.checks.stop_ids import replacement_stop, written_stop
-from safepad.core.objective import Objective
-from safepad.evidence.stop_tokens import knows_generation
+from safepad.model.objective import Objective
 from safepad.model.structure import text_config
 from safepad.model.tokens import as_ids
+from safepad.read.stop_tokens import knows_generation
+from safepad.read.upstream.copies import rollout_stop_copies
 from safepad.repairing.change import Change
 from safepad.repairing.treatment import Treatment
-from safepad.sources.upstream.copies import rollout_stop_copies
 
 _NEW_ENDING = (
     "Turns end on the base model's own EOS, in the batches and in the chat template, so the "

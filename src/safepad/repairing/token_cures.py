@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 from safepad.checks.reach import can_grow_embedding, known_eos, needs_new_rows
-from safepad.core.protocols import Tokenizer
-from safepad.evidence.stop_tokens import knows_generation
+from safepad.model.protocols import Tokenizer
 from safepad.model.structure import configured_stops, is_transformers_model, text_config
 from safepad.model.tokens import Tokens, as_ids
+from safepad.read.stop_tokens import knows_generation
+from safepad.read.upstream.copies import pad_id_holders
 from safepad.repairing.embedding import grow_embedding
 from safepad.repairing.pair import PairPlan
 from safepad.repairing.spare_tokens import spare_pad
 from safepad.repairing.treatment import Treatment
-from safepad.sources.upstream.copies import pad_id_holders
 
 _PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer
 
 from safepad.checks.judge import Fault
-from safepad.evidence.evidence import Evidence
+from safepad.read.evidence import Evidence
 from safepad.repairing.correcting import CorrectingCollator, Corrections
 from safepad.repairing.edits import Edits
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safepad.core.schema import IGNORE
-from safepad.evidence.evidence import Evidence
-from safepad.evidence.split import Split
-from safepad.evidence.text import original_rows, uncut_lengths
 from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
+from safepad.read.text import original_rows, uncut_lengths
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.ragged import Flags, Ints, offsets_of, positions_between
+from safepad.rows.schema import IGNORE
 
 #: This share of the shorter rows must end on one character before it counts as how rows end.
 _USUAL = 0.9

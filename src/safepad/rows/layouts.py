@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safepad.core.objective import Task
-from safepad.core.schema import AUDIO_INPUTS, IGNORE, LOSS_MASKS
-from safepad.core.settings import Settings
+from safepad.model.objective import Task
 from safepad.rows.attention_masks import document_numbers, document_starts, keeps_documents_apart
 from safepad.rows.ragged import (
     Flags,
@@ -20,6 +18,8 @@ from safepad.rows.ragged import (
     positions_between,
     row_at,
 )
+from safepad.rows.schema import AUDIO_INPUTS, IGNORE, LOSS_MASKS
+from safepad.rows.settings import Settings
 
 Columns = dict[str, Ragged]
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safepad.core.objective import GENERATING, Task
-from safepad.core.schema import IGNORE
 from safepad.model.limits import ModelLimits
+from safepad.model.objective import GENERATING, Task
 from safepad.model.tokens import Tokens
 from safepad.rows.beginnings import mark_beginnings
 from safepad.rows.endings import Stops, mark_stops
@@ -23,6 +22,7 @@ from safepad.rows.row_padding import (
     mark_labelled_padding,
     strip_unmasked_padding,
 )
+from safepad.rows.schema import IGNORE
 from safepad.rows.supervision import mark_misaligned, mark_placeholders, mark_spans
 
 

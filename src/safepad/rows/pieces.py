@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Literal
 
-from safepad.core.schema import IGNORE
 from safepad.model.tokens import Tokens
 from safepad.report.console import printable
+from safepad.rows.schema import IGNORE
 
 if TYPE_CHECKING:
     from safepad.rows.facts import Occurrence

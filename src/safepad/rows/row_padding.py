@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from safepad.core.objective import GENERATING
+from safepad.model.objective import GENERATING
 from safepad.rows.endings import Stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS

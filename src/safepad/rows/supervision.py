@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from safepad.core.schema import IGNORE
 from safepad.rows.endings import Stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.ragged import Flags, Ints, runs
+from safepad.rows.schema import IGNORE
 
 if TYPE_CHECKING:
     from safepad.rows.marking import RowContext

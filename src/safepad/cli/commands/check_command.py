@@ -2,7 +2,7 @@
 
 from safepad.cli import options
 from safepad.cli.options import Level, checked_codes, data_files, finish, working
-from safepad.render.page import report_page
+from safepad.report.page import report_page
 
 
 def check(
@@ -29,7 +29,7 @@ def check(
         options.require_output_path(page, "--html")
         names = options.all_data(data, more_data)
         from safepad.api.checking import checked
-        from safepad.sources.jobs.job import Job
+        from safepad.files.jobs.job import Job
 
         files = data_files(names, split, column, text_column, encoding)
         name = None if trainer is None else trainer.value

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from safepad.checks import reference
 from safepad.checks.registry import all_checks
 from safepad.cli.options import checked_codes, working
-from safepad.render import reference
 from safepad.report.console import say
 
 

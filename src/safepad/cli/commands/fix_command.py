@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from safepad.cli.options import ModelName, Trust, working
-from safepad.core.errors import BadInput
 from safepad.report.console import printable, say
+from safepad.report.errors import BadInput
 
 Merge = Annotated[
     bool, typer.Option("--merge", help="Merge an adapter into one self-contained model.")

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from safepad.cli.launch.command import Outcome, end_by_signal, run_command
+from safepad.cli.launch.exchange import Orders
 from safepad.cli.options import (
     Ignore,
     Level,
@@ -14,10 +16,8 @@ from safepad.cli.options import (
     require_output_path,
     working,
 )
-from safepad.core.errors import BadInput, blamed_on
-from safepad.launch.command import Outcome, end_by_signal, run_command
-from safepad.launch.exchange import Orders
 from safepad.report.console import printable, say
+from safepad.report.errors import BadInput, blamed_on
 from safepad.report.findings import Report
 
 #: The first word that is no option of ours starts the command, so `--` may be left out.

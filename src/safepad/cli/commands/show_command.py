@@ -6,9 +6,9 @@ import typer
 
 from safepad.cli import options
 from safepad.cli.options import data_files, working
-from safepad.core.errors import BadInput
-from safepad.render.row_text import rows_text
 from safepad.report.console import printable, say
+from safepad.report.errors import BadInput
+from safepad.showing.row_text import rows_text
 
 
 def show(
@@ -33,7 +33,7 @@ def show(
         if not names and config is None:
             raise BadInput("There are no rows to show. Pass --data, or a --config that names some.")
         from safepad.api.checking import shown
-        from safepad.sources.jobs.job import Job
+        from safepad.files.jobs.job import Job
 
         files = data_files(names, split, column, text_column, encoding)
         name = None if trainer is None else trainer.value

@@ -6,14 +6,14 @@ import typer
 
 from safepad.cli import options
 from safepad.cli.options import Level, data_files, finish, working
-from safepad.core.errors import BadInput
-from safepad.render.page import report_page
-from safepad.render.verification import samples_html, samples_text
 from safepad.report.console import say
-from safepad.sources.server import TIMEOUT_SECONDS, is_url
+from safepad.report.errors import BadInput
+from safepad.report.page import report_page
+from safepad.report.verification import samples_html, samples_text
+from safepad.verifying.server import TIMEOUT_SECONDS, is_url
 
 if TYPE_CHECKING:
-    from safepad.evidence.asking.questions import Question
+    from safepad.verifying.questions import Question
 
 #: The rows that are asked are spread over this many of the data's first rows.
 _ROWS_READ = 1024
@@ -66,9 +66,9 @@ def verify(
         if not all(prompt.strip() for prompt in prompts or ()):
             raise BadInput("A --prompt is empty. Give it text, or leave it out.")
         from safepad.api.verifying import ask_model, ask_server, verification
-        from safepad.evidence.asking.questions import Request, questions_in
-        from safepad.sources.data_files.reading import read_data, scratch_folder
-        from safepad.sources.quiet import hush_libraries
+        from safepad.files.data.reading import read_data, scratch_folder
+        from safepad.report.quiet import hush_libraries
+        from safepad.verifying.questions import Request, questions_in
 
         def read_rows(as_chat: bool) -> "list[Question]":
             if not names:

@@ -1,1 +1,0 @@
-"""The Trainer's events, tied to the audit and the monitor."""

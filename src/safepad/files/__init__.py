@@ -1,0 +1,1 @@
+"""The data files that `check` reads, and the runs that it builds from them."""

@@ -1,0 +1,165 @@
+"""From what `--data` names to the files and datasets that hold the rows."""
+
+import glob
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, TypeVar
+
+import datasets
+
+from safepad.files.data.forms import TEXT_COLUMNS
+from safepad.files.data.text_formats import (
+    COMPRESSIONS,
+    Row,
+    TextFile,
+    json_rows,
+    table_rows,
+    text_rows,
+)
+from safepad.report.errors import BadInput, blamed_on
+
+T = TypeVar("T")
+
+_TEXT_READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
+    **dict.fromkeys((".csv", ".tsv"), table_rows),
+    ".txt": text_rows,
+}
+_FORMATS = (*_TEXT_READERS, ".parquet", ".arrow")
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_BYTES_A_READ, _ROWS_A_READ = 2_000_000, 256
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One file, or one split of a dataset."""
+
+    name: str
+    rows: Callable[[], Iterator[Row]]
+
+
+class NoSuchSplit(BadInput):
+    pass
+
+
+def require_found(name: str) -> None:
+    """Refuse a path that leads nowhere. Any other name may be a dataset on the Hub."""
+    path = Path(name)
+    if path.exists() or _matches(name):
+        return
+    if glob.escape(name) != name:
+        raise BadInput(f"No file matches {name}. Check the pattern given to --data.")
+    is_file_name = _format(path) in (*_FORMATS, *_SPREADSHEETS)
+    if is_file_name or name.count("/") > 1 or name.startswith((".", "/", "~")):
+        raise BadInput(f"{name} does not exist. Check the path given to --data.")
+
+
+def origins_of(name: str, split: str | None, encoding: str, scratch: Path) -> list[Origin]:
+    """`name` is a file, a folder, a glob pattern or a dataset on the Hub."""
+    require_found(name)
+    path = Path(name)
+    if _is_saved_dataset(path):
+        with blamed_on(f"Cannot read the folder {name}", "Save it again with save_to_disk."):
+            return [dataset_origin(name, datasets.load_from_disk(name), split)]
+    if path.is_dir():
+        remedy = f"Give a folder of {', '.join(_FORMATS)} files, or one made by save_to_disk."
+        with blamed_on(f"Cannot read the folder {name}", remedy):
+            builder = datasets.load_dataset_builder(str(path.absolute()), cache_dir=str(scratch))
+        shards = _chosen(builder.config.data_files, split, name)
+        return [_file_origin(Path(shard), None, encoding, scratch) for shard in shards]
+    if files := [name] if path.exists() else _matches(name):
+        return [_file_origin(Path(file), split, encoding, scratch) for file in files]
+    with blamed_on(f"{name} is no file, and the Hub does not give it", "Check the name."):
+        return [dataset_origin(name, datasets.load_dataset(name), split)]
+
+
+def dataset_origin(name: str, loaded: Any, split: str | None) -> Origin:
+    """`loaded` is a `Dataset` or a `DatasetDict`."""
+    dataset = _chosen(loaded if isinstance(loaded, dict) else {"train": loaded}, split, name)
+    return Origin(name, partial(_dataset_rows, dataset))
+
+
+def unread_files(name: str, origins: Iterable[Origin]) -> list[str]:
+    """If `name` is a folder, its data files that are not among `origins`."""
+    folder = Path(name)
+    if not folder.is_dir() or _is_saved_dataset(folder):
+        return []
+    read = {Path(one.name).resolve() for one in origins}
+    # Unlike pathlib, glob leaves out hidden files, as datasets does.
+    files = map(Path, _matches(f"{glob.escape(name)}/**"))
+    return [str(one) for one in files if _format(one) in _FORMATS and one.resolve() not in read]
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _matches(pattern: str) -> list[str]:
+    return sorted(name for name in glob.glob(pattern, recursive=True) if Path(name).is_file())
+
+
+def _format(path: Path) -> str:
+    is_compressed = path.suffix.lower() in COMPRESSIONS
+    return (path.with_suffix("") if is_compressed else path).suffix.lower()
+
+
+def _chosen(splits: Mapping[str, T], split: str | None, name: str) -> T:
+    if split is None and len(splits) == 1:
+        return next(iter(splits.values()))
+    if (split or "train") not in splits:
+        raise NoSuchSplit(
+            f"{name} has no split {split or 'train'!r}, only {list(map(str, splits))}. "
+            "Name one of those with --split."
+        )
+    return splits[split or "train"]
+
+
+def _file_origin(path: Path, split: str | None, encoding: str, scratch: Path) -> Origin:
+    suffix = _format(path)
+    if suffix in _SPREADSHEETS:
+        raise BadInput(f"{path} is a spreadsheet. Export its sheet as CSV UTF-8, and give that.")
+    if suffix not in _FORMATS:
+        raise BadInput(
+            f"Cannot tell the format of {path}. These are read: {', '.join(_FORMATS)}, also "
+            f"compressed as {', '.join(COMPRESSIONS)}. Convert it, or give it its format's suffix."
+        )
+    if suffix in _TEXT_READERS:
+        return Origin(str(path), partial(_file_rows, TextFile(path, encoding), split))
+    # datasets reads a name as a glob pattern, so brackets in it would match nothing.
+    link = Path(mkdtemp(dir=scratch), f"data{suffix}")
+    link.symlink_to(path.resolve())
+    with blamed_on(f"Cannot read {path}", f"Save it again as {suffix}."):
+        loaded = datasets.load_dataset(suffix[1:], data_files=str(link), cache_dir=str(link.parent))
+    return dataset_origin(str(path), loaded, split)
+
+
+def _file_rows(file: TextFile, split: str | None) -> Iterator[Row]:
+    """A file is one split, unless it is one object such as {"data": [...]} that holds the rows."""
+    rows = _TEXT_READERS[_format(file.path)](file)
+    first = list(islice(rows, 2))
+    lists = {key: cell for key, cell in first[0].items() if _holds_rows(cell)} if first else {}
+    is_wrapper = len(first) == 1 and lists and first[0].keys().isdisjoint(TEXT_COLUMNS)
+    splits: Mapping[str, Iterable[Row]] = lists if is_wrapper else {"train": chain(first, rows)}
+    return iter(_chosen(splits, split, str(file.path)))
+
+
+def _holds_rows(cell: Any) -> bool:
+    if not isinstance(cell, list) or not cell or not all(isinstance(one, dict) for one in cell):
+        return False
+    return not {"role", "from"} & set(cell[0])
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Row]:
+    # Decoding images and audio is slow, and nothing here looks at them.
+    features = dataset.features.items()
+    media = [name for name, kind in features if re.search(r"\b(Image|Audio|Video)\(", repr(kind))]
+    plain = dataset.with_format(None).remove_columns(media)
+    step = _BYTES_A_READ * len(dataset) // max(plain.data.nbytes, 1)
+    for columns in plain.iter(min(max(step, 1), _ROWS_A_READ)):
+        for cells in zip(*columns.values(), strict=True):
+            yield {**dict.fromkeys(media), **dict(zip(columns, cells, strict=True))}

@@ -1,0 +1,160 @@
+"""From a saved model and a data file to a `Run`, without loading the model's weights."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safepad.files.data.origins import require_found
+from safepad.files.data.reading import Data, scratch_folder
+from safepad.files.jobs import trl_run
+from safepad.files.jobs.job import Job, read_splits
+from safepad.files.jobs.map_steps import MapSteps, RowFailed, described, processes_for
+from safepad.files.jobs.plain_rows import plain_source
+from safepad.files.jobs.trl_config import TrlConfig
+from safepad.model.structure import special_ids, task_of
+from safepad.model.tokens import Tokens
+from safepad.read.preparation import Preparation, PreparedRun, TrainerFailure
+from safepad.read.run import TRAIN, Run, Source
+from safepad.read.trainer import run_of_trainer
+from safepad.report.errors import BadInput, blamed_on, is_out_of_space
+from safepad.report.quiet import hush_libraries
+from safepad.report.skip import Skip
+from safepad.rows.settings import Settings
+from safepad.saved.checkpoint import Checkpoint
+from safepad.saved.weightless import SavedRows, open_checkpoint, skeleton
+
+#: SFTTrainer's default, for the models that it does not train.
+_MAX_LENGTH = 1024
+
+
+@contextmanager
+def opened(job: Job) -> Iterator[Run]:
+    """The run lasts as long as the scratch folder that holds its rows."""
+    hush_libraries()
+    for name in job.files.names:
+        require_found(name)
+    config = TrlConfig() if job.config_path is None else TrlConfig.read(job.config_path)
+    with scratch_folder() as scratch, warnings.catch_warnings(), trl_run.as_only_process():
+        warnings.simplefilter("ignore")
+        run, peft_config = _run_without_data(job, config)
+        if job.has_data:
+            has_template = Tokens(run.tokenizer).has_template
+            data, skipped = read_splits(job, config, has_template, scratch)
+            run = replace(run, skipped=tuple(skipped))
+            run = _with_data(run, job, config, data, peft_config, scratch)
+        yield run
+
+
+def _run_without_data(job: Job, config: TrlConfig) -> tuple[Run, Any]:
+    """The run, and the LoRA config that its trainer will get."""
+    checkpoint, tokenizer = open_checkpoint(job.model, job.trust_remote_code)
+    peft_config = config.peft_config()
+    with blamed_on(f"Cannot read the weights of {job.model}", "Download or save them again."):
+        model, saved = skeleton(checkpoint), checkpoint.describe(tokenizer)
+        output_rows = SavedRows(_once_trained(checkpoint, peft_config), model)
+    template = job.chat_template or config.values.get("chat_template_path")
+    if template and trl_run.use_chat_template(template, tokenizer, model):
+        output_rows.unreadable = "the chat template adds tokens, which have no rows in it yet"
+    run = Run(tokenizer, model, saved=saved, output_rows=output_rows, on_command_line=True)
+    return run, peft_config
+
+
+def _once_trained(checkpoint: Checkpoint, peft_config: Any) -> Checkpoint:
+    """With LoRA settings, it is known which rows of the output embedding stay frozen."""
+    if peft_config is None or checkpoint.adapter is not None:
+        return checkpoint
+    adapter = {**peft_config.to_dict(), "base_model_name_or_path": checkpoint.name}
+    return replace(checkpoint, adapter=adapter)
+
+
+def _with_data(
+    run: Run, job: Job, config: TrlConfig, data: dict[str, Data], peft_config: Any, scratch: Path
+) -> PreparedRun:
+    task, train = task_of(run.model), data[TRAIN]
+    name = job.trainer or trl_run.trainer_for(train.columns, task)
+    if name == "reward":
+        model = trl_run.as_reward_model(run.model, job.trust_remote_code)
+        run = replace(run, model=model, output_rows=None)
+    steps = MapSteps({split: one.rows for split, one in data.items()})
+    if task == "causal" or name != "sft":
+        run, arguments = _with_arguments(run, job, config, name, train, scratch)
+        trainer, max_length = trl_run.class_name(name), getattr(arguments, "max_length", None)
+        prepare = partial(_by_trl, run, name, arguments, steps.splits, peft_config)
+    else:
+        trainer, max_length = None, job.max_length or config.values.get("max_length", _MAX_LENGTH)
+        prepare = partial(_by_tokenizer, run, train, steps.splits[TRAIN], max_length)
+    # This stays the run if no row comes through.
+    run = replace(run, sources=(Source(TRAIN, []),), settings=Settings(max_length=max_length))
+    failure = None
+    try:
+        with steps.watching():
+            prepared = prepare()
+    except Exception as error:
+        if isinstance(error, BadInput) or is_out_of_space(error):
+            raise
+        # Where every row was dropped, that is the cause, and the exception only follows from it.
+        failure = None if steps.dropped_all(TRAIN) else _failure(error)
+    else:
+        run = run if steps.dropped_all(TRAIN) else prepared
+    original_ids = tuple(special_ids(run.model))
+    run = replace(
+        run,
+        sources=tuple(replace(one, unprepared=data[one.name].rows) for one in run.sources),
+        settings=replace(run.settings, will_align_ids=True, original_ids=original_ids),
+    )
+    lengths = Counter(steps.lengths[TRAIN].tolist() if TRAIN in steps.lengths else ())
+    cut_at = None if run.settings.splits_documents else max_length
+    preparation = Preparation(
+        trainer, train.read_as, cut_at, lengths, tuple(steps.dropped), failure
+    )
+    return PreparedRun(**vars(run), preparation=preparation)
+
+
+def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:
+    trainer = trl_run.build_trainer(name, run.tokenizer, run.model, arguments, splits, peft_config)
+    trainer.get_train_dataloader()  # It raises if the steps have left no row or no column.
+    of_trainer = run_of_trainer(trainer)
+    return replace(
+        of_trainer,
+        saved=of_trainer.saved or run.saved,
+        output_rows=run.output_rows,
+        has_trainer=False,
+        on_command_line=True,
+        skipped=(*run.skipped, *of_trainer.skipped),
+    )
+
+
+def _by_tokenizer(run: Run, train: Data, rows: Any, max_length: int | None) -> Run:
+    source = plain_source(train, rows, run.tokenizer, task_of(run.model) == "seq2seq", max_length)
+    return replace(run, sources=(source,), settings=Settings(max_length=max_length))
+
+
+def _with_arguments(
+    run: Run, job: Job, config: TrlConfig, name: str, train: Data, scratch: Path
+) -> tuple[Run, Any]:
+    """The trainer's arguments, and the run with a skip for each setting that is not used."""
+    kind = trl_run.config_class(name)
+    overrides: dict[str, Any] = {"dataset_num_proc": processes_for(train.rows)}
+    overrides["chat_template_path"] = None  # The tokenizer has that template by now.
+    if job.max_length is not None:
+        overrides["max_length"] = job.max_length
+    if job.files.text_column is not None:
+        overrides["dataset_text_field"] = "text"
+    arguments = config.arguments(kind, scratch, **overrides)
+    unused = config.unknown_keys(kind)
+    if job.max_length is not None and not hasattr(arguments, "max_length"):
+        unused.append("--max-length")
+    skipped = [Skip(", ".join(unused), f"{kind.__name__} has no such setting")] if unused else []
+    return replace(run, skipped=(*run.skipped, *skipped)), arguments
+
+
+def _failure(error: Exception) -> TrainerFailure:
+    if isinstance(error, RowFailed):
+        split, row, text = error.args
+        return TrainerFailure(text, split, row)
+    return TrainerFailure(described(error))

@@ -1,0 +1,1 @@
+"""What safepad does while a run trains."""

@@ -1,1 +1,0 @@
-"""Metrics during training. Nothing here knows the Trainer."""

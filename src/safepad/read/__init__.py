@@ -1,0 +1,1 @@
+"""A run from a trainer or a loader, and what its rows show."""

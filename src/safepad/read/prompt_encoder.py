@@ -1,0 +1,48 @@
+"""Batches for trainers such as GRPO's, whose own batches hold prompts as text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from safepad.model.rendering import Message
+from safepad.model.tokens import Tokens
+from safepad.read.text import Row, encode_prompt
+
+#: A column of `PromptEncoder`'s batches, present where the prompts are conversations.
+FROM_CONVERSATIONS = "from_conversations"
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    """Stands in for the collator of a trainer whose rows are prompts that it encodes later."""
+
+    tokens: Tokens
+    max_length: int | None
+
+    def __deepcopy__(self, memo: object) -> PromptEncoder:
+        return self
+
+    def __call__(self, rows: list[Row]) -> dict[str, Any]:
+        try:
+            prompts = [_prompt_of(row) for row in rows]
+            encoded = [
+                list(map(int, row["input_ids"]))
+                if prompt is None
+                else encode_prompt(self.tokens, prompt, row)
+                for prompt, row in zip(prompts, rows, strict=True)
+            ]
+        except Exception:  # The trainer takes more kinds of prompt than this, so it is no fault.
+            return {}
+        return {
+            "input_ids": [ids[-(self.max_length or len(ids)) :] for ids in encoded],
+            FROM_CONVERSATIONS: True if isinstance(prompts[0], list) else None,
+        }
+
+
+def _prompt_of(row: Row) -> str | list[Message] | None:
+    """Distillation also takes whole conversations. None for a row that holds only its ids."""
+    prompt: str | list[Message] | None = row.get("prompt")
+    if prompt is None and (messages := row.get("messages")):
+        return list(messages[:-1] if messages[-1].get("role") == "assistant" else messages)
+    return prompt

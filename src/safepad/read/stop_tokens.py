@@ -1,0 +1,31 @@
+"""Which token a run teaches the model to stop on."""
+
+from collections import Counter
+
+from safepad.model.objective import Objective
+from safepad.read.evidence import Evidence
+from safepad.read.prompt_encoder import FROM_CONVERSATIONS
+from safepad.rows.facts import Fact
+
+
+def expected_stop(evidence: Evidence) -> int | None:
+    """The token that should end a reply, where there are no labels to show it."""
+    if evidence.run.settings.objective is Objective.ONLINE_RL:
+        chats = any(FROM_CONVERSATIONS in split.batch_names for split in evidence.splits)
+        return evidence.tokens.template.end_of_turn if chats else None
+    return None if evidence.splits else evidence.tokens.reply_end
+
+
+def trained_stop(evidence: Evidence) -> int | None:
+    """The stop token on which most training rows end."""
+    if evidence.run.settings.objective is Objective.ONLINE_RL:
+        expected = expected_stop(evidence)
+        return evidence.tokens.eos if expected is None else expected
+    ends = [row for split in evidence.labelled_splits[:1] for row in split.occurrences(Fact.CLOSED)]
+    counts = Counter(row.token for row in ends if row.token in evidence.tokens.stops)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def knows_generation(evidence: Evidence) -> bool:
+    """Whether there is a model with a generation config, which says where it stops."""
+    return getattr(evidence.model, "generation_config", None) is not None

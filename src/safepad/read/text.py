@@ -1,0 +1,144 @@
+"""The text of rows, and how TRL's trainers tokenize it."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from safepad.model.encoding import encode, encode_all
+from safepad.model.late import datasets
+from safepad.model.rendering import Message, chat_ids, chat_text
+from safepad.model.tokens import Tokens
+from safepad.read.run import Source
+
+#: One row of a dataset, by column.
+Row = Mapping[str, Any]
+
+CHAT_COLUMNS = ("messages", "conversations", "completion")
+_SHAREGPT = {"from": "role", "value": "content"}
+#: A shorter header with no special token, such as a newline, may stand in any text.
+TELLING_TOKENS = 3
+_DECODED_TOKENS = 256
+_NAMED_CHARACTERS = 8
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The start of a row as text, without its special tokens."""
+
+    index: int
+    words: str
+    templated: bool
+
+
+def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
+    head = ids[:_DECODED_TOKENS]
+    markers = tokens.template.markers - {tokens.bos, tokens.eos}
+    # SmolLM2's and Llama 2's templates have no marker but BOS and EOS, so look for the header too.
+    is_templated = not markers.isdisjoint(head) or _holds_header(ids, tokens.template.reply_header)
+    return Decoded(index, tokens.words(head), is_templated)
+
+
+def _holds_header(ids: list[int], header: tuple[int, ...]) -> bool:
+    if len(header) < TELLING_TOKENS:
+        return False
+    starts = (at for at, token in enumerate(ids) if token == header[0])
+    return any(tuple(ids[at : at + len(header)]) == header for at in starts)
+
+
+def original_rows(source: Source, index: list[int]) -> list[Row]:
+    """These rows before the trainer dropped their text. Empty unless they are in a `Dataset`."""
+    dataset = source.with_all_columns
+    if not isinstance(dataset, datasets.Dataset):
+        return []
+    heavy = ("input_ids", "labels", "attention_mask")
+    names = [name for name in dataset.column_names if name not in heavy]
+    return list(dataset.with_format("arrow", columns=names)[index].to_pylist()) if names else []
+
+
+def unknown_characters(tokens: Tokens, rows: list[Row]) -> list[str]:
+    """The commonest characters in the text of `rows` that the tokenizer does not know."""
+    counts = Counter(character for row in rows for character in _text_in(row))
+    characters = [character for character, _ in counts.most_common(1000)]
+    encoded = encode_all(tokens.tokenizer, characters, specials=False) if characters else []
+    unknown = [one for one, ids in zip(characters, encoded, strict=True) if tokens.unk in ids]
+    return unknown[:_NAMED_CHARACTERS]
+
+
+def _text_in(value: object) -> str:
+    if isinstance(value, Mapping | list):
+        return "".join(map(_text_in, value.values() if isinstance(value, Mapping) else value))
+    return value if isinstance(value, str) else ""
+
+
+def as_messages(turns: Sequence[Message]) -> list[Message]:
+    """ShareGPT's keys renamed as TRL renames them. It leaves the roles as they are.
+
+    >>> as_messages([{"from": "human", "value": "Hi"}])
+    [{'role': 'human', 'content': 'Hi'}]
+    """
+    return [{_SHAREGPT.get(key, key): value for key, value in turn.items()} for turn in turns]
+
+
+def template_options(row: Row) -> dict[str, Any]:
+    """What TRL passes from a row to the chat template: its tools and its own options."""
+    tools = row.get("tools")
+    tools = json.loads(tools) if isinstance(tools, str) and tools else tools
+    return {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
+
+
+def render(tokens: Tokens, messages: Sequence[Message], row: Row) -> str:
+    """`messages` through the chat template, with the tools and the options that `row` gives."""
+    options = {"add_generation_prompt": False, **template_options(row)}
+    return chat_text(tokens.tokenizer, tokens.template_source, as_messages(messages), **options)
+
+
+def encode_prompt(
+    tokens: Tokens, prompt: str | Sequence[Message], row: Row | None = None
+) -> list[int]:
+    """The ids that the model is given for a text, or for a conversation that it is to answer."""
+    if isinstance(prompt, str):
+        return encode(tokens.tokenizer, prompt, specials=True)
+    options = {"add_generation_prompt": True, **template_options(row or {})}
+    return chat_ids(tokens.tokenizer, tokens.template_source, as_messages(prompt), **options)
+
+
+def _with_eos(tokens: Tokens, text: str) -> str:
+    eos = tokens.tokenizer.eos_token or ""
+    return text if text.endswith(eos) else text + eos
+
+
+def _whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | None:
+    """The text that SFTTrainer tokenizes for `row`, and whether it is a rendered conversation."""
+    answers = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name)]
+    if "prompt" in row and answers:
+        whole = row["prompt"] + max(answers, key=lambda answer: len(str(answer)))
+    else:
+        found = (row[name] for name in ("messages", "conversations", column) if name in row)
+        whole = next(found, None)
+    if isinstance(whole, list) and whole and isinstance(whole[0], Mapping):
+        return render(tokens, whole, row), True
+    return (_with_eos(tokens, whole), False) if isinstance(whole, str) else None
+
+
+def uncut_lengths(tokens: Tokens, rows: list[Row], column: str) -> list[int] | None:
+    """How many tokens `rows` had before truncation. None if their text is no longer with them."""
+    if rows and "uncut_length" in rows[0]:
+        return [row["uncut_length"] for row in rows]
+    try:
+        texts = [text for row in rows if (text := _whole_text(tokens, row, column))]
+    except Exception:  # These columns are the user's own, and need not be what the trainer read.
+        return None
+    if not rows or len(texts) < len(rows):
+        return None
+    encoded = encode_all(tokens.tokenizer, [text for text, _ in texts], specials=not texts[0][1])
+    return [len(ids) for ids in encoded]
+
+
+def has_conversations(source: Source) -> bool:
+    """Whether the trainer made these rows from conversations, with the chat template."""
+    rows = original_rows(source, [0])
+    return any(isinstance(row.get(name), list) for row in rows for name in CHAT_COLUMNS)

@@ -1,0 +1,51 @@
+"""The one package that relies on the internals of Trainer and TRL, and on how their versions and
+the frameworks built on them differ.
+
+tests/upstream/ pins each internal. Where one is lost, callers list a skip.
+"""
+
+from safepad.read.upstream.kinds import (
+    generates_to_evaluate,
+    is_sharded,
+    other_models,
+    overrides,
+    settings_of,
+)
+from safepad.read.upstream.loop import (
+    callbacks_of,
+    calling_trainer,
+    dataloader_of,
+    intercepting_stock_loss,
+    place_callback,
+    stop_watching,
+    updates_weights_in_backward,
+    watch_backward,
+    watch_next_step,
+)
+from safepad.read.upstream.reporters import (
+    LogKind,
+    add_notebook_columns,
+    kind_of_log,
+    rollout_stop_rate,
+)
+
+__all__ = [
+    "LogKind",
+    "add_notebook_columns",
+    "callbacks_of",
+    "calling_trainer",
+    "dataloader_of",
+    "generates_to_evaluate",
+    "intercepting_stock_loss",
+    "is_sharded",
+    "kind_of_log",
+    "other_models",
+    "overrides",
+    "place_callback",
+    "rollout_stop_rate",
+    "settings_of",
+    "stop_watching",
+    "updates_weights_in_backward",
+    "watch_backward",
+    "watch_next_step",
+]

@@ -1,1 +1,0 @@
-"""Rows, pages and the reference of findings, as people read them."""

@@ -1,0 +1,159 @@
+"""A saved model or adapter as a loader sees it, read without its weights."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from safepad.model.protocols import Model, Tokenizer
+from safepad.model.saved_model import SavedModel
+from safepad.model.structure import stop_in_place_of_eos, unwrap
+from safepad.model.tokens import as_ids, default_template
+from safepad.saved.saved_files import saved_file
+from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
+
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+#: A processor's chat template, in the file that older releases wrote it to.
+PROCESSOR_TEMPLATE = "chat_template.json"
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    #: The adapter's config. Loaders take the other two configs from its base model, and ignore
+    #: a generation_config.json that lies beside the adapter.
+    adapter: dict[str, Any] | None
+    config: Any
+    generation_config: Any
+    options: dict[str, Any]
+
+    @property
+    def base(self) -> str:
+        """Where the configs and the weights come from."""
+        return _base_of(self.name, self.adapter)[0]
+
+    @property
+    def base_options(self) -> dict[str, Any]:
+        """For loading from `base`, at the revision that an adapter pins."""
+        return {**self.options, "revision": _base_of(self.name, self.adapter)[1]}
+
+    def describe(self, tokenizer: Tokenizer | None = None) -> SavedModel:
+        """`tokenizer` is the one that was saved with the model, if it has been loaded already."""
+        if tokenizer is None and self.has_tokenizer:
+            tokenizer = self.tokenizer()
+        config = self.config.get_text_config()
+        stops = stop_in_place_of_eos(config, tokenizer)
+        holders = (config, self.generation_config, tokenizer)
+        return SavedModel(
+            self.name,
+            tuple(stops or as_ids(self.generation_config.eos_token_id)),
+            is_adapter=self.adapter is not None,
+            pad_ids=tuple(as_ids(getattr(one, "pad_token_id", None) for one in holders)),
+            embedding_rows=self.adapter_rows() or getattr(config, "vocab_size", None),
+            has_tokenizer=tokenizer is not None,
+            bos_id=getattr(tokenizer, "bos_token_id", None),
+            eos_id=getattr(tokenizer, "eos_token_id", None),
+            chat_template=default_template(tokenizer),
+            model_type=self.config.model_type,
+        )
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.own_file("tokenizer_config.json") is not None
+
+    def tokenizer(self) -> Any:
+        """An adapter that was saved without a tokenizer uses its base model's."""
+        if self.adapter and not self.has_tokenizer:
+            tokenizer = AutoTokenizer.from_pretrained(self.base, **self.base_options)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+        if not default_template(tokenizer) and (path := self.own_file(PROCESSOR_TEMPLATE)):
+            tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]
+        return tokenizer
+
+    @cached_property
+    def adapter_shapes(self) -> dict[str, list[int]]:
+        if self.adapter and (path := self.own_file(ADAPTER_WEIGHTS[0])):
+            with safe_open(path, "pt") as file:
+                return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        if self.adapter and (path := self.own_file(ADAPTER_WEIGHTS[1])):
+            tensors = torch.load(path, "meta", weights_only=True)
+            return {key: list(tensor.shape) for key, tensor in tensors.items()}
+        return {}
+
+    @property
+    def tensor_files(self) -> dict[str, str]:
+        """The file that holds each of `base`'s tensors, where its safetensors are on disk."""
+        return files_of_tensors(partial(self.local_file, of_base=True))
+
+    def adapter_keys(self, layers: tuple[str, ...]) -> list[str]:
+        return [key for key in self.adapter_shapes if not set(key.split(".")).isdisjoint(layers)]
+
+    def adapter_table(self, layers: tuple[str, ...]) -> str | None:
+        """The key of a whole weight of one of `layers`, where the adapter carries one."""
+        keys = self.adapter_keys(layers)
+        return next((key for key in keys if key.endswith("weight") and "lora_" not in key), None)
+
+    def adapter_rows(self, layers: tuple[str, ...] = (*INPUT_LAYERS, *OUTPUT_LAYERS)) -> int | None:
+        key = self.adapter_table(layers)
+        return None if key is None else self.adapter_shapes[key][0]
+
+    def local_file(self, filename: str, *, of_base: bool) -> str | None:
+        """From the folder or the hub's cache. Nothing is downloaded."""
+        name, revision = _base_of(self.name, self.adapter) if of_base else (self.name, None)
+        return saved_file(name, filename, revision=revision)
+
+    def own_file(self, filename: str) -> str | None:
+        """A file of the model or the adapter itself, which is downloaded if need be."""
+        return saved_file(self.name, filename, offline=self.options["local_files_only"])
+
+
+def _base_of(name: str, adapter: dict[str, Any] | None) -> tuple[str, str | None]:
+    """The model that holds the configs and the weights, and its revision.
+
+    Where a config.json lies beside an adapter, transformers 5 takes the folder for a whole model.
+    If the weights are not there too it fails, and only PEFT can load the adapter, onto its base.
+    """
+    folder = Path(name)
+    is_whole = (folder / "config.json").is_file() and not transformers.__version__.startswith("4.")
+    if adapter is None or (is_whole and any(any(folder.glob(one)) for one in _WEIGHT_FILES)):
+        return name, None
+    return adapter.get("base_model_name_or_path") or "", adapter.get("revision")
+
+
+def read_checkpoint(
+    name: str, *, trust_remote_code: bool = False, offline: bool = False
+) -> Checkpoint:
+    options = {"trust_remote_code": trust_remote_code, "local_files_only": offline}
+    path = find_adapter_config_file(name, local_files_only=offline)
+    adapter = json.loads(Path(path).read_bytes()) if path else None
+    base, revision = _base_of(name, adapter)
+    if not base:
+        raise OSError("the adapter names no base model in adapter_config.json")
+    config = AutoConfig.from_pretrained(base, revision=revision, **options)
+    try:
+        generation_config = GenerationConfig.from_pretrained(
+            base, revision=revision or "main", local_files_only=offline
+        )
+    except OSError:
+        generation_config = GenerationConfig.from_model_config(config)
+    return Checkpoint(name, adapter, config, generation_config, options)
+
+
+def adapter_once_saved(model: Model) -> SavedModel | None:
+    """How a PEFT model will load once it is saved. None for other models, and if it is unknown."""
+    if not hasattr(model, "peft_config"):
+        return None
+    try:
+        base = read_checkpoint(unwrap(model).name_or_path, offline=True)
+    except (OSError, ValueError, AttributeError):  # The base was never saved, or has its own code.
+        return None
+    return SavedModel(None, tuple(as_ids(base.generation_config.eos_token_id)), is_adapter=True)

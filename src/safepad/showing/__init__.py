@@ -1,0 +1,1 @@
+"""Collated rows, token by token, as people read them."""

@@ -1,1 +1,0 @@
-"""Making a `Run` from a trainer, from files or from a saved model."""

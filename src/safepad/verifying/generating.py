@@ -1,0 +1,97 @@
+"""Sampling answers from a model in batches, and leaving no trace on the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from safepad.model.late import torch
+from safepad.model.limits import limits_of
+from safepad.model.observing import observing
+from safepad.model.protocols import Model
+from safepad.model.structure import unwrap
+from safepad.model.tokens import Tokens, as_ids
+from safepad.verifying.answer_batch import AnswerBatch
+from safepad.verifying.answers import Answer, read_signs
+from safepad.verifying.generations import TEMPERATURE, Generation
+
+#: A batch of long prompts has fewer rows, so that its cache stays small.
+_PROMPT_TOKENS_A_BATCH = 8192
+_TOP_K = 50
+#: `_draw` does the sampling, so `generate`'s own is turned off.
+_NO_SAMPLING = {
+    "do_sample": False,
+    **dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "penalty_alpha")),
+}
+_ALWAYS = {
+    # A stop that is forced at the limit is not the model's own.
+    "forced_eos_token_id": None,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "max_time": None,
+    # This would write several tokens in one step.
+    "prompt_lookup_num_tokens": None,
+    # `Answer` looks for these, since `generate` would need the tokenizer to do it.
+    "stop_strings": None,
+    "use_cache": True,
+    "cache_implementation": None,
+    "return_dict_in_generate": True,
+}
+
+
+def generate(
+    model: Model,
+    tokens: Tokens,
+    prompts: Sequence[list[int]],
+    *,
+    stops: Collection[int],
+    max_new_tokens: int,
+    reasoning_tokens: int = 0,
+    sample: bool = True,
+    batch_size: int = 16,
+    on_step: Callable[[int], object] = lambda ended: None,
+) -> list[Generation]:
+    """One generation for each of the encoded `prompts`, ended as soon as its verdict is known.
+
+    Generation stops at the ids in `stops`. A model that opens with reasoning may write up to
+    `reasoning_tokens`. It samples with a fixed seed; with `sample=False` the model's own generation
+    config decides. After each token, `on_step` gets the number of samples that just ended.
+    """
+    plain, limits = unwrap(model), limits_of(model)
+    is_seq2seq = bool(plain.config.is_encoder_decoder)
+    strings = getattr(plain.generation_config, "stop_strings", None) or []
+    signs = read_signs(
+        tokens, stops, [strings] if isinstance(strings, str) else strings, is_seq2seq
+    )
+    rows, longest = limits.input_rows or tokens.size, max(map(len, prompts))
+    if (largest := max(map(max, prompts))) >= rows:
+        raise ValueError(f"a prompt holds {tokens.name(largest)}, past the {rows:,} embedding rows")
+    room = (limits.positions or 10**9) - (1 if is_seq2seq else longest)
+    if room < 1 or longest > (limits.source_positions or longest):
+        raise ValueError(f"a prompt of {longest} tokens leaves the model no room to answer")
+    limit = min(max_new_tokens, room)
+    longer_limit = min(max(reasoning_tokens, limit), room)
+    answers = [Answer(signs, prompt, limit, longer_limit) for prompt in prompts]
+    sampling = {**_NO_SAMPLING, "logits_processor": [_draw]}
+    settings = {
+        **_ALWAYS,
+        **(sampling if sample else {}),
+        "eos_token_id": sorted(stops) or None,
+        "pad_token_id": next(one for one in as_ids([tokens.pad, *stops, 0]) if one < rows),
+    }
+    size = max(min(batch_size, _PROMPT_TOKENS_A_BATCH // longest), 1)
+    with observing(model, tokens.tokenizer, seed=0) as device:
+        for begin in range(0, len(prompts), size):
+            batch = AnswerBatch(model, prompts[begin : begin + size], settings, device, limits)
+            batch.write(answers[begin : begin + size], longer_limit, on_step)
+    return [answer.result() for answer in answers]
+
+
+def _draw(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Draw each row's next token from its likeliest ones, and give it the only finite score.
+
+    `generate` samples from the same distribution, but draws a random number for every token of the
+    vocabulary in every row.
+    """
+    best, tokens = scores.topk(min(_TOP_K, scores.shape[-1]))
+    drawn = tokens.gather(1, torch.multinomial((best / TEMPERATURE).softmax(-1), 1))
+    return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0.0)
