@@ -33,10 +33,7 @@ def check(model, rows, *options, **config):
 
 
 def report_in(text):
-    written = json.loads(text)
-    findings = [safepad.Finding(**one) for one in written["findings"]]
-    rest = (written[key] for key in ("skipped", "summary", "coverage", "complete"))
-    return safepad.Report(findings, *rest)
+    return safepad.Report.from_dict(json.loads(text))
 
 
 def report_of_example(names):

@@ -162,8 +162,9 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
 )
 def test_bad_data_exits_with_two_and_names_the_cause(saved, tmp_path, name, content, message):
     status, out, errors = run("check", saved, "--json", "--data", write(tmp_path / name, content))
-    assert (status, out) == (2, "")
-    assert message in errors
+    written = json.loads(out)
+    assert (status, written["ok"], written["complete"]) == (2, False, False)
+    assert message in errors and message in written["findings"][0]["message"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def _report(run: Run, ignore: frozenset[str]) -> Report:
         entry |= {"read_as": _read_as(preparation), "dropped": dropped.get(entry["split"], 0)}
     if _has_no_rows(run):  # Each of these checks would say that the dataset is empty.
         codes = {rule.code for rule in rules_that_read(Reads.ROWS, Reads.LABELS)}
-        others = [one for one in skips_of(report) if getattr(one, "what", None) not in codes]
+        others = [one for one in skips_of(report) if one.what not in codes]
         report.skipped = []
         merge(report, [], [Skip("every check of the rows", "the trainer prepared none"), *others])
     return report

@@ -1,6 +1,7 @@
 """What `check` says of a GGUF file, and of a saved model's other runtimes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from safepad.checks.judge import judge_subject
@@ -13,7 +14,6 @@ from safepad.read.run import Run
 from safepad.report.findings import Report, merge
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
-from safepad.report.where_it_stops import RuntimeReport
 from safepad.saved.gguf_file import read_export
 
 
@@ -22,7 +22,7 @@ def gguf_report(name: str, ignore: frozenset[str]) -> Report:
     export, guard = read_export(name), Guard()
     tokens = export.tokens
     findings = judge_subject(Reads.EXPORT, export, guard, on_command_line=True)
-    report = RuntimeReport(summary="the GGUF's metadata checked.", complete=not guard.skipped)
+    report = Report(summary="the GGUF's metadata checked.", complete=not guard.skipped)
     skipped = [*guard.skipped]
     if not export.generates:
         skipped.append(Skip("stop-not-configured", "this model makes embeddings, not text"))
@@ -44,9 +44,8 @@ def with_runtimes(report: Report, run: Run) -> Report:
     if run.saved is None or task_of(run.model) not in GENERATING:
         return report
     tokens = Tokens(run.tokenizer)
-    whole = RuntimeReport(runtimes=_described(runtime_stops(tokens, run.saved), tokens, tokens.eos))
-    vars(whole).update(vars(report))
-    return whole
+    stops = runtime_stops(tokens, run.saved)
+    return replace(report, runtimes=_described(stops, tokens, tokens.eos))
 
 
 def _described(

@@ -14,9 +14,7 @@ from safepad.checks.registry import known_codes
 from safepad.report.as_text import report_text
 from safepad.report.console import printable, say
 from safepad.report.errors import BadInput, blamed_on
-from safepad.report.findings import Report
-from safepad.report.page import reading_note
-from safepad.report.where_it_stops import runtimes_text
+from safepad.report.findings import Finding, Report
 
 if TYPE_CHECKING:
     from safepad.files.data.reading import DataFiles
@@ -117,14 +115,22 @@ def checked_codes(codes: list[str]) -> frozenset[str]:
 
 
 @contextmanager
-def working() -> Iterator[None]:
+def working(as_json: bool = False) -> Iterator[None]:
     """Keeps what libraries print off standard output, and turns bad input into status 2."""
     try:
         with redirect_stdout(sys.stderr):
             yield
     except BadInput as error:
         say(printable(f"safepad: {error}"), to_errors=True)
+        if as_json:
+            finding = Finding("bad-input", "error", str(error), "see the message")
+            finding = finding.in_rows(error.rows, len(error.rows) or None, None)
+            _print_json(Report([finding], summary="nothing was checked.", complete=False))
         raise typer.Exit(2) from None
+
+
+def _print_json(report: Report) -> None:
+    print(json.dumps(report.to_dict(), indent=2))
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -162,11 +168,7 @@ def exit_status(report: Report, fail_on: Level) -> int:
 def finish(report: Report, as_json: bool, fail_on: Level) -> NoReturn:
     """Print the report, and exit with its status."""
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+        _print_json(report)
     else:
         say(report_text(report, notes=True))
-        if runtimes := runtimes_text(report):
-            say(runtimes)
-        if note := reading_note(report):
-            say(f"\n{printable(note)}")
     raise typer.Exit(exit_status(report, fail_on))

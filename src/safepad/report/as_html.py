@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import html
 
-from safepad.report.as_text import headline, skip_lines, where
+from safepad.report.as_text import headline, reading_note, skip_lines, stop_lines, where
 from safepad.report.console import printable
-from safepad.report.findings import Finding, Report, skips_of
+from safepad.report.findings import Finding, Report
+from safepad.report.samples import shown_samples
 
 _STYLE = """<style>
 .safepad { font: 14px/1.5 system-ui, sans-serif; max-width: 62em; text-align: left }
@@ -26,10 +27,11 @@ _STYLE = """<style>
 
 
 def report_html(report: Report, extra: str = "") -> str:
-    parts = [f"<p><b>{escaped(headline(report))}</b></p>", *map(_finding, report.findings), extra]
-    if report.skipped:
-        items = "".join(f"<li>{escaped(line)}</li>" for line in skip_lines(skips_of(report)))
-        parts.append(f"<h3>Not checked</h3><ul>{items}</ul>")
+    parts = [_sample(*sample) for sample in shown_samples(report)]
+    parts += [f"<p><b>{escaped(headline(report))}</b></p>", *map(_finding, report.findings)]
+    parts.append(_listed("Not checked", skip_lines(report)))
+    parts.append(_listed("Where it stops", [": ".join(line) for line in stop_lines(report)]))
+    parts += [f"<p>{escaped(reading_note(report))}</p>", extra]
     return fragment(parts)
 
 
@@ -40,6 +42,18 @@ def escaped(text: str) -> str:
 def fragment(parts: list[str]) -> str:
     # The two classes keep MathJax from reading dollar signs in the data as formulas.
     return f'{_STYLE}<div class="safepad tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _listed(title: str, lines: list[str]) -> str:
+    items = "".join(f"<li>{escaped(line)}</li>" for line in lines)
+    return f"<h3>{title}</h3><ul>{items}</ul>" if items else ""
+
+
+def _sample(prompt: str, answer: str, end: str) -> str:
+    return (
+        f'<section><p class="mono"><span class="ignored">{escaped(prompt)}</span>'
+        f'<span class="trained">{escaped(answer)}</span></p><small>{end}</small></section>'
+    )
 
 
 def _finding(finding: Finding) -> str:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 
 from rich.text import Text
 
 from safepad.report.console import counted, paragraph, printable
 from safepad.report.findings import SEVERITIES, Finding, Report, skips_of
-from safepad.report.skip import Skip
+from safepad.report.samples import shown_samples
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 
@@ -28,7 +27,7 @@ def finding_text(finding: Finding) -> Text:
 
 def report_text(report: Report, *, notes: bool = False) -> Text:
     """One line when all is well, unless `notes` asks for the infos and the skips in full."""
-    skipped = skip_lines(skips_of(report))
+    skipped = skip_lines(report)
     if not notes and not any(finding.reaches("warning") for finding in report.findings):
         line = headline(report)
         if report.findings:
@@ -36,10 +35,21 @@ def report_text(report: Report, *, notes: bool = False) -> Text:
         if skipped:
             line += f" Not checked: {'; '.join(skipped)}."
         return Text(printable(line))
-    blocks = [Text(printable(headline(report)), "bold"), *map(finding_text, report.findings)]
+    blocks = [_sample_text(*sample) for sample in shown_samples(report)]
+    blocks += [Text(printable(headline(report)), "bold"), *map(finding_text, report.findings)]
     if skipped:
         blocks.append(Text("\n".join(["not checked", *map(paragraph, skipped)]), "dim"))
+    if lines := "".join(f"\n  {name:<14}{printable(stops)}" for name, stops in stop_lines(report)):
+        blocks.append(Text.assemble(("where it stops", "bold"), lines))
+    if note := reading_note(report):
+        blocks.append(Text(printable(note)))
     return Text("\n\n").join(blocks)
+
+
+def _sample_text(prompt: str, answer: str, end: str) -> Text:
+    text = Text().append("  prompt  ", "dim").append(f"{printable(prompt)}\n")
+    text.append("  answer  ", "dim").append(f"{printable(answer)}\n")
+    return text.append(f"          {end}", "dim")
 
 
 def headline(report: Report) -> str:
@@ -56,17 +66,29 @@ def where(finding: Finding) -> str:
     return (finding.split or "") + rows
 
 
-def skip_lines(skipped: Iterable[str]) -> list[str]:
-    """One line for each reason. A report that was rebuilt from JSON holds plain strings."""
+def skip_lines(report: Report) -> list[str]:
+    """One line for each reason."""
     by_reason: dict[str, list[str]] = {}
-    plain = []
-    for entry in skipped:
-        if isinstance(entry, Skip):
-            by_reason.setdefault(entry.reason, []).append(entry.what)
-        else:
-            plain.append(entry)
-    grouped = [
+    for skip in skips_of(report):
+        by_reason.setdefault(skip.reason, []).append(skip.what)
+    return [
         f"{', '.join(names) if len(names) <= 4 else f'{len(names)} checks'} ({reason})"
         for reason, names in by_reason.items()
     ]
-    return grouped + plain
+
+
+def stop_lines(report: Report) -> list[tuple[str, str]]:
+    """Each runtime's name, and the tokens at which it stops."""
+    lines = []
+    for name, runtime in report.runtimes.items():
+        pairs = zip(runtime["stop_tokens"], runtime["stop_ids"], strict=True)
+        stops = ", ".join(f"{text!r} ({token})" for text, token in pairs) or "at no token"
+        runs_on = "; NOT at the end of a turn" if runtime["ends_turns"] is False else ""
+        lines.append((name, stops + runs_on))
+    return lines
+
+
+def reading_note(report: Report) -> str:
+    """A sentence on how `safepad check` read its data. Empty for any other report."""
+    read_as = report.coverage[0].get("read_as") if report.coverage else None
+    return f"The data was read as {read_as}." if read_as else ""

@@ -1,7 +1,7 @@
 """The two ways in which work ends early: the input is bad, or some evidence cannot be had."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -9,6 +9,11 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 class BadInput(Exception):
     """Ends a command with status 2 and no traceback. The message names the cause and the remedy."""
+
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        #: The rows of the data that are at fault.
+        self.rows = rows
 
 
 @contextmanager

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from safepad.report.skip import Defect
+from safepad.report.skip import DEFECT, Skip
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+_FIRST_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,23 @@ class Finding:
     rows: list[int] = field(default_factory=list)
     #: The tokens around the fault, as text.
     excerpts: list[str] = field(default_factory=list)
+    #: How many rows show the fault, and how many were read for it. None if it is not in rows.
+    count: int | None = None
+    out_of: int | None = None
+    #: The index of every row that was seen to show the fault.
+    all_rows: list[int] = field(default_factory=list, repr=False)
+
+    def in_rows(self, rows: Sequence[int], count: int | None, out_of: int | None) -> Finding:
+        """This finding, about `count` of `out_of` rows. Of those, `rows` are known by index."""
+        every = sorted({int(row) for row in rows})
+        return replace(self, rows=every[:_FIRST_ROWS], count=count, out_of=out_of, all_rows=every)
 
     def reaches(self, level: Severity | None) -> bool:
         """Whether this is at `level` or worse. Nothing reaches `None`."""
         return level is not None and SEVERITIES.index(self.severity) <= SEVERITIES.index(level)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _restore(self, state)
 
     def __str__(self) -> str:
         from safepad.report.as_text import finding_text
@@ -64,6 +79,11 @@ class Report:
     complete: bool = True
     #: Numbers such as `stop_rate` and `stop_prob`, where they were measured.
     measures: dict[str, float] = field(default_factory=dict)
+    #: From `verify`: each sample's `prompt`, `text`, `end` and `tokens`.
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    #: For each runtime, its `stop_ids`, their `stop_tokens`, and whether it `ends_turns`: whether
+    #: the token that ends the model's turns is among them. That is None where no token is known.
+    runtimes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -72,16 +92,27 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values that JSON can hold."""
-        return {"schema": 1, "ok": self.ok, **asdict(self)}
+        # `asdict` would visit each of a million row numbers in Python.
+        findings = [
+            {name: copy(value) for name, value in vars(one).items()} for one in self.findings
+        ]
+        others = deepcopy(vars(replace(self, findings=[])))
+        return {"schema": 1, "ok": self.ok, **others, "findings": findings}
+
+    @staticmethod
+    def from_dict(written: Mapping[str, Any]) -> Report:
+        """The report of which `written` is the `to_dict()`, in this release or an earlier one."""
+        report = Report(**_known_fields(Report, written))
+        report.findings = [Finding(**_known_fields(Finding, one)) for one in written["findings"]]
+        return report
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A report that 0.1.0 pickled has no measures."""
-        vars(self).update({"measures": {}, **state})
+        _restore(self, state)
 
     def __str__(self) -> str:
         from safepad.report.as_text import report_text
 
-        return report_text(self).plain
+        return report_text(self, notes=bool(self.samples)).plain
 
     def _repr_html_(self) -> str:
         from safepad.report.as_html import report_html
@@ -89,16 +120,20 @@ class Report:
         return report_html(self)
 
 
-def skips_of(report: Report) -> list[str]:
-    """`report.skipped`, with each entry that safepad added as the `Skip` that it was made from.
-
-    The list itself holds plain strings, since serialisers such as YAML's refuse a subclass.
-    """
-    known = vars(report).get("_skips", {})
-    return [known.get(entry, entry) for entry in report.skipped]
+def _known_fields(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {one.name: values[one.name] for one in fields(kind) if one.name in values}
 
 
-def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> list[Finding]:
+def _restore(target: Finding | Report, state: Mapping[str, Any]) -> None:
+    """Unpickle by the constructor, which fills in the fields that an earlier release lacked."""
+    vars(target).update(vars(type(target)(**_known_fields(type(target), state))))
+
+
+def skips_of(report: Report) -> list[Skip]:
+    return [Skip(*entry.partition(": ")[::2]) for entry in report.skipped]
+
+
+def merge(report: Report, findings: list[Finding], skipped: Iterable[Skip | str]) -> list[Finding]:
     """Add to `report` in place, keeping the worst of each code and split. Return what is new."""
     known = {(finding.code, finding.split): finding for finding in report.findings}
     news = {}
@@ -107,9 +142,8 @@ def merge(report: Report, findings: list[Finding], skipped: Iterable[str]) -> li
         if key not in known or not known[key].reaches(finding.severity):
             known[key] = news[key] = finding
     report.findings = sorted(known.values(), key=lambda one: SEVERITIES.index(one.severity))
-    skips = {str(entry): entry for entry in (*skips_of(report), *skipped)}
-    report.skipped, vars(report)["_skips"] = list(skips), skips
-    if any(isinstance(entry, Defect) for entry in skips.values()):
+    report.skipped = list(dict.fromkeys([*report.skipped, *map(str, skipped)]))
+    if any(skip.reason.startswith(DEFECT) for skip in skips_of(report)):
         mark_incomplete(report, "safepad itself failed")
     return list(news.values())
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from safepad.report.exceptions import SafePadWarning
-from safepad.report.skip import Defect, Skip
+from safepad.report.skip import DEFECT, Skip
 
 
 class Guard:
@@ -20,7 +20,7 @@ class Guard:
         try:
             yield
         except Exception as error:
-            entry = Defect(what, f"safepad failed with {error!r:.300}")
+            entry = Skip(what, f"{DEFECT} {error!r:.300}")
             if entry not in self.skipped:
                 self.skipped.append(entry)
 

@@ -8,32 +8,21 @@ import numpy as np
 
 from safepad.report.as_html import escaped, report_html
 from safepad.report.findings import Report
-from safepad.report.where_it_stops import runtimes_html
 
 _PLOT_WIDTH, _PLOT_HEIGHT, _MARGIN, _BINS = 760, 180, 56, 40
 
 
-def reading_note(report: Report) -> str:
-    """A sentence on how `safepad check` read its data. Empty for any other report."""
-    read_as = report.coverage[0].get("read_as") if report.coverage else None
-    return f"The data was read as {read_as}." if read_as else ""
-
-
 def report_page(
-    title: str, report: Report, lengths: Mapping[int, int], max_length: int | None, extra: str = ""
+    title: str, report: Report, lengths: Mapping[int, int], max_length: int | None
 ) -> str:
-    """A self-contained page. `lengths` counts the rows of each length before truncation, and
-    `extra` is HTML that follows the findings.
-    """
+    """A self-contained page. `lengths` counts the rows of each length before truncation."""
     plot = _histogram(lengths, max_length) if lengths else ""
-    note = reading_note(report)
-    more = [extra, runtimes_html(report), f"<p>{escaped(note)}</p>" if note else "", plot]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><meta name="color-scheme" '
         f'content="light dark"><title>{escaped(title)}</title><body style="margin: 2em">'
         f'<h1 class="safepad" style="font-size: 1.3em">{escaped(title)}</h1>'
-        f"{report_html(report, ''.join(more))}</body></html>\n"
+        f"{report_html(report, plot)}</body></html>\n"
     )
 
 

@@ -24,7 +24,7 @@ def check(
     trust_remote_code: options.Trust = False,
 ) -> None:
     """Audit a model, and data as TRL's trainer prepares it, without loading the weights."""
-    with working():
+    with working(as_json):
         codes = checked_codes(ignore or [])
         options.require_output_path(page, "--html")
         names = options.all_data(data, more_data)
