@@ -22,7 +22,10 @@ def test_a_json_report():
     written = json.loads((WRITTEN / "report.json").read_text("utf-8"))
     findings = [safepad.Finding(**finding) for finding in written["findings"]]
     report = safepad.Report(findings, written["skipped"], written["summary"], written["coverage"])
-    assert written.items() <= report.to_dict().items()
+    again = report.to_dict()
+    for old, new in zip(written.pop("findings"), again["findings"], strict=True):
+        assert old.items() <= new.items()
+    assert written.items() <= again.items()
     assert "error  stop-masked" in str(report)
     assert "no model was given" in str(report)
 

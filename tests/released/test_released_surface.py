@@ -92,7 +92,7 @@ def test_a_reports_json_keys_and_types():
     assert written["schema"] == 1
     assert set(written) >= {"ok", "findings", "skipped", "summary", "coverage"}
     keys = ["code", "severity", "message", "fix", "split", "rows", "excerpts"]
-    assert list(written["findings"][0]) == keys
+    assert list(written["findings"][0])[: len(keys)] == keys
     assert set(written["coverage"][0]) >= {"split", "rows", "scanned", "sampled"}
     assert isinstance(report.findings[0].fix, str)
     assert "too-long: no model was given" in report.skipped

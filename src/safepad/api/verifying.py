@@ -18,7 +18,6 @@ from safepad.report.errors import BadInput
 from safepad.report.findings import Report, merge
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
-from safepad.report.verification import Verification
 from safepad.saved.gguf_file import is_gguf
 from safepad.verifying.generations import End, Generations
 from safepad.verifying.questions import Request, as_prompts, questions_in
@@ -124,10 +123,10 @@ def ask_model(
     return interview(model, tokenizer, saved, request, rows)
 
 
-def verification(seen: Generations, *, on_command_line: bool = False) -> Verification:
+def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
     guard = Guard()
     findings = judge_subject(Reads.GENERATIONS, seen, guard, on_command_line=on_command_line)
-    report = Verification(
+    report = Report(
         summary=_summary(seen),
         complete=not guard.skipped,
         measures={"stop_rate": seen.stop_rate},

@@ -13,7 +13,6 @@ from safepad.report.findings import Finding
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.rows.pieces import excerpt
-from safepad.rows.tally import EXAMPLES
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
@@ -172,12 +171,13 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     if run.changes_batches and rule.reads is Reads.LABELS:
         # `repair` corrects what the collator makes, and that code would undo it.
         doubt, is_repaired = doubt + _OWN_STEP, False
-    return Finding(
+    finding = Finding(
         rule.code,
         severity,
         verdict.message + doubt,
         verdict.remedy.worded(has_trainer=is_repaired, on_command_line=run.on_command_line),
         split,
-        rows=verdict.count.examples[:EXAMPLES] if verdict.count else [],
         excerpts=[excerpt(one, evidence.tokens) for one in verdict.occurrences[:_EXCERPTS]],
     )
+    count = verdict.count
+    return finding.in_rows(count.examples, count.count, count.total) if count else finding

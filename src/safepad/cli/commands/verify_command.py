@@ -6,10 +6,8 @@ import typer
 
 from safepad.cli import options
 from safepad.cli.options import Level, data_files, finish, working
-from safepad.report.console import say
 from safepad.report.errors import BadInput
 from safepad.report.page import report_page
-from safepad.report.verification import samples_html, samples_text
 from safepad.verifying.server import TIMEOUT_SECONDS, is_url
 
 if TYPE_CHECKING:
@@ -58,7 +56,7 @@ def verify(
     trust_remote_code: options.Trust = False,
 ) -> None:
     """Sample answers, and tell whether the model stops, why not, and whether to train again."""
-    with working():
+    with working(as_json):
         options.require_output_path(page, "--html")
         names = options.all_data(data, more_data)
         if served_model is not None and not is_url(target):
@@ -86,7 +84,5 @@ def verify(
             seen = ask_model(target, None, request, trust_remote_code)
         report = verification(seen, on_command_line=True)
         if page is not None:
-            options.write_page(page, report_page(target, report, {}, None, samples_html(report)))
-    if not as_json:
-        say(samples_text(report))
+            options.write_page(page, report_page(target, report, {}, None))
     finish(report, as_json, fail_on)
