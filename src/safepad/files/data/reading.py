@@ -76,6 +76,14 @@ def read_data(
     return read_origins(files.origins(files.split, scratch), hints, scratch, limit)
 
 
+def read_rows(files: DataFiles, count: int, as_chat: bool = True) -> list[Row]:
+    """Up to `count` rows with TRL's column names, spread over the first thousand or more."""
+    with scratch_folder() as scratch:
+        rows = read_data(files, scratch, max(count, 1024), as_chat).rows
+        count = min(count, len(rows))
+        return [rows[step * len(rows) // count] for step in range(count)]
+
+
 def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: int | None) -> Data:
     name = origins[0].name + (f" and {len(origins) - 1} more" if len(origins) > 1 else "")
     reading = _Reading(hints)
