@@ -340,3 +340,38 @@ def test_mistrals_own_tokenizer():
 def test_text_in_place_of_ids_is_named_also_when_eos_is_appended(tokenizer):
     with pytest.raises(ValueError, match="holds text in place of ids"):
         SafePadCollator(tokenizer, append_eos=True, max_length=30)([{"input_ids": ["a", "b"]}])
+
+
+@pytest.mark.parametrize(
+    ("family", "pad", "rows"),
+    [
+        ("qwen", "<|endoftext|>", [[9, 8, 2, 0], [9, 2, 0], [0, 9, 8, 7, 0]]),
+        ("qwen", "<|endoftext|>", [[9, 8, 0], [7, 8, 0]]),
+        ("qwen", "<|endoftext|>", [[9, 8, 0]]),
+        ("phi3", "<|endoftext|>", [[9, 8, 3, 0], [9, 3, 0]]),
+        ("plain", "<s>", [[1, 9, 2], [1, 9, 8, 2, 1]]),
+        ("plain", "!", [[1, 9, 2, "!"], ["!", 9, 2, "!", "!"]]),
+    ],
+)
+def test_rows_that_were_never_padded_keep_tokens_that_equal_pad(family, pad, rows):
+    tokenizer = kit.make_tokenizer(family, pad_token=pad)
+    rows = [[tokenizer.pad_token_id if one == "!" else one for one in row] for row in rows]
+    as_inputs = [{"input_ids": row} for row in rows]
+    as_targets = [{"input_ids": [9], "labels": row} for row in rows]
+    for batch in (collate(tokenizer, as_inputs), collate(tokenizer, as_targets, task="seq2seq")):
+        assert [[label for label in row if label != X] for row in batch["labels"]] == rows
+
+
+def test_a_document_keeps_the_pad_token_that_ends_it_and_loses_the_rest():
+    rows = [{"input_ids": [9, 8, 0, 0, 0]}, {"input_ids": [9, 8, 7, 2, 0]}]
+    assert collate(kit.make_tokenizer("qwen"), rows)["labels"] == [[9, 8, 0, X], [9, 8, 7, 2]]
+
+
+def test_one_stop_token_may_be_the_label_of_another():
+    rows = [{"input_ids": [9, 8, 2], "labels": [X, 8, 0]}]
+    assert collate(kit.make_tokenizer("qwen"), rows)["labels"] == [[X, 8, 0]]
+
+
+def test_placeholders_that_nothing_names_are_not_trained():
+    rows = [{"input_ids": [9, 3, 3, 3, 8, 2], "pixel_values": np.ones((3, 4, 4))}]
+    assert collate(kit.make_tokenizer("qwen"), rows)["labels"] == [[9, X, X, X, 8, 2]]

@@ -65,5 +65,5 @@ def stop_masked(evidence: Evidence, split: Split) -> Verdict | None:
         Remedy(fix, cure=Cure.LABEL_STOPS),
         count,
         occurrences,
-        explains=("stop-absent", "stop-truncated"),
+        explains=("stop-absent", "stop-truncated", *(["pad-is-unk"] if by_id else [])),
     )

@@ -5,11 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import repair_pair
+from safepad.checks.remedies import MASK_BY_POSITION, repair_pair
 from safepad.model.encoding import in_vocabulary, is_mistral_common
-from safepad.model.tokens import Tokens
 from safepad.read.pad_needs import split_that_needs_pad
-from safepad.read.run import Run
 from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
@@ -61,7 +59,23 @@ def pad_missing(evidence: Evidence) -> Verdict | None:
 )
 def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
     """The pad token is a string that the vocabulary does not have."""
-    return _unknown_pad(evidence.tokens, evidence.run, split_that_needs_pad(evidence) is not None)
+    tokens = evidence.tokens
+    named = tokens.tokenizer.pad_token
+    if named is None or in_vocabulary(tokens.tokenizer, named):
+        return None
+    now = "has no id" if tokens.pad is None else f"silently resolves to {tokens.name(tokens.pad)}"
+    message = f"The pad token {named!r} is not in the vocabulary, and {now}."
+    if is_mistral_common(tokens.tokenizer):  # It can take no new token, and never produces UNK.
+        message += " TRL's trainers refuse it."
+        remedy = Remedy("tokenizer.pad_token = tokenizer.unk_token")
+    else:
+        message += (
+            " After a save and a reload it becomes a new id, which the model may have no "
+            "embedding for."
+        )
+        remedy = repair_pair(evidence.run)
+    crashes = split_that_needs_pad(evidence) is not None
+    return Verdict("error" if crashes else "warning", message, remedy)
 
 
 @check(
@@ -79,7 +93,28 @@ def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
 )
 def pad_is_unk(evidence: Evidence) -> Verdict | None:
     """The pad token is the unknown token."""
-    return _unk_as_pad(evidence.tokens, evidence.run)
+    tokens = evidence.tokens
+    is_real = in_vocabulary(tokens.tokenizer, tokens.tokenizer.pad_token)
+    if tokens.pad is None or tokens.pad != tokens.unk or not is_real:
+        return None
+    seen = f"The pad token {tokens.name(tokens.pad)} is also the unknown token"
+    if tokens.pad in (tokens.eos, tokens.bos):
+        role = "EOS" if tokens.pad == tokens.eos else "BOS"
+        message = f"{seen} and {role}. That is safe only while padding is masked by position."
+        return Verdict("info", message, Remedy(f"keep it, and {MASK_BY_POSITION}"))
+    if not tokens.emits_unk:
+        message = f"{seen}. That is safe, since no text turns into it."
+        return Verdict("info", message, Remedy("nothing is needed"))
+    note = (
+        "if no token is spare, this adds one, and an adapter then saves the whole embedding; if "
+        "you chose this pad token, ignore the code 'pad-is-unk'"
+    )
+    return Verdict(
+        "warning",
+        f"{seen}. Code that masks by the pad id will also hide the text's unknown characters from "
+        "attention and from the loss.",
+        repair_pair(evidence.run, note),
+    )
 
 
 @check(
@@ -107,58 +142,4 @@ def eos_missing(evidence: Evidence) -> Verdict | None:
         f"The tokenizer {seen}. Nothing marks a text's end, so the model cannot learn to stop.",
         repair_pair(evidence.run, "then end each text on tokenizer.eos_token"),
         explains=("stop-absent", "stop-truncated", "stop-not-configured"),
-    )
-
-
-def pad_warnings(tokens: Tokens) -> list[str]:
-    """The warnings that the collator gives when it is made."""
-    found = {
-        "pad-not-in-vocab": _unknown_pad(tokens, None, crashes=False),
-        "pad-is-unk": _unk_as_pad(tokens, None),
-    }
-    return [
-        f"{code}: {verdict.message} Fix: {verdict.remedy.text}"
-        for code, verdict in found.items()
-        if verdict is not None and verdict.severity != "info"
-    ]
-
-
-def _unknown_pad(tokens: Tokens, run: Run | None, crashes: bool) -> Verdict | None:
-    named = tokens.tokenizer.pad_token
-    if named is None or in_vocabulary(tokens.tokenizer, named):
-        return None
-    now = "has no id" if tokens.pad is None else f"silently resolves to {tokens.name(tokens.pad)}"
-    message = f"The pad token {named!r} is not in the vocabulary, and {now}."
-    if is_mistral_common(tokens.tokenizer):  # It can take no new token, and never produces UNK.
-        message += " TRL's trainers refuse it."
-        remedy = Remedy("tokenizer.pad_token = tokenizer.unk_token")
-    else:
-        message += (
-            " After a save and a reload it becomes a new id, which the model may have no "
-            "embedding for."
-        )
-        remedy = repair_pair(run)
-    return Verdict("error" if crashes else "warning", message, remedy)
-
-
-def _unk_as_pad(tokens: Tokens, run: Run | None) -> Verdict | None:
-    real = in_vocabulary(tokens.tokenizer, tokens.tokenizer.pad_token)
-    if tokens.pad is None or tokens.pad != tokens.unk or not real:
-        return None
-    seen = f"The pad token {tokens.name(tokens.pad)} is also the unknown token"
-    nothing = Remedy("nothing is needed")
-    if tokens.pad in (tokens.eos, tokens.bos):
-        role = "EOS" if tokens.pad == tokens.eos else "BOS"
-        message = f"{seen} and {role}. That is safe while padding is masked by position."
-        return Verdict("info", message, nothing)
-    if not tokens.emits_unk:
-        return Verdict("info", f"{seen}. That is safe, since no text turns into it.", nothing)
-    note = "if no token is spare, this adds one, and an adapter then saves the whole embedding"
-    if run is not None:  # The collator warns without a run, and has no `ignore`.
-        note += "; if you chose this pad token, ignore the code 'pad-is-unk'"
-    return Verdict(
-        "warning",
-        f"{seen}. Code that masks by the pad id will also hide the text's unknown characters from "
-        "attention and from the loss.",
-        repair_pair(run, note),
     )

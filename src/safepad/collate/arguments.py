@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from typing import Protocol
 
+from safepad.model.encoding import in_vocabulary
 from safepad.model.objective import Task
 from safepad.model.protocols import Tokenizer
+from safepad.model.tokens import Tokens
 
 _MLM_OPTIONS = (
     "mlm_probability",
@@ -38,6 +40,19 @@ def check_mlm_options(names: Collection[str], mlm: bool | None) -> None:
             f"{sorted(names)} only apply to masked language modelling. "
             "Pass mlm=True, or mlm=False to ignore them."
         )
+
+
+def pad_warning(tokens: Tokens) -> str | None:
+    """The collator is safe with any pad token, but the tokenizer is also saved and used by others."""
+    name, fix = tokens.tokenizer.pad_token, "Fix: safepad.repair(tokenizer, model)"
+    if name is not None and not in_vocabulary(tokens.tokenizer, name):
+        return f"pad-not-in-vocab: The pad token {name!r} is not in the vocabulary. {fix}"
+    if tokens.pad == tokens.unk != tokens.bos and tokens.emits_unk:
+        return (
+            f"pad-is-unk: The pad token {name!r} is also the unknown token. Code that masks by the "
+            f"pad id will hide the text's unknown characters too. {fix}"
+        )
+    return None
 
 
 def check_options(options: Options) -> None:

@@ -2,19 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import BatchEncoding, DataCollatorForLanguageModeling
 
-from safepad.checks.tokenizer import pad_warnings
 from safepad.collate import arguments, bad_rows, lm_labels, stops, target_labels
-from safepad.collate import old_pickles as old_pickles
 from safepad.collate import task as tasks
 from safepad.collate.arrays import Matrix
 from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column, to_columns
 from safepad.collate.media_inputs import take_media
-from safepad.collate.modalities import modalities_of
+from safepad.collate.modalities import Modalities, modalities_of
 from safepad.collate.padder import Padder, pad_values
 from safepad.collate.token_inputs import pad_inputs
 from safepad.model.encoding import require_tokenizer, text_tokenizer
@@ -23,9 +22,23 @@ from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import configured_stops
 from safepad.model.tokens import Tokens
 from safepad.report.exceptions import SafePadWarning
+from safepad.report.old_pickles import provide
 from safepad.rows.schema import IGNORE
 
+# Released pickles hold objects of these classes. `__setstate__` needs only their attributes.
+provide(
+    SimpleNamespace,
+    "safepad.tokens.Tokens",
+    "safepad.templates.Template",
+    "safepad.model.tokens.Tokens",
+    "safepad.model.templates.Template",
+    "safepad.collate.modalities.Modalities",
+    "safepad.collate.stops.StopWatch",
+)
+
 _STRATEGIES = {True: "longest", False: "do_not_pad"}
+#: What `_read_tokenizer` works out, and a pickle therefore leaves out.
+_FROM_TOKENIZER = ("_read_for", "_tokens", "_is_encoder", "_pad_values", "_placeholders")
 _STOPS_RESTORED = (
     "Pad is a stop token here, and the rows' own attention_mask or labels leave out every token "
     "with that id, real stops included. SafePadCollator put those stops back. To fix the rows "
@@ -110,7 +123,7 @@ class SafePadCollator:
         self._warned: set[str] = set()
         self._watch = stops.StopWatch()
         self._read_tokenizer()
-        for message in pad_warnings(self._tokens):
+        if message := arguments.pad_warning(self._tokens):
             self._warn_once(message)
         if self.task == "classification":
             tasks.require_pad(self._tokens)
@@ -156,10 +169,20 @@ class SafePadCollator:
             encoding.data = {name: torch.from_numpy(array) for name, array in batch.items()}
         return encoding
 
+    def __getstate__(self) -> dict[str, Any]:
+        """No internal class is named, so that any of them can move without breaking a pickle."""
+        state = {name: value for name, value in vars(self).items() if name not in _FROM_TOKENIZER}
+        for name in ("_modalities", "_watch"):
+            state[name] = SimpleNamespace(**vars(state[name]))
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release may have written the pickle, so work out what it did not store."""
         vars(self).update(state)
-        if "_modalities" not in state:
+        self._watch = stops.StopWatch()
+        vars(self._watch).update(vars(state["_watch"]))
+        if "_modalities" in state:
+            self._modalities = Modalities(**vars(state["_modalities"]))
+        else:  # 0.1.0 collated only text.
             self._modalities = modalities_of(self._processing_class, self.model)
         self._read_tokenizer()
 
@@ -177,11 +200,14 @@ class SafePadCollator:
             self._watch_stops(batch["labels"], lengths)
         _stack_the_rest(columns, batch)
         if task == "causal":
+            placeholders = self._placeholders
+            if has_media and not placeholders:
+                placeholders = lm_labels.repeated_markers(batch["input_ids"], self._tokens)
             stops_restored |= lm_labels.add_causal_labels(
                 batch,
                 lengths,
                 padder,
-                placeholders=self._placeholders,
+                placeholders=placeholders,
                 # `pad_inputs` keeps the rows' own mask only if it has zeros between its ones.
                 mask_has_holes="attention_mask" in columns,
                 task_was_guessed=self.task is None,

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from safepad.collate import trim
+from safepad.collate.arrays import Matrix
 from safepad.collate.columns import Batch
 from safepad.collate.padder import Padder
 from safepad.collate.task import require_labels_are_ids
+from safepad.model.tokens import Tokens
 from safepad.rows.schema import IGNORE, LOSS_MASKS
 
 _NOT_MODEL_INPUTS = (*LOSS_MASKS, "special_tokens_mask", "offset_mapping")
@@ -39,7 +41,7 @@ def add_causal_labels(
             labels[batch["attention_mask"] == 0] = ignored_label
         ignored = labels == ignored_label
         if task_was_guessed:
-            require_labels_are_ids(ids, labels, ignored)
+            require_labels_are_ids(ids, labels, ignored, tokens)
         if tokens.pad_is_stop:
             padding = ids.size - sum(lengths)
             stops_restored = trim.restore_stop_labels(batch, ignored, padding, tokens)
@@ -53,6 +55,13 @@ def add_causal_labels(
         for name in _NOT_MODEL_INPUTS:
             batch.pop(name, None)
     return stops_restored
+
+
+def repeated_markers(ids: Matrix, tokens: Tokens) -> list[int]:
+    """The image or audio placeholders, where nothing names them: special tokens in long runs."""
+    in_a_run = (ids[:, :-2] == ids[:, 1:-1]) & (ids[:, :-2] == ids[:, 2:])
+    repeated = set(np.unique(ids[:, 2:][in_a_run]).tolist()) - tokens.stops - {tokens.unk}
+    return [token for token in repeated if tokens.is_marker(token)]
 
 
 def mask_at_random(

@@ -54,10 +54,7 @@ def _extended(values: Any, last: Any) -> Any:
 
 
 class StopWatch:
-    """Looks at the first batches until it has seen a supervised stop, or enough rows without one.
-
-    Pickled collators name this class and its attributes, so they must not be moved or renamed.
-    """
+    """Looks at the first batches until it has seen a supervised stop, or enough rows without one."""
 
     def __init__(self) -> None:
         self.done = False

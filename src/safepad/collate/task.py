@@ -119,10 +119,14 @@ def require_pad(tokens: Tokens) -> None:
         )
 
 
-def require_labels_are_ids(ids: Matrix, labels: Matrix, ignored: Any) -> None:
+def require_labels_are_ids(ids: Matrix, labels: Matrix, ignored: Any, tokens: Tokens) -> None:
+    """One stop token may be the label of another."""
     sound = labels == ids
     sound |= ignored
-    if np.count_nonzero(sound) < sound.size:
+    if np.count_nonzero(sound) == sound.size:
+        return
+    sound |= np.isin(ids, [*tokens.stops]) & np.isin(labels, [*tokens.special])
+    if not sound.all():
         row, position = np.argwhere(~sound)[0]
         raise ValueError(
             f"Row {row} has label {labels[row, position]} on id {ids[row, position]}, so its "

@@ -1,16 +1,18 @@
 """Telling a row's real tokens from the padding that it arrived with."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from safepad.collate.columns import Batch, ColumnValues
-from safepad.model.tokens import MAX_BLANKS, Tokens
+from safepad.model.tokens import Tokens
 from safepad.rows.schema import IGNORE, TARGET_COLUMNS
 
 #: Up to this length, one NumPy call for all rows is faster than one for each.
 _SHORT_ROW = 1024
+_END_IN_NAME = re.compile(r"end|eo[st]|</s>", re.IGNORECASE)
 
 
 def strip_padding(
@@ -53,13 +55,15 @@ def strip_target_padding(
 
     With `keep_stop`, the first trailing pad stays where it is the stop token that ends the row.
     """
-    padding = (tokens.pad, ignore, IGNORE)
+    rows = columns["labels"]
+    padded = range(len(rows)) if _only_pads(tokens) else _padded_by_id(rows, tokens)
     on_the_left = tokens.tokenizer.padding_side == "left" and not tokens.pad_has_other_uses
-    for index, labels in enumerate(columns["labels"]):
+    for index, labels in enumerate(rows):
         start, end = 0, len(labels)
-        while on_the_left and start < end and labels[start] == tokens.pad:
+        pad = tokens.pad if index in padded else None
+        while on_the_left and start < end and labels[start] == pad:
             start += 1
-        while end and labels[end - 1] in padding:
+        while end and labels[end - 1] in (pad, ignore, IGNORE):
             end -= 1
         if keep_stop and end < len(labels) and int(labels[end]) in tokens.stops:
             end += not tokens.ends_on_stop(labels, end)
@@ -102,19 +106,36 @@ def _not_all_ones(masks: list[Any]) -> list[int]:
 
 
 def _padded_by_id(rows: list[Any], tokens: Tokens) -> list[int]:
-    """The rows that seem to be padded, judging by their first and last ids."""
+    """The rows that were padded, where no mask says so.
+
+    A token such as `<pad>` is never text. Any other pad token may really start or end a row, as
+    Qwen's `<|endoftext|>` does. It is padding only where it is repeated, or where the rows have
+    one length and another of them shows such a run.
+    """
     pad = tokens.pad
     if pad is None:
         return []
-    if not tokens.pad_is_stop:
-        return [i for i, ids in enumerate(rows) if len(ids) and (ids[0] == pad or ids[-1] == pad)]
-    no_stop_in, near_end = tokens.stops.isdisjoint, slice(-MAX_BLANKS - 2, -1)
-    return [
-        i
-        for i, ids in enumerate(rows)
-        if len(ids)
-        and (ids[0] == pad or (ids[-1] == pad and not no_stop_in(map(int, ids[near_end]))))
-    ]
+    suspects = [i for i, ids in enumerate(rows) if len(ids) and (ids[0] == pad or ids[-1] == pad)]
+    if not suspects or _only_pads(tokens):
+        return suspects
+    repeated = [i for i in suspects if _starts_or_ends_on_a_run(rows[i], pad)]
+    if repeated and len(set(map(len, rows))) == 1:
+        return suspects
+    # Text may repeat an ordinary or an unknown token too.
+    return repeated if tokens.pad_is_stop or (pad in tokens.added and pad != tokens.unk) else []
+
+
+def _only_pads(tokens: Tokens) -> bool:
+    return not (tokens.pad_has_other_uses or _pad_ends_texts(tokens))
+
+
+def _pad_ends_texts(tokens: Tokens) -> bool:
+    """With no model, only its name shows that Qwen's pad token also ends a document."""
+    return tokens.pad_is_stop or bool(_END_IN_NAME.search(str(tokens.tokenizer.pad_token)))
+
+
+def _starts_or_ends_on_a_run(ids: Any, pad: int) -> bool:
+    return len(ids) > 1 and bool(ids[-2] == pad == ids[-1] or ids[1] == pad == ids[0])
 
 
 def _extent(real: Any) -> tuple[int, int]:
@@ -126,6 +147,6 @@ def _extent_by_id(ids: Any, tokens: Tokens, keep_bos: bool) -> tuple[int, int]:
     start, end = _extent(ids != tokens.pad)
     if start and keep_bos and tokens.pad == tokens.bos:
         start -= 1
-    if end < len(ids) and tokens.pad_is_stop and not tokens.ends_on_stop(ids[start:end]):
+    if end < len(ids) and _pad_ends_texts(tokens) and not tokens.ends_on_stop(ids[start:end]):
         end += 1
     return start, end
