@@ -177,7 +177,8 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
         verdict.message + doubt,
         verdict.remedy.worded(has_trainer=is_repaired, on_command_line=run.on_command_line),
         split,
-        excerpts=[excerpt(one, evidence.tokens) for one in verdict.occurrences[:_EXCERPTS]],
+        excerpts=list(verdict.excerpts)
+        or [excerpt(one, evidence.tokens) for one in verdict.occurrences[:_EXCERPTS]],
     )
     count = verdict.count
     return finding.in_rows(count.examples, count.count, count.total) if count else finding

@@ -65,6 +65,8 @@ class Verdict:
     explains: tuple[str, ...] = ()
     #: Set by a rule that reads the whole run but found its fault in one split.
     split: str | None = None
+    #: Lines that show the fault, where the tokens around `occurrences` would not.
+    excerpts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
