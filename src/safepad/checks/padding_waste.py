@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from safepad.checks.levels import is_trained_on
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.model.objective import Objective
-from safepad.read.padding_share import padding_share
 from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
@@ -15,9 +16,10 @@ if TYPE_CHECKING:
     from safepad.read.split import Split
 
 _WASTEFUL = 0.3
-#: A remedy is named only if it saves this share of the positions.
-_WORTH_IT = 0.05
-_GROUP = 'train_sampling_strategy="group_by_length" (group_by_length=True in older transformers)'
+_GROUP = (
+    'batch rows of like length, with train_sampling_strategy="group_by_length" '
+    "(group_by_length=True in older transformers)"
+)
 
 
 @check(
@@ -32,30 +34,35 @@ _GROUP = 'train_sampling_strategy="group_by_length" (group_by_length=True in old
     good="""
         rows = [tokenizer(text + tokenizer.eos_token) for text in texts]
         collator = SafePadCollator(tokenizer)""",
-    known_problems="""The forecast assumes that the rows are shuffled, and is not made for a sampler
-        of your own. Where the lengths of all rows cannot be read, it rests on the sample and can
-        be further off. The padding of audio is not counted.""",
+    known_problems="""The share is that of the sampled batches, so the run's may differ a little. It
+        is not given for a sampler of your own. The padding of audio is not counted.""",
 )
 def padding_waste(evidence: Evidence, split: Split) -> Verdict | None:
     """Much of each training batch will be padding."""
-    share = padding_share(split) if is_trained_on(split) else None
-    if share is None or share.expected < _WASTEFUL:
+    source, settings, marks = split.source, evidence.run.settings, split.marks
+    batches = [batch for batch in split.sample.batches if "input_ids" in batch.collated]
+    if marks is None or not batches or source.collator is None or not is_trained_on(split):
         return None
-    message = f"About {share.expected:.0%} of the positions in the batches will be padding."
-    settings, fixes = evidence.run.settings, []
-    if share.at_longest is None or share.grouped is None:
-        fixes.append("pad each batch only to its longest row, and batch rows of like length")
-    else:
-        if share.at_longest <= share.expected - _WORTH_IT:
-            message += f" Padding only to a batch's longest row would leave {share.at_longest:.0%}."
-            fixes.append("pad each batch only to its longest row")
-        if share.grouped <= share.at_longest - _WORTH_IT:
-            also = " as well" if fixes else ""
-            message += f" Grouping rows by length{also} would leave {share.grouped:.0%}."
-            fixes.append(_GROUP)
-    fix = ", and set ".join(fixes) or "use smaller batches with more gradient accumulation"
+    if not split.live and (source.own_batching or source.may_skip_rows):
+        return None
+    marks = marks.source or marks
+    lengths, widths = (
+        marks.end - marks.start,
+        [one.collated["input_ids"].lengths for one in batches],
+    )
+    # The first batch was given the longest and the shortest row on purpose.
+    if split.scan is not None and split.sample.tried != split.size and len(batches) > 1:
+        lengths, widths = lengths[~np.isin(marks.rows.index, batches[0].index)], widths[1:]
+    share = 1 - lengths.sum() / max(np.concatenate(widths).sum(), 1)
+    is_fixed = len({int(one.max()) for one in widths}) == 1
+    # The sample's batches are not grouped, so they say nothing of a run whose widths vary.
+    if share < _WASTEFUL or (settings.groups_by_length and not is_fixed and not split.live):
+        return None
+    fixes = ["pad each batch only to its longest row"] if is_fixed else []
+    if not settings.groups_by_length:
+        fixes.append(_GROUP)
     can_pack = split.context.task == "causal" and settings.objective is Objective.LABELS
     if can_pack and not evidence.limits.multimodal and "seq_lengths" not in split.stored_names:
-        message += " Packing would leave almost none."
-        fix += "; or pack the rows, as SFTConfig(packing=True) does"
-    return Verdict("info", message, Remedy(fix))
+        fixes.append("pack the rows, as SFTConfig(packing=True) does")
+    message = f"About {share:.0%} of the positions in the batches will be padding."
+    return Verdict("info", message, Remedy("; or ".join(fixes) or "use smaller batches"))

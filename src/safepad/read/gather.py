@@ -149,9 +149,9 @@ def _sampled(split: Split, scans: list[Tally | None]) -> Split:
         if total.shortest is not None:
             split = replace(split, scan=total)
             # The longest and the shortest row share a batch, so that it has padding.
-            nominated = [*total.examples[Fact.LONGEST][:1], total.shortest[1]]
+            nominated = [*total.examples(Fact.LONGEST)[:1], total.shortest[1]]
             # One example of each fact comes first, in case the budget ends the sample early.
-            for examples in zip_longest(*total.examples.values()):
+            for examples in zip_longest(*map(total.examples, Fact)):
                 nominated += sorted(row for row in examples if row is not None)
     nominated = list(dict.fromkeys(nominated))
     split = _with_rows(split, choose_rows(size, nominated), len(nominated) + 2)
@@ -165,7 +165,7 @@ def _shows_every_fact(split: Split, nominated: list[int]) -> bool:
     if split.scan is None:
         return False
     tried = set(nominated[: split.sample.tried])
-    return all(not rows or tried.intersection(rows) for rows in split.scan.examples.values())
+    return all(tried.intersection(split.scan.examples(fact)) for fact in split.scan.rows)
 
 
 def _with_rows(split: Split, order: list[int], at_least: int) -> Split:

@@ -21,6 +21,8 @@ UNKNOWN_LAYOUT = "the batches have a layout that safepad does not know"
 
 def with_sample(split: Split, sample: Sample) -> Split:
     """`split` with the facts that `sample` shows, or with the reason why it shows none."""
+    later = (replace(batch, whole=None) for batch in sample.batches[1:])
+    sample = replace(sample, batches=(*sample.batches[:1], *later))
     split = replace(split, sample=sample, stored=None, marks=None, unread=None)
     if not sample.batches:
         return replace(split, unread="no batch could be made")
@@ -82,7 +84,8 @@ def _inferred_task(
     supervised = labels.values != IGNORE
     if not labels.lines_up_with(ids):
         return "seq2seq" if run.model is None and labels.values.max(initial=0) > 1 else None
-    matches = (labels.values == ids.values)[supervised].sum()
+    are_stops = np.isin([labels.values, ids.values], [*tokens.stops]).all(axis=0)
+    matches = ((labels.values == ids.values) | are_stops)[supervised].sum()
     if run.model is None:  # A model of the user's own may well want them shifted.
         matches = max(matches, (labels.values == np.roll(ids.values, -1))[supervised].sum())
     return "causal" if matches >= 0.8 * supervised.sum() else None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,8 @@ class Batch:
     #: These two say which corrections `repair` could make to it.
     has_packing_mask: bool = False
     can_move_tokens: bool = True
+    #: All that the collator returned. Only a sample's first batch keeps it, and only if it pickles.
+    whole: Mapping[str, Any] | None = None
 
     @staticmethod
     def of(index: list[int], stored: Columns, made: Any, row_names: tuple[str, ...] = ()) -> Batch:
@@ -49,7 +52,8 @@ class Batch:
         names = column_names(made)
         given = {name: made[name] for name in names}
         packs, can_move = keeps_documents_apart(given.get("attention_mask")), can_move_tokens(given)
-        return Batch(index, stored, names, token_columns(made), row_names, packs, can_move)
+        whole = dict(made) if isinstance(made, Mapping) else None
+        return Batch(index, stored, names, token_columns(made), row_names, packs, can_move, whole)
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ def _parts(
     source: Source, settings: Settings, order: list[int], budget: Budget
 ) -> Iterator[Sample]:
     """A sample of one batch at a time, so that a row that hangs does not cost the earlier ones."""
-    size, failed, has_read_a_row = source.batch_size, 0, False
+    size, failed, has_read_a_row, has_sent_a_batch = source.batch_size, 0, False, False
     for begin in range(0, len(order), size):
         group = order[begin : begin + size]
         if len(group) < size and begin and (source.drop_last or len(order) < len(source.dataset)):
@@ -120,10 +124,20 @@ def _parts(
         for failure in failures:
             raise_if_cut_off(failure.error, has_read_a_row)
         sent = tuple(replace(failure, error=portable(failure.error)) for failure in failures)
-        yield Sample(part.batches, sent, tried)
+        batches = tuple(_sendable(batch, is_first=not has_sent_a_batch) for batch in part.batches)
+        has_sent_a_batch = has_sent_a_batch or bool(batches)
+        yield Sample(batches, sent, tried)
         failed += len(failures)
         if budget.has_enough or failed >= _MAX_FAILURES:
             return
+
+
+def _sendable(batch: Batch, *, is_first: bool) -> Batch:
+    if is_first:
+        with suppress(Exception):
+            pickle.dumps(batch.whole)
+            return batch
+    return replace(batch, whole=None)
 
 
 def _read_rows(

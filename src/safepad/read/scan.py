@@ -2,13 +2,13 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
 from safepad.read.arrow_slices import ArrowSlices, is_integer_list, lengths_of
-from safepad.read.closing_tokens import closing_sums
 from safepad.report.progress import progress
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import Columns, read_rows
@@ -34,8 +34,10 @@ def scan(
     begin, end = (len(dataset) * edge // parts for edge in (part, part + 1))
     context.tokens.settle()
 
-    def tally_of(first: int) -> tuple[Tally, int]:
-        tally, last = Tally(), min(first + _ROWS_A_READ, end)
+    tally, lock = Tally(len(dataset)), Lock()
+
+    def read(first: int) -> int:
+        last = min(first + _ROWS_A_READ, end)
         for index, table in slices.between(first, last):
             columns, malformed = _columns(table)
             rows = read_rows(columns, index, context.task, settings)
@@ -43,21 +45,19 @@ def scan(
                 marks = mark(rows, context)
                 if malformed.any():
                     marks.add_rows(Fact.MALFORMED, np.isin(rows.index, index[malformed]))
-                marks.sums.update(closing_sums(marks))
-                tally.absorb(Tally.of(marks))
-        return tally, last - first
+                with lock:
+                    tally.add(marks)
+        return last - first
 
-    total = Tally()
     # NumPy and Arrow release the GIL, so threads share the work.
     pool = ThreadPoolExecutor(max(min((os.cpu_count() or 1) // parts, _MAX_THREADS), 1))
     try:
         with progress("safepad: reading rows", end - begin, shown=part == 0) as bar:
-            for tally, count in pool.map(tally_of, range(begin, end, _ROWS_A_READ)):
-                total.absorb(tally)
+            for count in pool.map(read, range(begin, end, _ROWS_A_READ)):
                 bar.update(count)
     finally:
         pool.shutdown(cancel_futures=True)
-    return total
+    return tally
 
 
 def _columns(table: pa.Table) -> tuple[Columns, Ints]:

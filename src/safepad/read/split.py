@@ -57,12 +57,21 @@ class Split:
     def longest(self) -> int:
         return self.tally_for(Fact.OPEN_LONGEST).longest
 
+    @property
+    def closing_tokens(self) -> list[int]:
+        """The stop tokens that the rows counted as `Fact.CLOSED` end on, the commonest first."""
+        assert self.marks is not None
+        stops, sums = sorted(self.context.tokens.stops), self.marks.sums
+        # Where a collator changes the last token, the stored rows say nothing about the batches.
+        if self.stored and all(self.stored.sums[stop] == sums[stop] for stop in stops):
+            sums = self.tally_for(Fact.CLOSED).sums
+        return sorted((stop for stop in stops if sums[stop]), key=lambda stop: -sums[stop])
+
     def count(self, fact: Fact) -> Count:
         """Counts are exact unless the collator changes the fact; then they come from the sample."""
         tally = self.tally_for(fact)
         partial = tally is not self.scan and self.sample.tried != self.size
-        examples = tally.examples.get(fact, [])
-        return Count(tally.counts[fact], tally.counts[Fact.ROW], examples, partial)
+        return Count(tally.counts[fact], tally.counts[Fact.ROW], tally.rows.get(fact, ()), partial)
 
     def count_of(self, rows: list[int], among: int | None = None) -> Count:
         """A count of `rows`, by their indices, out of `among` rows or else out of the sample."""

@@ -15,8 +15,8 @@ _FAR = 2**62
 class Stops:
     """The stop tokens among `ids`. Whitespace between a stop and a range's edge is ignored."""
 
-    def __init__(self, ids: Ints, tokens: Tokens) -> None:
-        self.ids, self.tokens = ids, tokens
+    def __init__(self, ids: Ints, inputs: Ints, tokens: Tokens) -> None:
+        self.ids, self.inputs, self.tokens = ids, inputs, tokens
         matches = [ids == stop for stop in tokens.stops] or [np.zeros(len(ids), bool)]
         self.flags: Flags = reduce(np.logical_or, matches)
         self.positions = rare_positions(self.flags)
@@ -51,7 +51,7 @@ class Stops:
             return np.zeros(len(positions), bool)
         matching = (positions >= 0) & (positions + len(passage) <= len(self.ids))
         for step, token in enumerate(passage):
-            matching[matching] = self.ids[positions[matching] + step] == token
+            matching[matching] = self.inputs[positions[matching] + step] == token
         return matching
 
     def _blank(self, begins: Ints, ends: Ints) -> Flags:
@@ -92,6 +92,8 @@ def mark_stops(
     last_end[row], last_closer[row] = ends, closer
     closed = (last_closer >= 0) & supervised[last_closer]
     marks.add_rows(Fact.CLOSED, closed, last_closer)
+    closers, counts = np.unique(stops.ids[last_closer[closed]], return_counts=True)
+    marks.sums.update(dict(zip(closers.tolist(), counts.tolist(), strict=True)))
     _mark_doubled(marks, last_closer[closed], supervised, stops, given_end)
     all_configured = tokens.stops <= tokens.configured
     if all_configured and closed.all():

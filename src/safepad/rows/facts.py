@@ -110,22 +110,28 @@ class Marks:
     rows: Rows
     start: Ints
     end: Ints
+    #: The ids, except that a stop token whose label is another stop token is that label.
+    targets: Ints
     found: dict[Fact, tuple[Ints, Ints]] = field(default_factory=dict)
-    sums: Counter[str] = field(default_factory=Counter)
+    #: Totals over all tokens, and under each stop token's id, how many rows end on it.
+    sums: Counter[str | int] = field(default_factory=Counter)
     highest_id: int = -1
     #: The marks of an encoder-decoder's input.
     source: Marks | None = None
+    _every: dict[Fact, Ints] = field(default_factory=dict)
 
     def add(self, fact: Fact, row: Ints, position: Ints) -> None:
-        """Each row keeps only the first position at which it shows a fact."""
+        """`found` keeps only the first position at which each row shows a fact."""
+        if not len(row):
+            return
+        self._every[fact] = np.concatenate([self._every.get(fact, position[:0]), position])
         if fact in self.found:
             row = np.concatenate([self.found[fact][0], row])
             position = np.concatenate([self.found[fact][1], position])
         if len(row) > 1 and (row[1:] <= row[:-1]).any():
             row, first = np.unique(row, return_index=True)
             position = position[first]
-        if len(row):
-            self.found[fact] = (row, position)
+        self.found[fact] = (row, position)
 
     def add_rows(self, fact: Fact, flags: Ints, position: Ints | None = None) -> None:
         row = flags.nonzero()[0]
@@ -134,6 +140,10 @@ class Marks:
 
     def add_positions(self, fact: Fact, position: Ints) -> None:
         self.add(fact, row_at(position, self.rows.offsets), position)
+
+    def positions(self, fact: Fact) -> Ints:
+        """Every flat position at which these rows show `fact`, in rising order."""
+        return np.unique(self._every.get(fact, np.zeros(0, np.int64)))
 
     def rows_with(self, fact: Fact) -> Ints:
         """For an encoder-decoder, a row counts if its input or its target shows the fact."""
@@ -165,7 +175,7 @@ class Occurrence:
 
     @property
     def token(self) -> int:
-        return int(self.marks.rows.ids[self.position])
+        return int(self.marks.targets[self.position])
 
     @property
     def real_ids(self) -> list[int]:

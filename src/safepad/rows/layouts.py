@@ -64,7 +64,7 @@ def token_columns(batch: Any) -> Columns:
     >>> list(token_columns({"input_ids": [[5, 2]], "text": ["a"]}))
     ['input_ids']
     """
-    given = {name: batch[name] for name in column_names(batch) if name in TOKEN_COLUMNS}
+    given = {name: batch[name] for name in column_names(batch) if _holds_tokens(name)}
     if "input_ids" not in given:
         given |= _audio_lengths(batch, given.pop("attention_mask", None))
     elif "attention_mask" in given:
@@ -77,6 +77,11 @@ def token_columns(batch: Any) -> Columns:
         if mask is None or not mask.lines_up_with(columns["input_ids"]):
             return {}
     return columns
+
+
+def _holds_tokens(name: object) -> bool:
+    """Sentence-transformers names each text's columns after it, as in `anchor_input_ids`."""
+    return name in TOKEN_COLUMNS or str(name).endswith(("_input_ids", "_attention_mask"))
 
 
 def _audio_lengths(batch: Any, mask: Any) -> dict[str, Ints]:
@@ -99,6 +104,9 @@ def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settin
     else:
         answers = [_answer(columns, part, index, task) for part in _ANSWERS]
         found = [answer for answer in answers if answer is not None]
+        texts = [name.removesuffix("input_ids") for name in columns if name.endswith("_input_ids")]
+        texts = [part for part in texts if part not in ("prompt_", "decoder_")]
+        found = found or [_plain(_named(columns, part), index, None) for part in texts]
         if not found:
             return None
         rows = Rows.joined(found)

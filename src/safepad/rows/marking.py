@@ -47,8 +47,13 @@ def mark(rows: Rows, context: RowContext) -> Marks:
         differing &= supervised
         if differing.any():
             targets = np.where(differing, labels, rows.ids)
-    stops = Stops(targets, context.tokens)
-    marks = Marks(rows, *given_extent(rows, supervised, stops, context))
+    stops = Stops(targets, rows.ids, context.tokens)
+    marks = Marks(rows, *given_extent(rows, supervised, stops, context), rows.ids)
+    if targets is not rows.ids and differing is not None:
+        # One stop token may stand for another: the model reads the one and writes the other.
+        swapped = stops.flags & np.isin(rows.ids, [*context.tokens.stops])
+        marks.targets = np.where(swapped, targets, rows.ids)
+        differing &= ~swapped
     given = marks.start.copy(), marks.end.copy()
     pad_is_guessed = strip_unmasked_padding(marks, stops, context)
 
@@ -70,7 +75,7 @@ def mark(rows: Rows, context: RowContext) -> Marks:
         mark_spans(marks, supervised, stops, context)
     if task == "causal":
         mark_placeholders(marks, supervised, context.limits.media_tokens)
-    if targets is not rows.ids and differing is not None:
+    if targets is not rows.ids and differing is not None and differing.any():
         mark_misaligned(marks, differing)
     if rows.unequal is not None:
         marks.add_rows(Fact.LABELS_UNEQUAL, rows.unequal)
