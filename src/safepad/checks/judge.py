@@ -121,7 +121,7 @@ def _covers(cause: Verdict, effect: Verdict) -> bool:
 def _known_rows(verdict: Verdict) -> set[int]:
     """Indices into the dataset. A row that has none is told by its place in the sample."""
     rows = {one.index if one.index >= 0 else -1 - one.row for one in verdict.occurrences}
-    return rows.union(verdict.count.examples if verdict.count else ())
+    return rows.union(verdict.count.rows if verdict.count else ())
 
 
 def _subjects(rule: Rule, evidence: Evidence) -> list[Split | None]:
@@ -181,4 +181,4 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
         or [excerpt(one, evidence.tokens) for one in verdict.occurrences[:_EXCERPTS]],
     )
     count = verdict.count
-    return finding.in_rows(count.examples, count.count, count.total) if count else finding
+    return finding.in_rows([*count.rows], count.count, count.total) if count else finding

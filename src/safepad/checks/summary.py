@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from safepad.checks.judge import judge_run, once_each
-from safepad.read.closing_tokens import closing_tokens
 from safepad.read.run import Run
 from safepad.report.console import counted
 from safepad.report.findings import Report, mark_incomplete, merge
@@ -92,7 +91,7 @@ def _good_news(evidence: Evidence) -> str:
         return ""
     split, news = evidence.splits[0], ""
     closed = split.count(Fact.CLOSED)
-    if stops := closing_tokens(split):
+    if stops := split.closing_tokens:
         share = "all" if closed.count == closed.total else f"{int(closed.share * 1000) / 10:g}%"
         if closed.partial and split.scan is not None:
             share += " of a sample"

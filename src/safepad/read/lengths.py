@@ -44,7 +44,7 @@ def continues_documents(split: Split) -> bool:
     full = split.count(Fact.OPEN_LONGEST).share
     if not full or split.context.task != "causal" or split.count(Fact.PROMPT_MASKED).share >= 0.95:
         return False
-    tokens, first_ids = split.context.tokens, split.tally_for(Fact.OPEN_LONGEST).outline.first_ids
+    tokens, first_ids = split.context.tokens, split.tally_for(Fact.OPEN_LONGEST).first_ids
     has_bos, shown = first_ids[:, 0] == tokens.bos, _SHOWN_WITH_CAPITALS
     # Where BOS is EOS, as in GPT-2, a few rows start on it because it is all that was left over.
     if has_bos.mean() > (1 - full) / 2 and not has_bos.all():
