@@ -189,6 +189,7 @@ def test_ctrl_c_in_a_terminal_reaches_the_command_once(environment):
 )
 def test_bad_arguments(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("safepad.cli.launch.command._PTH", tmp_path / "not-installed.pth")
     write(tmp_path / "train.py", "#!/usr/bin/python3 -E\npass")
     status, _, errors = kit.run("run", *arguments)
     assert (status, message in errors) == (2, True)

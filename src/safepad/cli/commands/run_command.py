@@ -25,7 +25,7 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
 _NO_TRAINER = (
     "no trainer started, so nothing was checked. The command must call train() of a transformers "
-    "Trainer, in a Python on this machine that inherits PYTHONPATH."
+    "Trainer, on this machine, and wait for it to end."
 )
 
 
@@ -50,12 +50,12 @@ def run(
         codes = sorted(checked_codes(ignore or []))
         require_output_path(json_path, "--json")
         level = None if fail_on is None else fail_on.value
-        outcome = run_command(command, Orders(dry_run, repair, level, codes))
+        outcome = run_command(command, Orders(repair, level, codes), is_dry=dry_run)
         if json_path is not None:
-            report = outcome.report or Report(summary=_NO_TRAINER, complete=False)
+            report = outcome.report or Report(summary=_why_not(outcome), complete=False)
             with blamed_on(f"Cannot write {json_path}", "Give --json another file."):
                 json_path.write_text(f"{json.dumps(report.to_dict(), indent=2)}\n", "utf-8")
-        if outcome.lacks_safepad is not None:
+        if outcome.lacks_safepad:
             raise BadInput(f"{outcome.lacks_safepad}. Install safepad for that Python too.")
     if outcome.status < 0:
         end_by_signal(-outcome.status)
@@ -68,11 +68,16 @@ def run(
 
 def _ending(outcome: Outcome, dry_run: bool, fail_on: Level) -> tuple[int, str]:
     """The exit status, and what to say about it."""
-    if outcome.report is None:
-        return outcome.status or 3, _NO_TRAINER
+    if outcome.report is None or outcome.ended_early:
+        return outcome.status or 3, _why_not(outcome)
     status = exit_status(outcome.report, fail_on)
     if dry_run:
-        return status if status == 1 else outcome.status or status, "this was a dry run."
+        note = "this was a dry run, which ends after the first audit."
+        return status if status == 1 else outcome.status or status, note
     if outcome.status and status == 1:
         return outcome.status, "to train despite a finding, pass --ignore CODE or --fail-on none."
     return outcome.status, ""
+
+
+def _why_not(outcome: Outcome) -> str:
+    return outcome.ended_early or _NO_TRAINER

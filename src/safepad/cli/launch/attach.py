@@ -1,8 +1,8 @@
 """What happens inside the command when one of its trainers starts to train."""
 
-import atexit
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from safepad.api.curing import repair
+from safepad.cli.launch.dry_run import Guards
 from safepad.cli.launch.exchange import Orders, new_report_path, write_report
 from safepad.live.events import SafePadCallback
 from safepad.read.upstream import callbacks_of
@@ -19,22 +20,35 @@ _NOT_AUDITED = Report(summary="the trainer ended before its audit did.", complet
 
 
 @contextmanager
-def attached(trainer: Any, folder: str) -> Iterator[None]:
-    """Give `trainer` the callback for the call of `train()` in this block, and save its report."""
-    if not Path(folder).is_dir():  # The command left this process running, and has ended.
-        yield
+def attached(trainer: Any, folder: str, guards: Guards | None) -> Iterator[None]:
+    """For the call of `train()` in this block. A dry run has `guards`, and never leaves it."""
+    if guards is None:
+        # The folder is gone if the command left this process running, and has ended.
+        with _audited(trainer, Path(folder), None) if Path(folder).is_dir() else nullcontext():
+            yield
         return
-    orders = Orders.read(Path(folder))
-    path = new_report_path(Path(folder)) if trainer.is_local_process_zero() else None
+    try:
+        _start_no_trackers(trainer)
+        guards.allows_gradients = True
+        with _audited(trainer, Path(folder), guards):
+            yield
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        guards.end(_NOT_AUDITED.summary)
+
+
+@contextmanager
+def _audited(trainer: Any, folder: Path, guards: Guards | None) -> Iterator[None]:
+    """Give `trainer` the callback, and save its report."""
+    orders = Orders.read(folder)
+    path = new_report_path(folder) if trainer.is_local_process_zero() else None
     _save(path, _NOT_AUDITED)
     callback = _callback_of(trainer, orders)
     if orders.repair:
         repair(trainer)
-    if orders.dry_run:
-        _start_no_trackers(trainer)
-    after_audit = partial(_after_first_audit, path, orders.dry_run)
     try:
-        vars(callback)["_after_first_audit"] = after_audit
+        vars(callback)["_after_first_audit"] = partial(_after_first_audit, path, guards)
         yield
     finally:
         del vars(callback)["_after_first_audit"]
@@ -63,21 +77,12 @@ def _start_no_trackers(trainer: Any) -> None:
             trainer.remove_callback(callback)
 
 
-def _after_first_audit(path: Path | None, dry_run: bool, report: Report) -> None:
+def _after_first_audit(path: Path | None, guards: Guards | None, report: Report) -> None:
     _save(path, report)
-    if not dry_run:
-        return
-    if dist.is_available() and dist.is_initialized():
-        # No rank may leave while another still talks to it.
-        dist.barrier()
-        atexit.register(_close_process_group)
-    # Launchers take any other status for a crash. `safepad run` takes its own from the report.
-    raise SystemExit(0)
-
-
-def _close_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    if guards is not None:
+        if dist.is_available() and dist.is_initialized():
+            dist.barrier()  # No rank may end the run before the report is saved.
+        guards.end()
 
 
 def _save(path: Path | None, report: Report) -> None:

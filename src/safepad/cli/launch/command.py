@@ -5,24 +5,23 @@ import re
 import shutil
 import signal
 import subprocess
+import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from types import FrameType
 
-from safepad.cli.launch import startup
+from safepad.cli.launch import dry_run, startup, supervisor
 from safepad.cli.launch.exchange import Orders, read_reports
 from safepad.report.errors import BadInput
 from safepad.report.findings import Report
 
-#: Schedulers send the last two before they end a job. Windows has only the first two.
-_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_PASSED_ON = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 #: An assignment whose value does not include the variable's old value.
 _REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*PYTHONPATH)")
+_PTH = Path(sysconfig.get_path("purelib"), "safepad-run.pth")
 
 
 @dataclass(frozen=True)
@@ -32,40 +31,52 @@ class Outcome:
     #: None if no trainer started.
     report: Report | None
     #: Why a Python of the command could not import safepad, if one could not.
-    lacks_safepad: str | None
+    lacks_safepad: str
+    #: Why a dry run was ended before an audit, if it was.
+    ended_early: str
 
 
-def run_command(command: Sequence[str], orders: Orders) -> Outcome:
-    _require_site_hook(command)
-    with TemporaryDirectory(prefix="safepad-run-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        shutil.copyfile(startup.__file__, folder / "sitecustomize.py")
-        orders.write(folder)
-        paths = os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "PYTHONPATH": paths}
-        try:
-            process = subprocess.Popen(command, env=environment, close_fds=False)
-        except OSError as error:
-            raise BadInput(
-                f"Cannot start {command[0]}: {error.strerror}. Give a command that works without "
-                "safepad, as in: safepad run -- python train.py"
-            ) from None
-        with _signals_passed_to(process):
-            status = process.wait()
-        lack = folder / startup.LACKS_SAFEPAD
-        reason = lack.read_text(encoding="utf-8") if lack.exists() else None
-        return Outcome(status, read_reports(folder), reason)
+def run_command(command: Sequence[str], orders: Orders, *, is_dry: bool) -> Outcome:
+    _require_reach(command)
+    folder = Path(mkdtemp(prefix="safepad-run-")).absolute()
+    shutil.copyfile(startup.__file__, folder / "sitecustomize.py")
+    orders.write(folder)
+    try:
+        process = (
+            supervisor.supervised(command, folder) if is_dry else supervisor.start(command, folder)
+        )
+    except OSError as error:
+        shutil.rmtree(folder)
+        raise BadInput(supervisor.cannot_start(command, error)) from None
+    with _signals_passed_to(process, hears_terminal=not is_dry):
+        status = process.wait()
+    outcome = Outcome(
+        int(_text_in(folder / supervisor.STATUS) or status),
+        read_reports(folder),
+        _text_in(folder / startup.LACKS_SAFEPAD),
+        _text_in(folder / dry_run.END),
+    )
+    # If the supervisor was killed, the command may live on, and must still find its guards.
+    if not is_dry or status == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+    return outcome
+
+
+def _text_in(path: Path) -> str:
+    return path.read_text(encoding="utf-8") if path.exists() else ""
 
 
 def end_by_signal(number: int) -> None:
     """End as the command did. A shell stops a loop on Ctrl-C only if its child dies of it."""
-    if number in _PASSED_ON:
+    if number in supervisor.ENDING_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
 
-def _require_site_hook(command: Sequence[str]) -> None:
-    """Refuse a command that would train unseen, even under --dry-run, where that can be told."""
+def _require_reach(command: Sequence[str]) -> None:
+    """An editable install may be older than the .pth file, and then has only PYTHONPATH."""
+    if _PTH.exists():
+        return
     if any(_REPLACES_PYTHONPATH.search(word) for word in command):
         raise BadInput(
             "The command replaces the PYTHONPATH through which safepad reaches its trainers. Set "
@@ -101,13 +112,13 @@ def _shebang(program: str) -> list[str]:
 
 
 @contextmanager
-def _signals_passed_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+def _signals_passed_to(process: "subprocess.Popen[bytes]", hears_terminal: bool) -> Iterator[None]:
     def pass_on(number: int, frame: FrameType | None) -> None:
         # The terminal sends Ctrl-C to the command too, and a second one would cut short its saving.
-        if number != signal.SIGINT or not _is_in_the_foreground():
+        if number != signal.SIGINT or not (hears_terminal and _is_in_the_foreground()):
             process.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    before = {number: signal.signal(number, pass_on) for number in supervisor.ENDING_SIGNALS}
     try:
         yield
     finally:

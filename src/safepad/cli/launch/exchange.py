@@ -3,17 +3,16 @@
 import json
 import os
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from safepad.report.findings import Finding, Report, merge
+from safepad.report.findings import Report, merge
 
 
 @dataclass(frozen=True)
 class Orders:
     """The options of `safepad run`, as each trainer gets them."""
 
-    dry_run: bool
     repair: bool
     #: "error", "warning" or "none". None leaves a callback of the script's own as it is.
     fail_on: str | None
@@ -41,7 +40,8 @@ def write_report(path: Path, report: Report) -> None:
 
 def read_reports(folder: Path) -> Report | None:
     """The reports of all trainers as one. None if no trainer started."""
-    reports = [_report_in(path) for path in sorted(folder.glob("report-*.json"))]
+    paths = sorted(folder.glob("report-*.json"))
+    reports = [Report.from_dict(json.loads(path.read_bytes())) for path in paths]
     if not reports:
         return None
     whole, *others = reports
@@ -52,9 +52,3 @@ def read_reports(folder: Path) -> Report | None:
         whole.complete &= other.complete
         whole.measures |= other.measures
     return whole
-
-
-def _report_in(path: Path) -> Report:
-    written = json.loads(path.read_bytes())
-    written["findings"] = [Finding(**one) for one in written["findings"]]
-    return Report(**{one.name: written[one.name] for one in fields(Report)})
