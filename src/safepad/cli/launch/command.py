@@ -41,10 +41,9 @@ def run_command(command: Sequence[str], orders: Orders, *, is_dry: bool) -> Outc
     folder = Path(mkdtemp(prefix="safepad-run-")).absolute()
     shutil.copyfile(startup.__file__, folder / "sitecustomize.py")
     orders.write(folder)
+    start = supervisor.start_supervised if is_dry else supervisor.start
     try:
-        process = (
-            supervisor.supervised(command, folder) if is_dry else supervisor.start(command, folder)
-        )
+        process = start(command, folder)
     except OSError as error:
         shutil.rmtree(folder)
         raise BadInput(supervisor.cannot_start(command, error)) from None
