@@ -1,23 +1,27 @@
 """Reading every row of a `datasets.Dataset`, a slice of its Arrow table at a time."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from threading import Lock
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
-from safepad.read.arrow_slices import ArrowSlices, is_integer_list, lengths_of
 from safepad.report.progress import progress
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import Columns, read_rows
 from safepad.rows.marking import RowContext, mark
-from safepad.rows.ragged import Ints, Ragged, offsets_of
+from safepad.rows.ragged import Flags, Ints, Ragged, offsets_of, row_at
 from safepad.rows.settings import Settings
 from safepad.rows.tally import Tally
 
-_ROWS_A_READ = 8192
+_ROWS_A_READ = 16_384
+#: Larger slices fall out of the CPU's cache. With smaller ones, threads wait for each other's GIL.
+_TOKENS_A_SLICE = 1_500_000
 _MAX_THREADS = 4
 
 
@@ -30,18 +34,17 @@ def scan(
     parts: int = 1,
 ) -> Tally:
     """Tally the columns `names` over the share `part` of `parts` of the rows."""
-    slices = ArrowSlices(dataset, names)
+    table, tally, lock = StoredTable(dataset, names), Tally(len(dataset)), Lock()
     begin, end = (len(dataset) * edge // parts for edge in (part, part + 1))
     context.tokens.settle()
-
-    tally, lock = Tally(len(dataset)), Lock()
+    # glibc keeps freed memory for reuse only up to the size of the largest block yet freed. Without
+    # this one, every slice gets fresh pages from the system, which takes a third of the time.
+    np.empty(30 * 2**20, np.uint8)
 
     def read(first: int) -> int:
         last = min(first + _ROWS_A_READ, end)
-        for index, table in slices.between(first, last):
-            columns, malformed = _columns(table)
-            rows = read_rows(columns, index, context.task, settings)
-            if rows is not None:
+        for index, columns, malformed in table.slices(first, last):
+            if (rows := read_rows(columns, index, context.task, settings)) is not None:
                 marks = mark(rows, context)
                 if malformed.any():
                     marks.add_rows(Fact.MALFORMED, np.isin(rows.index, index[malformed]))
@@ -60,24 +63,105 @@ def scan(
     return tally
 
 
-def _columns(table: pa.Table) -> tuple[Columns, Ints]:
-    """The integer-list columns, and the rows that may make a collator raise."""
-    columns, malformed = {}, np.zeros(len(table), bool)
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if column.null_count:
-            malformed |= column.is_null().to_numpy()
-        if not is_integer_list(column):
+class StoredTable:
+    """After `shuffle`, `filter` or `train_test_split`, `datasets` fetches one row at a time through
+    a mapping of indices. This reads the same rows in the order in which they are stored.
+
+    >>> dataset = Dataset.from_dict({"input_ids": [[5], [6, 6], [7]]}).select([2, 0])
+    >>> ((index, columns, _),) = StoredTable(dataset, ["input_ids"]).slices(0, 2)
+    >>> index.tolist(), columns["input_ids"].values.tolist()
+    ([1, 0], [5, 7])
+    """
+
+    def __init__(self, dataset: Dataset, names: list[str]) -> None:
+        self._table = dataset.data.table.select(names)
+        mapping = getattr(dataset, "_indices", None)
+        self._places = None if mapping is None else mapping.column(0).to_numpy().astype(np.int64)
+        self._order = None if self._places is None else np.argsort(self._places)
+
+    def slices(self, first: int, last: int) -> Iterator[tuple[Ints, Columns, Flags]]:
+        """The rows `first` to `last` of that order: each one's index in the dataset, their columns
+        of integer lists, and which of them may make a collator raise.
+        """
+        index = np.arange(first, last) if self._order is None else self._order[first:last]
+        table, rows = _span(self._table, index if self._places is None else self._places[index])
+        lists = [name for name in table.column_names if _is_integer_list(table[name])]
+        if not lists:
+            return
+        lengths = {name: _lengths(table[name])[rows] for name in lists}
+        malformed = np.zeros(len(rows), bool)
+        for column in table.columns:
+            if column.null_count:
+                malformed |= column.is_null().to_numpy()[rows]
+        if {"input_ids", "attention_mask"} <= lengths.keys():
+            malformed |= lengths["input_ids"] != lengths["attention_mask"]
+        slice_of_row = offsets_of(np.max([*lengths.values()], axis=0))[:-1] // _TOKENS_A_SLICE
+        for begin, end in pairwise([0, *(np.flatnonzero(np.diff(slice_of_row)) + 1), len(rows)]):
+            own = {name: lengths[name][begin:end] for name in lists}
+            columns, has_nulls = _columns(*_span(table, rows[begin:end]), own)
+            yield index[begin:end], columns, malformed[begin:end] | has_nulls
+
+
+def _is_integer_list(column: pa.ChunkedArray) -> bool:
+    item = getattr(column.type, "value_type", None)
+    return item is not None and (pa.types.is_integer(item) or pa.types.is_boolean(item))
+
+
+def _lengths(column: pa.Array | pa.ChunkedArray) -> Ints:
+    counts = pc.list_value_length(column)
+    lengths: Ints = (counts.fill_null(0) if counts.null_count else counts).to_numpy()
+    return lengths
+
+
+def _span(table: pa.Table, rows: Ints) -> tuple[pa.Table, Ints]:
+    """The part of `table` from the first of `rows` to the last, and their places in that part."""
+    return table.slice(rows[0], rows[-1] - rows[0] + 1), rows - rows[0]
+
+
+def _columns(table: pa.Table, rows: Ints, lengths: dict[str, Ints]) -> tuple[Columns, Flags]:
+    """These `rows` of the columns that `lengths` names, and which of them hold a null."""
+    columns, has_nulls = {}, np.zeros(len(rows), bool)
+    for name in lengths:
+        if name == "attention_mask" and _is_needless_mask(table):
             continue
-        (array,) = column.chunks
-        lengths, values = lengths_of(array), array.flatten()
-        if values.null_count:
-            row_of_value = np.repeat(np.arange(len(table)), lengths)
-            malformed[row_of_value[np.asarray(values.is_null())]] = True
-            values = values.cast(pa.int64()).fill_null(0)
-        columns[name] = Ragged(np.asarray(values), offsets_of(lengths))
-    if "input_ids" in columns and "attention_mask" in columns:
-        malformed |= columns["input_ids"].lengths != columns["attention_mask"].lengths
-        mask = columns["attention_mask"].values
-        if "position_ids" not in columns and np.count_nonzero(mask) == len(mask):
-            del columns["attention_mask"]  # It says nothing, and would be read several times.
-    return columns, malformed
+        column, offsets = table[name], offsets_of(lengths[name])
+        is_plain = not column.null_count and pa.types.is_integer(column.type.value_type)
+        if is_plain and all(not chunk.values.null_count for chunk in column.chunks):
+            # Ids and labels are compared quickest when both have 32 bits.
+            values = _copied(column, rows, narrows=name in ("input_ids", "labels"))
+        else:
+            flat = pc.list_flatten(column.take(rows))
+            has_nulls[row_at(np.flatnonzero(flat.is_null().to_numpy()), offsets)] = True
+            values = flat.cast(pa.int64()).fill_null(0).to_numpy()
+        columns[name] = Ragged(values, offsets)
+    return columns, has_nulls
+
+
+def _is_needless_mask(table: pa.Table) -> bool:
+    """Most masks are all ones. Beside `position_ids`, even such a mask says that none is packed."""
+    if "input_ids" not in table.column_names or "position_ids" in table.column_names:
+        return False
+    masks = (np.asarray(chunk.flatten()) for chunk in table["attention_mask"].chunks)
+    return all(np.all(mask == 1) for mask in masks)
+
+
+def _copied(column: pa.ChunkedArray, rows: Ints, *, narrows: bool) -> Ints:
+    """The values of `rows`. It copies each run of rows at once, which Arrow's `take` does not."""
+    starts, runs = offsets_of([len(chunk) for chunk in column.chunks]), []
+    bounds = pairwise(np.searchsorted(rows, starts))
+    for chunk, start, (first, last) in zip(column.chunks, starts, bounds, strict=False):
+        if first == last:
+            continue
+        own, offsets = rows[first:last] - start, offsets_of(_lengths(chunk))
+        values = chunk.flatten().to_numpy()
+        is_gap = np.concatenate([[True], np.diff(own) != 1, [True]])
+        begins, ends = offsets[own[is_gap[:-1]]].tolist(), offsets[own[is_gap[1:]] + 1].tolist()
+        runs += [values[begin:end] for begin, end in zip(begins, ends, strict=True)]
+        narrows = narrows and _fits_32_bits(values[begins[0] : ends[-1]])
+    joined: Ints = np.concatenate(runs, dtype=np.int32 if narrows else None, casting="unsafe")
+    return joined
+
+
+def _fits_32_bits(values: Ints) -> bool:
+    """A -100 that was once stored unsigned is 2**32 - 100, and must not become -100 again."""
+    return np.can_cast(values.dtype, np.int32) or bool(values.max(initial=0) < 2**31)

@@ -15,7 +15,7 @@ from safepad.rows.beginnings import mark_beginnings
 from safepad.rows.endings import Stops, mark_stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS
-from safepad.rows.ragged import Flags, Ints, Rows, fits_32_bits, rare_positions, row_at
+from safepad.rows.ragged import Flags, Rows, rare_positions, row_at
 from safepad.rows.row_padding import (
     given_extent,
     mark_attention,
@@ -39,7 +39,7 @@ def mark(rows: Rows, context: RowContext) -> Marks:
     """Find the real tokens of each row, and the facts that are true of it."""
     task = context.task
     rows = _without_ignored_label(rows, context.limits.ignored_label)
-    labels = _labels_like_ids(rows)
+    labels = rows.labels
     supervised = None if labels is None else labels != IGNORE
     targets, differing = rows.ids, None
     if task == "causal" and labels is not None:
@@ -97,13 +97,6 @@ def _without_ignored_label(rows: Rows, ignored: int | None) -> Rows:
         return rows
     labels = np.where(rows.labels == ignored, IGNORE, rows.labels)
     return replace(rows, labels=labels, attended=labels != IGNORE)
-
-
-def _labels_like_ids(rows: Rows) -> Ints | None:
-    """Datasets store ids in 32 bits and labels in 64, and comparing the two as they are is slow."""
-    if rows.labels is None or rows.ids.dtype != np.int32 or not fits_32_bits(rows.labels):
-        return rows.labels
-    return rows.labels.astype(np.int32, copy=False)
 
 
 def _mark_limits(marks: Marks, context: RowContext, labels_are_ids: bool) -> None:

@@ -115,11 +115,6 @@ class Ragged:
         return Ragged(values.astype(np.int64), offsets_of(lengths))
 
 
-def fits_32_bits(labels: Ints) -> bool:
-    """A -100 that was once stored unsigned is 2**32 - 100, and must not become -100 again."""
-    return labels.dtype.itemsize < 4 or labels.dtype == np.int32 or labels.max(initial=0) < 2**31
-
-
 def as_array(value: Any) -> Ints:
     """From a tensor on any device, or from a list."""
     if hasattr(value, "detach"):

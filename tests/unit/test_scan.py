@@ -6,8 +6,7 @@ import pyarrow as pa
 import pytest
 
 import kit
-from safepad.read import arrow_slices
-from safepad.read.arrow_slices import ArrowSlices
+from safepad.read import scan
 
 VIEWS = {
     "as stored": lambda rows: rows,
@@ -28,9 +27,10 @@ def table_in_uneven_chunks():
         "large": pa.array(ids, pa.large_list(pa.int64())),
         "holes": [None if row == 40 else [*one, None] for row, one in enumerate(ids)],
         "fixed": pa.array([[row, 1] for row in range(200)], pa.list_(pa.int64(), 2)),
-        "ones": pa.array([[1] * len(one) for one in ids], pa.list_(pa.int8())),
+        "attention_mask": pa.array([[1] * len(one) for one in ids], pa.list_(pa.int8())),
         "mask": pa.array([[int(token > 0) for token in one] for one in ids], pa.list_(pa.int8())),
         "labels": pa.array([[-100, *one] for one in ids], pa.list_(pa.int64())),
+        "flags": [[token > 4 for token in one] for one in ids],
         "scalar": range(200),
     }
     table = pa.table(columns)
@@ -39,15 +39,27 @@ def table_in_uneven_chunks():
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_every_row_is_read_once_under_its_own_index(view, monkeypatch):
-    monkeypatch.setattr(arrow_slices, "_TOKENS_A_SLICE", 200)
+    monkeypatch.setattr(scan, "_TOKENS_A_SLICE", 200)
     dataset = view(datasets.Dataset(table_in_uneven_chunks()))
-    slices, middle = ArrowSlices(dataset, dataset.column_names), len(dataset) // 2
-    read = [
-        pair
-        for index, table in (*slices.between(0, middle), *slices.between(middle, len(dataset)))
-        for pair in zip(index.tolist(), table.to_pylist(), strict=True)
-    ]
-    assert sorted(read, key=lambda pair: pair[0]) == list(enumerate(dataset))
+    table, middle = scan.StoredTable(dataset, dataset.column_names), len(dataset) // 2
+    read, expected = [], list(dataset)
+    for index, columns, malformed in (*table.slices(0, middle), *table.slices(middle, len(dataset))):
+        assert set(columns) == set(dataset.column_names) - {"scalar", "attention_mask"}
+        assert malformed.all()  # Each row has a null in "holes".
+        read += index.tolist()
+        for name, column in columns.items():
+            rows = [row.tolist() for row in np.split(column.values, column.offsets[1:-1])]
+            assert rows == [[value or 0 for value in expected[one][name] or []] for one in index]
+    assert sorted(read) == list(range(len(dataset)))
+
+
+def test_only_rows_with_a_null_or_an_uneven_mask_are_malformed():
+    ids = [[5, 6], None, [5, None], [5], [5, 6], []]
+    masks = [[1, 1], [], [1, 1], [1, 1], [1, 0], []]
+    dataset = datasets.Dataset.from_dict({"input_ids": ids, "attention_mask": masks})
+    ((_, columns, malformed),) = scan.StoredTable(dataset, dataset.column_names).slices(0, 6)
+    assert malformed.tolist() == [False, True, True, True, False, False]
+    assert columns["attention_mask"].values.tolist() == [1, 1, 1, 1, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize("view", ["as stored", "split"])
