@@ -1,6 +1,5 @@
 """Whatever a dataset or a collator does while it is sampled, the run cannot tell."""
 
-import mmap
 import multiprocessing
 import os
 import signal
@@ -12,6 +11,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -22,8 +22,7 @@ import transformers as hf
 import kit
 import safepad
 from kit import faults, finding
-from safepad.read import budget
-from safepad.read.apart import child, read_only
+from safepad.read import budget, child, detaching
 
 forks = pytest.mark.skipif(not child.CAN_FORK, reason="this platform does not fork")
 HEALTHY = "32 rows checked, all end on a supervised '</s>'; padding is masked."
@@ -79,29 +78,17 @@ def test_nothing_reaches_an_open_log_or_the_terminal(audit_with, tmp_path, capfd
 
 
 @forks
-def test_shared_memory_is_not_shared_with_the_audit(audit_with, tmp_path):
-    value, tensor = multiprocessing.Value("i", 7), torch.zeros(1).share_memory_()
+def test_shared_memory_can_be_read_and_a_write_ends_the_sample(audit_with, tmp_path):
+    value, tensor = multiprocessing.RawValue("i", 7), torch.zeros(1).share_memory_()
     mapped = np.memmap(tmp_path / "counts", np.int64, "w+", shape=1)
-
-    def count(_):
-        with value.get_lock():
-            assert value.value >= 7
-            value.value += 1
-        tensor.add_(1)
-        mapped[0] += 1
-
-    assert audit_with(count).summary == HEALTHY
+    assert audit_with(lambda _: (value.value, tensor.sum(), mapped[0])).summary == HEALTHY
+    for write in (partial(setattr, value, "value"), tensor.add_, mapped.fill):
+        report = audit_with(lambda index, write=write: write(index + 1))
+        assert (report.complete, report.findings) == (False, [])
     assert (value.value, tensor.item(), mapped[0]) == (7, 0, 0)
 
 
-@forks
-def test_a_write_to_a_large_shared_cache_ends_the_sample(audit_with, tmp_path):
-    cache = np.memmap(tmp_path / "cache", np.int8, "w+", shape=2**25)
-    report = audit_with(lambda index: cache.put(index, 1))
-    assert (report.complete, report.findings, cache[:32].any()) == (False, [], False)
-
-
-@pytest.mark.skipif(not (child.CAN_FORK and read_only.can_forbid_writes()), reason="no Landlock")
+@pytest.mark.skipif(not (child.CAN_FORK and detaching.landlock_version()), reason="no Landlock")
 @pytest.mark.parametrize("save", [torch.save, lambda row, path: np.save(path, row)])
 def test_a_cache_on_disk_is_not_filled_and_that_is_no_fault(audit_with, tmp_path, save):
     report = audit_with(lambda row: row == 7 and save(torch.rand(2), tmp_path / "7"))
@@ -167,19 +154,6 @@ def test_a_dataset_that_hangs_is_given_up_with_what_it_started(audit_with, monke
     left = [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == decoder]
     _, alive = psutil.wait_procs(left, timeout=1)
     assert all(one.status() == psutil.STATUS_ZOMBIE for one in alive)
-
-
-@forks
-def test_a_dataset_that_takes_too_much_memory_is_given_up(audit_with, monkeypatch):
-    def take_memory(_):
-        # These pages are new. An array might reuse what earlier tests freed, and add nothing.
-        pages = mmap.mmap(-1, 2**27, mmap.MAP_PRIVATE)
-        np.frombuffer(pages, np.uint8).fill(1)
-        threading.Event().wait()
-
-    monkeypatch.setattr(child, "MEMORY_LIMIT_BYTES", 2**25)
-    report = audit_with(take_memory)
-    assert not report.complete and says(report, "over 32 MiB of memory")
 
 
 @forks
@@ -252,6 +226,30 @@ def test_rows_that_only_the_run_can_read_are_read_live():
     rows = Rows(kit.ended(tokenizer), needs_the_gpu)
     report = stopped_run(tokenizer, rows, kit.lm_collator(tokenizer))
     assert report.complete and report.summary == "the first 4 rows checked."
+
+
+def test_a_run_that_counts_in_shared_memory_is_read_live_and_counts_the_same():
+    def count(_):
+        with reads.get_lock():
+            reads.value += 1
+
+    tokenizer, reads = kit.make_tokenizer(pad_token="</s>"), multiprocessing.Value("i", 0)
+    report = stopped_run(tokenizer, Rows(kit.ended(tokenizer), count), kit.lm_collator(tokenizer))
+    assert (report.complete, reads.value) == (True, 8)  # accelerate fetches one batch ahead.
+
+
+def test_rows_that_cannot_share_a_batch_are_a_fault(tokenizer, model):
+    def stack(rows):
+        return {"input_ids": torch.stack([torch.tensor(row["input_ids"]) for row in rows])}
+
+    report = kit.audit(tokenizer, model, kit.ended(tokenizer), stack)
+    assert "RuntimeError: stack expects" in finding(report, "rows-unreadable").message
+
+
+@forks
+def test_one_row_that_torch_refuses_is_a_fault(audit_with):
+    report = audit_with(lambda index: torch.tensor([None if index == 7 else 1]))
+    assert finding(report, "rows-unreadable").rows == [7]
 
 
 def test_rows_that_wait_for_set_epoch_are_read_live():

@@ -43,7 +43,10 @@ def test_every_row_is_read_once_under_its_own_index(view, monkeypatch):
     dataset = view(datasets.Dataset(table_in_uneven_chunks()))
     table, middle = scan.StoredTable(dataset, dataset.column_names), len(dataset) // 2
     read, expected = [], list(dataset)
-    for index, columns, malformed in (*table.slices(0, middle), *table.slices(middle, len(dataset))):
+    for index, columns, malformed in (
+        *table.slices(0, middle),
+        *table.slices(middle, len(dataset)),
+    ):
         assert set(columns) == set(dataset.column_names) - {"scalar", "attention_mask"}
         assert malformed.all()  # Each row has a null in "holes".
         read += index.tolist()

@@ -17,6 +17,8 @@ MAX_TOKENS = 50_000
 SECONDS = 5.0
 
 _MIN_ROWS = 32
+#: Some faults of conversations show only in the sample, and one row in a hundred is still a fault.
+_MIN_CHATS, _MAX_CHAT_TOKENS = 300, 400_000
 #: Audio, images and very long texts reach this many numbers, and fewer such rows are read.
 _MANY_VALUES, _MIN_LARGE_ROWS = 2_000_000, 16
 _MAX_VALUES = 32_000_000
@@ -36,8 +38,8 @@ def choose_rows(size: int, nominated: list[int]) -> list[int]:
 class Budget:
     """Sizes end most samples, so that a report does not depend on how fast the machine is."""
 
-    def __init__(self, at_least: int) -> None:
-        self._at_least = at_least
+    def __init__(self, at_least: int, chats: bool) -> None:
+        self._at_least, self._chats = at_least, chats
         self._rows = self._tokens = self._row_values = self._batch_values = 0
         self._deadline = math.inf
 
@@ -66,7 +68,8 @@ class Budget:
     @property
     def has_enough(self) -> bool:
         """Whether to stop after this batch."""
-        has_rows = self._rows >= max(self._at_least, _MIN_ROWS)
+        wants_chats = self._chats and self._tokens < _MAX_CHAT_TOKENS
+        has_rows = self._rows >= max(self._at_least, _MIN_CHATS if wants_chats else _MIN_ROWS)
         return self.has_run_out or (has_rows and self._tokens >= MAX_TOKENS)
 
 

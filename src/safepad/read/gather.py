@@ -14,9 +14,10 @@ from safepad.model.structure import (
     task_of,
 )
 from safepad.model.tokens import Tokens, as_ids
-from safepad.read.apart.isolation import is_arrow, is_stream, is_users_collator
 from safepad.read.budget import choose_rows
+from safepad.read.collator_references import is_users_collator
 from safepad.read.evidence import Evidence
+from safepad.read.isolation import is_arrow, is_stream
 from safepad.read.marked_sample import with_sample
 from safepad.read.prompt_encoder import PromptEncoder
 from safepad.read.ranks import Ranks
@@ -171,7 +172,8 @@ def _shows_every_fact(split: Split, nominated: list[int]) -> bool:
 def _with_rows(split: Split, order: list[int], at_least: int) -> Split:
     """Where no sample can be had, the batches are left to be read as the run uses them."""
     try:
-        sample = take_sample(split.source, split.run.settings, order, at_least)
+        chats = split.context.tokens.has_template
+        sample = take_sample(split.source, split.run.settings, order, at_least, chats=chats)
     except Unavailable as reason:
         return replace(split, live=True, scan=None, unread=str(reason))
     return replace(with_sample(split, sample), live=_may_need_the_run(split.source, sample))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from safepad.read.apart.isolation import isolated
 from safepad.read.evidence import Evidence
+from safepad.read.isolation import isolated
 from safepad.read.run import Source
 from safepad.read.sample import Failure
 from safepad.read.split import Split

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safepad.model.late import datasets
-from safepad.read.apart.child import portable
-from safepad.read.apart.isolation import isolated, raise_if_cut_off
 from safepad.read.budget import Budget
+from safepad.read.child import portable
+from safepad.read.isolation import isolated, skip_if_caused_by_fork
 from safepad.read.run import Source
 from safepad.report.errors import Unavailable
 from safepad.rows.attention_masks import keeps_documents_apart
@@ -82,14 +82,16 @@ def stored_names(source: Source, settings: Settings) -> list[str]:
     return [n for n in names if n != "completion_mask" or not settings.ignores_completion_mask]
 
 
-def take_sample(source: Source, settings: Settings, order: list[int], at_least: int) -> Sample:
+def take_sample(
+    source: Source, settings: Settings, order: list[int], at_least: int, *, chats: bool = False
+) -> Sample:
     """Collate the rows `order` in batches of the run's size, until the budget runs out.
 
     Raises `Unavailable` if no row can be read without a risk to the run.
     """
     parts: list[Sample] = []
     interrupted = None
-    reading = isolated(source, lambda own: _parts(own, settings, order, Budget(at_least)))
+    reading = isolated(source, lambda own: _parts(own, settings, order, Budget(at_least, chats)))
     try:
         with closing(reading):
             for part in reading:
@@ -107,27 +109,26 @@ def _parts(
     source: Source, settings: Settings, order: list[int], budget: Budget
 ) -> Iterator[Sample]:
     """A sample of one batch at a time, so that a row that hangs does not cost the earlier ones."""
-    size, failed, has_read_a_row, has_sent_a_batch = source.batch_size, 0, False, False
+    size, failed, has_made_a_batch = source.batch_size, 0, False
     for begin in range(0, len(order), size):
         group = order[begin : begin + size]
         if len(group) < size and begin and (source.drop_last or len(order) < len(source.dataset)):
             return  # The run makes no batch this small.
         rows, failures = _read_rows(source.dataset, group, budget)
-        has_read_a_row = has_read_a_row or bool(rows)
         tried = len(rows) + len(failures)
         try:
             part = _collated(source, settings, rows, len(group), budget) if rows else Sample()
         except Exception as error:
-            raise_if_cut_off(error, has_read_a_row)  # The rows may be tensors on a GPU.
+            skip_if_caused_by_fork(error, of_every_row=True)  # The rows may be tensors on a GPU.
             raise
         failures += part.failures
-        for failure in failures:
-            raise_if_cut_off(failure.error, has_read_a_row)
-        sent = tuple(replace(failure, error=portable(failure.error)) for failure in failures)
-        batches = tuple(_sendable(batch, is_first=not has_sent_a_batch) for batch in part.batches)
-        has_sent_a_batch = has_sent_a_batch or bool(batches)
-        yield Sample(batches, sent, tried)
-        failed += len(failures)
+        # Where rows fail only together, each of them was read and collated here.
+        alone = [failure for failure in failures if len(failure.index) == 1]
+        for failure in alone:
+            skip_if_caused_by_fork(failure.error, of_every_row=not begin and len(alone) == tried)
+        batches = tuple(_sendable(batch, is_first=not has_made_a_batch) for batch in part.batches)
+        yield Sample(batches, tuple(replace(f, error=portable(f.error)) for f in failures), tried)
+        failed, has_made_a_batch = failed + len(failures), has_made_a_batch or bool(batches)
         if budget.has_enough or failed >= _MAX_FAILURES:
             return
 

@@ -11,8 +11,8 @@ from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.model.protocols import Collator, Model
 from safepad.read import upstream
-from safepad.read.apart.holdings import may_call, tokenizer_of
-from safepad.read.apart.isolation import is_arrow
+from safepad.read.collator_references import may_call, tokenizer_of
+from safepad.read.isolation import is_arrow
 from safepad.read.loaders import source_of_loader
 from safepad.read.run import TRAIN, Run, Source, training_splits
 from safepad.report.skip import Skip

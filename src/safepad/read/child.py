@@ -15,21 +15,16 @@ from multiprocessing.connection import Connection, Pipe
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, TypeVar
 
-import psutil
-
-from safepad.read.apart.detaching import detach_from_parent
-from safepad.read.apart.read_only import forbid_writes
+from safepad.read.detaching import detach_from_parent
 from safepad.report.errors import Unavailable
 
 T = TypeVar("T")
 
 #: Windows cannot fork, and on macOS the system's own libraries crash in a forked child.
 CAN_FORK = sys.platform == "linux"
-#: A child is killed once it has run this long, or has allocated this much.
+#: A child is killed once it has run this long.
 TIME_LIMIT_SECONDS = 20.0
-MEMORY_LIMIT_BYTES = 2 * 2**30
 
-_POLL_SECONDS = 0.05
 _KEPT_CLASSES = (Unavailable, IndexError, KeyError, TypeError, ValueError, OSError, Exception)
 
 
@@ -42,21 +37,21 @@ def call_in_child(function: Callable[[], T]) -> T:
 def iterate_in_child(produce: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
     """The items of `produce()`, which must pickle, each as soon as the child has made it.
 
-    Raises `Unavailable` if no child can be made, or if it dies or passes a limit. An exception in
+    Raises `Unavailable` if no child can be made, or if it dies or takes too long. An exception in
     `produce` is raised here as `portable` makes it.
     """
     if not CAN_FORK:
         raise Unavailable("this platform cannot fork a process safely")
     receiver, sender = Pipe(duplex=False)
     with receiver, sender, TemporaryDirectory(prefix="safepad-") as scratch:
-        baseline, pid = _allocated(os.getpid()), _fork()
+        pid = _fork()
         if pid == 0:
             _serve(produce, sender, scratch)
         try:
             sender.close()
             deadline = time.monotonic() + TIME_LIMIT_SECONDS
             while True:
-                kind, value = _receive(receiver, pid, deadline, baseline)
+                kind, value = _receive(receiver, deadline)
                 if kind == "error":
                     raise value
                 if kind == "end":
@@ -99,8 +94,7 @@ def _serve(produce: Callable[[], Iterable[Any]], sender: Connection, scratch: st
 
     try:
         try:
-            detach_from_parent(sender.fileno(), TIME_LIMIT_SECONDS + 5)
-            forbid_writes(scratch)
+            detach_from_parent(sender.fileno(), scratch, TIME_LIMIT_SECONDS + 5)
         except OSError as error:
             raise Unavailable(f"a child process cannot be kept apart here ({error})") from error
         for item in produce():
@@ -112,28 +106,14 @@ def _serve(produce: Callable[[], Iterable[Any]], sender: Connection, scratch: st
         os._exit(0)
 
 
-def _receive(receiver: Connection, pid: int, deadline: float, baseline: int) -> tuple[str, Any]:
-    while True:
-        has_message = receiver.poll(_POLL_SECONDS)
-        if time.monotonic() > deadline:
-            raise Unavailable(f"reading did not finish within {TIME_LIMIT_SECONDS:g} seconds")
-        if _allocated(pid) - baseline > MEMORY_LIMIT_BYTES:
-            raise Unavailable(f"reading took over {MEMORY_LIMIT_BYTES // 2**20:,} MiB of memory")
-        if has_message:
-            try:
-                message: tuple[str, Any] = pickle.loads(receiver.recv_bytes())
-            except (EOFError, OSError) as error:
-                raise Unavailable("the child process that was reading ended early") from error
-            return message
-
-
-def _allocated(pid: int) -> int:
-    """The resident bytes of a process, without the files that it has mapped."""
+def _receive(receiver: Connection, deadline: float) -> tuple[str, Any]:
+    if not receiver.poll(max(deadline - time.monotonic(), 0)):
+        raise Unavailable(f"reading did not finish within {TIME_LIMIT_SECONDS:g} seconds")
     try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return int(memory.rss - memory.shared)
+        message: tuple[str, Any] = pickle.loads(receiver.recv_bytes())
+    except (EOFError, OSError) as error:
+        raise Unavailable("the child process that was reading ended early") from error
+    return message
 
 
 def _end(pid: int) -> None:

@@ -4,39 +4,29 @@ from __future__ import annotations
 
 import copy
 import errno
-import os
+import queue
 import traceback
 from collections.abc import Callable, Generator, Iterable
+from concurrent import futures
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from safepad.model.encoding import settings_kept, text_tokenizer
 from safepad.model.late import datasets, torch
-from safepad.model.library import library_of
 from safepad.model.observing import random_state_kept
-from safepad.model.protocols import Collator
-from safepad.read.apart import child
-from safepad.read.apart.holdings import collator_copy, tokenizer_of
+from safepad.read import child
+from safepad.read.collator_references import collator_copy, is_from, is_users_collator, tokenizer_of
 from safepad.read.run import Source
 from safepad.report.errors import Unavailable
 from safepad.rows.layouts import TOKEN_COLUMNS
 
 T = TypeVar("T")
 
-#: The collators of these libraries keep all of their state in themselves.
-_LIBRARIES = ("safepad", "transformers", "trl", "torch")
 #: What code raises for a fault of its own or of its data, wherever it is run.
 _PLAIN_ERRORS = (LookupError, TypeError, ValueError, AttributeError, NameError, FileNotFoundError)
-#: Code that raises inside one of these was talking to another thread, process or machine.
-_TALKING_MODULES = (
-    *("socket", "ssl", "selectors", "asyncio", "threading", "queue", "concurrent"),
-    *("multiprocessing", "torch.distributed"),
-)
-_CUT_OFF_WORDS = (
-    *("CUDA", "HIP error", "fork"),
-    *map(os.strerror, (errno.EBADF, errno.ENOTSOCK, errno.EACCES, errno.EXDEV)),
-    *("cannot be opened", "System error"),  # So torch.save and soundfile word a refused write.
-)
+#: What a child gets for want of the run's files, threads, connections or memory.
+_REFUSED = (errno.EBADF, errno.ENOTSOCK, errno.EACCES, errno.EXDEV)
+_UNANSWERED = (TimeoutError, futures.TimeoutError, queue.Empty, ConnectionError, MemoryError)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -68,45 +58,31 @@ def isolated(source: Source, read: Callable[[Source], Iterable[T]]) -> Generator
     yield from items
 
 
-def raise_if_cut_off(error: Exception, has_read_a_row: bool) -> None:
-    """Raise `Unavailable` if isolation may have caused `error`, so that it is no fault of the run.
+def skip_if_caused_by_fork(error: BaseException, *, of_every_row: bool) -> None:
+    """Raise `Unavailable` unless the run itself is sure to meet `error` too.
 
     A child has no GPU and none of the run's threads or connections, and cannot write to files.
     """
-    is_unexplained = not has_read_a_row and not isinstance(error, _PLAIN_ERRORS)
-    if is_unexplained or any(map(_shows_a_cut, _chain_of(error))):
-        cause = f"{type(error).__name__}: {error!s:.160}"
-        raise Unavailable(f"the rows cannot be read outside the run's process ({cause})")
+    chain = [error]  # A network client wraps its errors several times.
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    if any(map(_is_refusal, chain)) or (of_every_row and not isinstance(error, _PLAIN_ERRORS)):
+        text = f"{type(error).__name__}: {error!s:.160}"
+        raise Unavailable(f"the rows cannot be read outside the run's process ({text})")
 
 
-def is_users_collator(collator: Collator | None) -> bool:
-    return not _is_from(_LIBRARIES, collator)
-
-
-def _chain_of(error: BaseException) -> list[BaseException]:
-    """`error` and all that led to it. A network client wraps its errors several times."""
-    chain = [error]
-    for one in chain:
-        causes = (one.__cause__, one.__context__)
-        chain.extend(cause for cause in causes if cause is not None and cause not in chain)
-    return chain
-
-
-def _shows_a_cut(error: BaseException) -> bool:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    modules = [f"{frame.f_globals.get('__name__')}." for frame in frames]
-    return (
-        isinstance(error, MemoryError | ConnectionError | TimeoutError)
-        or type(error).__name__ == "OperationalError"  # Python's database drivers raise this.
-        or (not isinstance(error, _PLAIN_ERRORS) and any(w in str(error) for w in _CUT_OFF_WORDS))
-        or any(one.startswith(f"{name}.") for one in modules for name in _TALKING_MODULES)
-    )
+def _is_refusal(error: BaseException) -> bool:
+    if isinstance(error, _UNANSWERED) or getattr(error, "errno", None) in _REFUSED:
+        return True
+    # `torch.save` and `soundfile.write` give no errno when they may not write.
+    functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return not functions.isdisjoint(("save", "write"))
 
 
 def _runs_only_safepad(source: Source) -> bool:
     """A table of token ids under safepad's own collator is not worth a process."""
     is_tokens = is_arrow(source.dataset) and set(source.dataset.format["columns"]) <= TOKEN_COLUMNS
-    return is_tokens and _is_from(("safepad",), source.collator)
+    return is_tokens and is_from(("safepad",), source.collator)
 
 
 class _CopiedRows:
@@ -140,11 +116,3 @@ def _copy_of(source: Source) -> Source:
         return replace(source, dataset=dataset, collator=collator_copy(source.collator))
     except Exception as error:
         raise Unavailable(f"the collator cannot be copied ({error})") from error
-
-
-def _is_from(libraries: tuple[str, ...], collator: Collator | None) -> bool:
-    """Whether this collator, and each one that it wraps, belongs to one of `libraries`."""
-    if collator is None:
-        return True
-    wrapped = getattr(collator, "data_collator", None)
-    return library_of(collator) in libraries and _is_from(libraries, wrapped)

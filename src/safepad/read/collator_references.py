@@ -9,6 +9,7 @@ from typing import Any
 
 from safepad.model.encoding import text_tokenizer
 from safepad.model.late import datasets, torch, transformers
+from safepad.model.library import library_of
 from safepad.model.protocols import Collator
 
 _DEPTH = 4
@@ -31,6 +32,19 @@ def may_call(collator: Collator | None, inner: Collator) -> bool:
     return any(
         one is inner or isinstance(one, transformers.Trainer) for one in _reachable(collator)
     )
+
+
+def is_users_collator(collator: Collator | None) -> bool:
+    """The collators of the libraries named here keep all of their state in themselves."""
+    return not is_from(("safepad", "transformers", "trl", "torch"), collator)
+
+
+def is_from(libraries: tuple[str, ...], collator: Collator | None) -> bool:
+    """Whether this collator, and each one that it wraps, belongs to one of `libraries`."""
+    if collator is None:
+        return True
+    wrapped = getattr(collator, "data_collator", None)
+    return library_of(collator) in libraries and is_from(libraries, wrapped)
 
 
 def collator_copy(collator: Collator | None) -> Collator | None:
