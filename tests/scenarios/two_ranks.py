@@ -23,11 +23,11 @@ BROKEN = []
 
 
 def counting(columns):
-    def count(table):
+    def count(table, rows, lengths):
         if BROKEN:
             raise OSError("injected")
-        SCANNED.append(len(table))
-        return columns(table)
+        SCANNED.append(len(rows))
+        return columns(table, rows, lengths)
 
     return count
 

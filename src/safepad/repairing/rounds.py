@@ -10,10 +10,10 @@ from safepad.checks.judge import Fault, judge_run
 from safepad.checks.summary import report_on
 from safepad.collate.collator import SafePadCollator, stop_watch_of
 from safepad.model.objective import Objective
-from safepad.read.apart.child import call_in_child
-from safepad.read.apart.isolation import is_stream
+from safepad.read.child import call_in_child
 from safepad.read.evidence import Evidence
 from safepad.read.gather import gather, unread_evidence
+from safepad.read.isolation import is_stream
 from safepad.read.ranks import Ranks
 from safepad.read.run import Source
 from safepad.read.trainer import read_run

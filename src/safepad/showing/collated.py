@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from safepad.read.apart.isolation import is_stream
 from safepad.read.gather import unread_evidence
+from safepad.read.isolation import is_stream
 from safepad.read.marked_sample import with_sample
 from safepad.read.run import Run
 from safepad.read.sample import take_sample
