@@ -1,6 +1,7 @@
 """`safepad fix`, and `safepad check` on adapters."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -37,7 +38,7 @@ def test_an_interrupted_fix_leaves_nothing(tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", interrupt)
+    monkeypatch.setattr(shutil, "copyfile", interrupt)
     assert run("fix", saved, "--out", tmp_path / "fixed")[0] != 0
     assert list(tmp_path.iterdir()) == [saved]
 

@@ -1,6 +1,7 @@
 """Where each runtime stops, `check FILE.gguf`, and what `fix` does about both."""
 
 import json
+import shutil
 import signal
 
 import peft
@@ -228,22 +229,20 @@ def test_fix_keeps_an_adapters_revision_and_a_processors_template(tmp_path):
     assert run("fix", adapter, "--out", out)[0] == 0
     assert json.loads((out / "adapter_config.json").read_text())["revision"] == "v1"
     copied = json.loads((out / "chat_template.json").read_text())["chat_template"]
-    assert (
-        copied.endswith(template) and copied == hf.AutoTokenizer.from_pretrained(out).chat_template
-    )
+    assert copied == '{%- set eos_token = "</s>" %}\n' + template
     assert (
         len(peft.AutoPeftModelForCausalLM.from_pretrained(out).generation_config.eos_token_id) == 2
     )
 
 
-def test_fix_lists_the_tensors_that_transformers_drops_in_silence(tmp_path, tokenizer):
+def test_fix_keeps_the_tensors_that_transformers_drops_in_silence(tmp_path, tokenizer):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_experts": 0, "intermediate_size": 16}
     config = hf.Qwen3NextConfig(vocab_size=len(tokenizer), layer_types=["full_attention"], **sizes)
     folder = save(tmp_path / "model", tokenizer, hf.Qwen3NextForCausalLM(config))
     tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.zeros(2)}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    out = run("fix", folder, "--out", tmp_path / "out", "--dry-run")[1]
-    assert (out.count("left out"), "tensor mtp.fc.weight" in out) == (1, True)
+    assert run("fix", folder, "--out", tmp_path / "out")[0] == 0
+    assert load_file(tmp_path / "out" / "model.safetensors").keys() == tensors.keys()
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="there is no SIGHUP")
@@ -251,14 +250,14 @@ def test_fix_lists_the_tensors_that_transformers_drops_in_silence(tmp_path, toke
 def test_a_hangup_leaves_nothing_behind_unless_it_is_ignored(
     tmp_path, monkeypatch, handler, status
 ):
-    folder, original = kit.save(tmp_path / "model", "llama3"), hf.PreTrainedModel.save_pretrained
+    folder, original = kit.save(tmp_path / "model", "llama3"), shutil.copyfile
 
     def hang_up(*arguments):
         assert signal.getsignal(signal.SIGHUP) is not signal.SIG_DFL
         signal.raise_signal(signal.SIGHUP)
         original(*arguments)
 
-    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", hang_up)
+    monkeypatch.setattr(shutil, "copyfile", hang_up)
     before = signal.signal(signal.SIGHUP, handler)
     try:
         assert run("fix", folder, "--out", tmp_path / "out")[0] == status

@@ -1,186 +1,165 @@
 """Making a tokenizer and its model safe under any collator."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import copy
+from functools import partial
 from typing import Any
 
-from safepad.model.encoding import id_of, in_vocabulary, is_mistral_common
+from safepad.model.encoding import added_tokens, id_of, in_vocabulary, is_mistral_common
 from safepad.model.limits import limits_of
 from safepad.model.objective import GENERATING
-from safepad.model.protocols import Model
+from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import (
     configured_stops,
     embedding_layers,
     plain_layer,
     task_of,
     text_config,
-    unreadable_weights,
     unwrap,
 )
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.change import Change
-from safepad.repairing.embedding import grow_embedding
-from safepad.repairing.spare_tokens import IN_USE, spare_pad
+from safepad.repairing.edits import Edits
+from safepad.repairing.embedding import grow_embedding, require_growable, rows_to_grow_to
+from safepad.repairing.spare_tokens import spare_pad
 from safepad.rows.schema import AUDIO_INPUTS
 
-_NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
+NEW_PAD, _NEW_EOS = "<|pad|>", "<|endoftext|>"
 
 
 def repair_tokenizer_and_model(
     tokenizer: Any, model: Model, *, dry_run: bool = False
 ) -> list[Change]:
-    """Raises ValueError, before anything is changed, where that cannot be done safely."""
-    plan = PairPlan(Tokens(tokenizer, configured_stops(model)), model)
-    plan.make()
-    if not dry_run:
-        plan.apply()
-    return plan.changes
+    """Raises ValueError, and leaves the pair as it was, where that cannot be done safely."""
+    edits = Edits()
+    try:
+        rows = repair_pair(tokenizer, model, edits)
+        if rows is not None and not dry_run:
+            grow_embedding(unwrap(model), rows)
+    except BaseException:
+        edits.undo()
+        raise
+    if dry_run:
+        edits.undo()
+    return edits.changes
 
 
-@dataclass
-class PairPlan:
-    """`make` lists the changes and makes none, so that a refusal leaves the pair as it was."""
+def repair_pair(processing_class: Any, model: Model | None, edits: Edits) -> int | None:
+    """Edit the tokens and the configs. Returns the rows that the caller must grow the embedding to.
 
-    tokens: Tokens
-    model: Any
-    changes: list[Change] = field(default_factory=list)
-    new_tokens: list[str] = field(default_factory=list)
-    rows: int | None = None
-    assignments: list[tuple[Any, str, Any]] = field(default_factory=list)
-
-    def make(self) -> None:
-        tokens, tokenizer = self.tokens, self.tokens.tokenizer
-        has_model = self.model is not None
-        generates = task_of(self.model) in GENERATING if has_model else not tokens.is_encoder
-        end_of_turn, eos = tokens.template.end_of_turn, tokens.eos
-        if generates and tokens.template.split_marker:
-            end_of_turn = self._add(tokens.template.split_marker)
-        if generates and eos is None:
-            known = sorted(tokens.configured & tokens.added)
-            named = tokenizer.eos_token
-            eos = known[0] if known and not named else self._add(named or _NEW_EOS)
-            self._set("tokenizer", tokenizer, "eos_token", self._text(eos))
-        pad = self._choose_pad(set(as_ids([tokens.unk, eos, end_of_turn])))
-        self._set("tokenizer", tokenizer, "pad_token", self._text(pad))
-        if self.model is not None:
-            stops = as_ids([eos, end_of_turn]) if generates else []
-            # An image's placeholder never reaches the embedding, and may lie past it.
-            words = [one for one in tokens.added if not IN_USE.search(tokens.text(one) or "")]
-            self._plan_rows(max([pad, *stops, *words]) + 1)
-            self._plan_configs(pad, stops)
-        elif self.new_tokens:
+    After a ValueError, the caller undoes `edits`.
+    """
+    tokens = Tokens(processing_class, configured_stops(model))
+    tokenizer, stops = tokens.tokenizer, []
+    generates = not tokens.is_encoder if model is None else task_of(model) in GENERATING
+    end_of_turn, eos = tokens.template.end_of_turn, tokens.eos
+    if generates:
+        if tokens.template.split_marker:
+            end_of_turn = special_token(tokenizer, tokens.template.split_marker, edits)
+        eos = ensure_eos(tokens, edits)
+        stops = as_ids([eos, end_of_turn])
+    own_pad = _own_pad(tokens, model, taken=set(as_ids([tokens.unk, eos, end_of_turn])))
+    pad = set_role(tokenizer, "pad_token", own_pad, edits)
+    if model is None:
+        if len(tokenizer) > tokens.size:
             raise ValueError(
-                f"The tokenizer needs the new token {self.new_tokens[0]!r}, and the model then "
-                "needs an embedding row for it. Call repair(tokenizer, model)."
+                f"The tokenizer needs the new token {tokenizer.decode([tokens.size])!r}, and the "
+                "model then needs an embedding row for it. Call repair(tokenizer, model)."
             )
+        return None
+    rows, needed = limits_of(model).input_rows, None
+    # A CTC model has no token embedding, and its head has a row for the blank.
+    if task_of(model) != "ctc" or len(tokenizer) > tokens.size:
+        needed = rows_to_grow_to(tokenizer, rows, [pad, *stops])
+    if needed is not None:
+        require_growable(model, needed)
+        edits.changes.append(Change("embedding rows", rows, needed))
+    _set_pad_ids(unwrap(model), pad, edits)
+    if stops:
+        if (generation := getattr(unwrap(model), "generation_config", None)) is not None:
+            edits.set(generation, "pad_token_id", pad, "generation_config")
+        set_stop_ids(unwrap(model), stops, tokens.size, edits)
+    return needed
 
-    def _choose_pad(self, taken: set[int]) -> int:
-        tokens, named = self.tokens, self.tokens.tokenizer.pad_token
-        if self.model is not None and not limits_of(self.model).padding_takes_positions:
-            return int(text_config(unwrap(self.model)).pad_token_id)  # RoBERTa counts from it.
-        is_real = in_vocabulary(tokens.tokenizer, named)
-        # A speech model's pad has a job: it is CTC's blank, and Whisper reads every id past its
-        # vocabulary as a timestamp.
-        if is_real and tokens.pad is not None and (tokens.pad not in taken or self._hears):
-            return int(tokens.pad)
-        if (spare := spare_pad(tokens, taken, below=tokens.size)) is not None:
-            return spare
-        if is_mistral_common(tokens.tokenizer) and tokens.unk is not None:
-            # It takes no new token, and no text becomes its UNK.
-            return int(tokens.pad if is_real and tokens.pad is not None else tokens.unk)
-        return self._add(
-            named if named and not is_real and named not in self.new_tokens else _NEW_PAD
-        )
 
-    @property
-    def _hears(self) -> bool:
-        return getattr(unwrap(self.model), "main_input_name", None) in AUDIO_INPUTS
+def ensure_eos(tokens: Tokens, edits: Edits) -> int:
+    if tokens.eos is not None:
+        return tokens.eos
+    known = [tokens.text(token) for token in sorted(tokens.configured & tokens.added)]
+    text = tokens.tokenizer.eos_token or next(iter(known), None) or _NEW_EOS
+    return set_role(tokens.tokenizer, "eos_token", text, edits)
 
-    def _add(self, text: str) -> int:
-        if (known := id_of(self.tokens.tokenizer, text)) is not None:
-            return known
-        if text not in self.new_tokens:
-            self.new_tokens.append(text)
-            self.changes.append(
-                Change(f"token {self.tokens.size + len(self.new_tokens) - 1}", None, text)
-            )
-        return self.tokens.size + self.new_tokens.index(text)
 
-    def _text(self, token: int) -> str | None:
-        new = token - self.tokens.size
-        return self.new_tokens[new] if new >= 0 else self.tokens.text(token)
+def set_stop_ids(model: Model, stops: list[int], vocabulary: int, edits: Edits) -> None:
+    """`stops` starts with the tokenizer's EOS."""
+    config, generation = text_config(model), getattr(model, "generation_config", None)
+    if stops[0] not in as_ids(getattr(config, "eos_token_id", None)):
+        edits.set(config, "eos_token_id", stops[0], "config")
+    if generation is not None:
+        before = as_ids(generation.eos_token_id)
+        # An id past the tokenizer is a default of the config's class, and may now be pad.
+        after = list(dict.fromkeys([*(token for token in before if token < vocabulary), *stops]))
+        if set(after) != set(before):
+            value = after if len(after) > 1 else after[0]
+            edits.set(generation, "eos_token_id", value, "generation_config")
 
-    def _set(self, owner_name: str, owner: Any, name: str, value: Any) -> None:
-        before = getattr(owner, name, None)
-        if before != value:
-            self.changes.append(Change(f"{owner_name}.{name}", before, value))
-            self.assignments.append((owner, name, value))
 
-    def _plan_rows(self, needed: int) -> None:
-        tokens, rows = self.tokens, limits_of(self.model).input_rows
-        if task_of(self.model) == "ctc" and not self.new_tokens:
-            return  # It has no token embedding, and its head has a row for the blank.
-        if rows is None:
-            raise ValueError("The model has no token embedding that safepad can read.")
-        if tokens.size - len(tokens.added) > rows:
-            raise ValueError(
-                f"The tokenizer has {tokens.size:,} tokens and the model {rows:,} embedding rows, "
-                "so they do not belong together. Load both from the same checkpoint."
-            )
-        if self.new_tokens and max(tokens.tokenizer.get_vocab().values()) >= tokens.size:
+def set_role(tokenizer: Tokenizer, role: str, text: str, edits: Edits, note: str = "") -> int:
+    """Make `text` the tokenizer's "pad_token" or "eos_token". Returns its id."""
+    token = id_of(tokenizer, text)
+    if token is None or getattr(tokenizer, role) != text:
+        token = special_token(tokenizer, text, edits)
+        edits.set(tokenizer, role, text, "tokenizer", note)
+    return token
+
+
+def special_token(tokenizer: Tokenizer, text: str, edits: Edits) -> int:
+    """The id of `text`, which is made a special token, and is added if it is no token yet."""
+    token, size = id_of(tokenizer, text), len(tokenizer)
+    if token is not None and added_tokens(tokenizer).get(token):
+        return token
+    if token is None:
+        if max(tokenizer.get_vocab().values()) >= size:
             raise ValueError(
                 "The tokenizer's ids have gaps, so a new token could take an id that is in use. "
                 "Set tokenizer.pad_token to a token that the text never has."
             )
-        if needed <= rows:
-            return
-        model, layers = unwrap(self.model), embedding_layers(unwrap(self.model))
-        weights = [plain_layer(layer).weight for layer in layers if layer is not None]
-        uncompiled = getattr(self.model, "_orig_mod", self.model)
-        if model is not uncompiled or any(plain_layer(one) is not one for one in layers):
-            reason = "the model is wrapped, and the wrapper would not save the new row"
-        elif any(weight.dtype.itemsize < 2 or weight.ndim != 2 for weight in weights):
-            reason = "its embeddings are quantised"
-        else:
-            reason = unreadable_weights(model) or ""
-        if reason:
-            raise ValueError(
-                f"The embedding must grow to {needed:,} rows, but {reason}. Call repair on the "
-                "plain model, straight after loading it in full."
-            )
-        self.rows = max(needed, tokens.size + len(self.new_tokens))
-        self.changes.append(Change("embedding rows", rows, self.rows))
+        edits.changes.append(Change(f"token {size}", None, text))
+    edits.on_undo(partial(_put_back, tokenizer, copy.deepcopy(vars(tokenizer))))
+    tokenizer.add_tokens([text], special_tokens=True)
+    return size if token is None else token
 
-    def _plan_configs(self, pad: int, stops: list[int]) -> None:
-        model = unwrap(self.model)
-        config, generation = text_config(model), getattr(model, "generation_config", None)
-        configs = {"config": config}
-        if config is not model.config and getattr(model.config, "pad_token_id", None) is not None:
-            configs = {"config": model.config, "config.text_config": config}
-        for name, one in configs.items():
-            self._set(name, one, "pad_token_id", pad)
-        embedding = plain_layer(embedding_layers(model)[0])
-        if getattr(embedding, "padding_idx", None) not in (None, pad):  # Its row gets no gradient.
-            self._set("embedding", embedding, "padding_idx", pad)
-        if stops and stops[0] not in as_ids(getattr(config, "eos_token_id", None)):
-            self._set("config", config, "eos_token_id", stops[0])
-        if stops and generation is not None:
-            self._set("generation_config", generation, "pad_token_id", pad)
-            before = as_ids(generation.eos_token_id)
-            # An id past the tokenizer is a default of the config's class, and may now be pad.
-            kept = [token for token in before if token < self.tokens.size]
-            after = list(dict.fromkeys([*kept, *stops]))
-            if after != before:
-                value = after if len(after) > 1 else after[0]
-                self._set("generation_config", generation, "eos_token_id", value)
 
-    def apply(self, assign: Callable[[Any, str, Any], None] = setattr) -> None:
-        # First, since it is the one step that can fail, for want of memory.
-        if self.rows is not None:
-            grow_embedding(unwrap(self.model), self.rows)
-        if self.new_tokens:
-            self.tokens.tokenizer.add_tokens(self.new_tokens, special_tokens=True)
-        for owner, name, value in self.assignments:
-            assign(owner, name, value)
-            if owner is self.tokens.tokenizer:
-                owner.add_special_tokens({name: value})
+def _put_back(tokenizer: Tokenizer, state: dict[str, Any]) -> None:
+    """A tokenizer has no way to remove a token."""
+    vars(tokenizer).clear()
+    vars(tokenizer).update(state)
+
+
+def _own_pad(tokens: Tokens, model: Model | None, taken: set[int]) -> str:
+    """A token that stands for nothing but padding. It may have to be added."""
+    tokenizer, named = tokens.tokenizer, tokens.tokenizer.pad_token
+    if not limits_of(model).padding_takes_positions:  # RoBERTa counts positions from its pad id.
+        return str(tokens.text(text_config(unwrap(model)).pad_token_id))
+    is_token = in_vocabulary(tokenizer, named)
+    # A speech model's pad has a job: it is CTC's blank, and Whisper reads every id past its
+    # vocabulary as a timestamp.
+    is_speech_model = getattr(unwrap(model), "main_input_name", None) in AUDIO_INPUTS
+    if is_token and (id_of(tokenizer, named) not in taken or is_speech_model):
+        return str(named)
+    if (spare := spare_pad(tokens, taken, below=tokens.size)) is not None:
+        return str(tokens.text(spare))
+    if is_mistral_common(tokenizer) and tokens.unk is not None:
+        # It takes no new token, and no text becomes its UNK.
+        return str(named if is_token else tokens.text(tokens.unk))
+    return named if named and not is_token else NEW_PAD
+
+
+def _set_pad_ids(model: Model, pad: int, edits: Edits) -> None:
+    config, name = text_config(model), "config"
+    if config is not model.config and getattr(model.config, "pad_token_id", None) is not None:
+        edits.set(model.config, "pad_token_id", pad, "config")
+        name = "config.text_config"
+    edits.set(config, "pad_token_id", pad, name)
+    embedding = plain_layer(embedding_layers(model)[0])
+    if getattr(embedding, "padding_idx", None) is not None:  # Its row gets no gradient.
+        edits.set(embedding, "padding_idx", pad, "embedding")

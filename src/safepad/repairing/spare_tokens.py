@@ -10,6 +10,12 @@ _RESERVED = re.compile(r"^[<\[].*(reserved|unused).*[>\]]$", re.IGNORECASE)
 IN_USE = re.compile(r"image|img|video|vision|audio|fim", re.IGNORECASE)
 
 
+def existing_pad(tokens: Tokens, rows: int) -> int | None:
+    """A pad that needs no new row in an embedding of `rows`: a spare token, else EOS."""
+    spare = spare_pad(tokens, set(as_ids([tokens.unk, tokens.pad])), below=rows)
+    return next((token for token in as_ids([spare, tokens.eos]) if token < rows), None)
+
+
 def spare_pad(tokens: Tokens, taken: set[int], below: int) -> int | None:
     """A padding or reserved token that neither the text nor the chat template uses."""
     taken = taken | tokens.stops | tokens.template.markers | set(as_ids(tokens.bos))

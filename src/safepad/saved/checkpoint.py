@@ -22,6 +22,8 @@ from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 #: A processor's chat template, in the file that older releases wrote it to.
 PROCESSOR_TEMPLATE = "chat_template.json"
+#: The folder beside an adapter in which `fix` puts a copy of its base model.
+OWN_BASE = "base"
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -126,7 +128,11 @@ def _base_of(name: str, adapter: dict[str, Any] | None) -> tuple[str, str | None
     is_whole = (folder / "config.json").is_file() and not transformers.__version__.startswith("4.")
     if adapter is None or (is_whole and any(any(folder.glob(one)) for one in _WEIGHT_FILES)):
         return name, None
-    return adapter.get("base_model_name_or_path") or "", adapter.get("revision")
+    base = adapter.get("base_model_name_or_path") or ""
+    was_moved = Path(base).is_absolute() and Path(base).name == OWN_BASE and not Path(base).exists()
+    if was_moved and (folder / OWN_BASE).is_dir():
+        base = str((folder / OWN_BASE).resolve())
+    return base, adapter.get("revision")
 
 
 def read_checkpoint(

@@ -1,7 +1,6 @@
 """Loading a saved model or adapter with its weights, as stock code loads it."""
 
 import copy
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -12,10 +11,10 @@ from typing import Any
 import torch
 
 from safepad.model.limits import limits_of
-from safepad.model.protocols import Model, Tokenizer
+from safepad.model.protocols import Tokenizer
 from safepad.report.errors import BadInput, blamed_on
 from safepad.saved.checkpoint import ADAPTER_WEIGHTS, Checkpoint
-from safepad.saved.weightless import model_class
+from safepad.saved.weightless import clear_impossible_pad, model_class
 
 #: Most CPUs are several times slower in half precision. A model up to this size runs in float32.
 _SMALL_MODEL = 2_000_000_000
@@ -23,8 +22,8 @@ _SMALL_MODEL = 2_000_000_000
 
 def load_weights(
     saved: Checkpoint, cls: Any = None, changes: dict[str, Any] | None = None, **options: Any
-) -> tuple[Any, list[str]]:
-    """The model, or an adapter's base, and the names of the saved tensors that it does not use.
+) -> Any:
+    """The model, or an adapter's base.
 
     `changes` are made to the config, and `options` go to `from_pretrained`.
     """
@@ -33,20 +32,20 @@ def load_weights(
     config = copy.deepcopy(saved.config)
     config.dtype = None  # A config may state another dtype than its weights have.
     config.update(changes or {})
+    clear_impossible_pad(config)
     with _base_alone(saved) as base:
         model, loading = (cls or model_class(saved)).from_pretrained(
             base,
             config=config,
-            dtype="auto",
             output_loading_info=True,
             **saved.base_options,
-            **options,
+            **{"dtype": "auto", **options},
         )
     # An adapter may bring a whole layer of its own, such as a classifier's head.
     missing = [key for key in loading["missing_keys"] if not _is_in(key, saved.adapter_shapes)]
     if missing:
         raise ValueError(f"they lack {sorted(missing)[:3]}")
-    return model, sorted({*loading["unexpected_keys"], *_ignored_tensors(saved, model)})
+    return model
 
 
 @contextmanager
@@ -67,20 +66,11 @@ def _is_in(key: str, names: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{key}") for name in names)
 
 
-def _ignored_tensors(saved: Checkpoint, model: Model) -> list[str]:
-    """transformers skips some tensors in silence, such as those for multi-token prediction."""
-    lists = (getattr(one, "_keys_to_ignore_on_load_unexpected", None) for one in model.modules())
-    patterns = {pattern for listed in lists for pattern in listed or ()}
-    named = [key for key in saved.tensor_files if any(re.search(one, key) for one in patterns)]
-    loaded = list(model.state_dict())
-    return [key for key in named if not _is_in(key, loaded)]
-
-
 def load_to_generate(saved: Checkpoint, tokenizer: Tokenizer) -> Any:
     """The model with its adapter, on a GPU if there is one."""
     has_gpu = torch.cuda.is_available() or torch.backends.mps.is_available()
     with blamed_on(f"Cannot load the weights of {saved.name}", "Download or save them again."):
-        model, _ = load_weights(saved, device_map="auto" if has_gpu else None)
+        model = load_weights(saved, device_map="auto" if has_gpu else None)
         is_quantized = getattr(model, "is_quantized", False)
         if not has_gpu and not is_quantized and model.num_parameters() <= _SMALL_MODEL:
             model.float()

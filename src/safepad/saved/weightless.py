@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from safepad.model.encoding import added_tokens
 from safepad.model.protocols import Model
+from safepad.report.console import printable, say
 from safepad.report.errors import BadInput, blamed_on
 from safepad.saved.checkpoint import ADAPTER_WEIGHTS, Checkpoint, read_checkpoint
 from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, weight_of
@@ -28,6 +29,9 @@ def open_checkpoint(
         raise BadInput(f"The model {name} is not a folder. {_CHECK_THE_MODEL}")
     with blamed_on(f"Cannot load the model {name}", _CHECK_THE_MODEL):
         saved = read_checkpoint(name, trust_remote_code=trust_remote_code)
+    if saved.adapter and saved.base not in (name, saved.adapter["base_model_name_or_path"]):
+        advice = f"set base_model_name_or_path in its adapter_config.json to {saved.base}"
+        say(printable(f"safepad: {name} was moved. For other loaders, {advice}."), to_errors=True)
     if tokenizer is not None:
         return saved, tokenizer
     remedy = "Save it there with tokenizer.save_pretrained."

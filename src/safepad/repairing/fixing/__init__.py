@@ -1,0 +1,1 @@
+"""`safepad fix`: a copy of a saved model in which only the listed things differ."""

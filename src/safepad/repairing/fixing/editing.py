@@ -1,0 +1,40 @@
+"""Writing one file of the copy. It may be a link to the input, which must never change."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    new = path.with_name(f"{path.name}.partial")
+    yield new
+    copy_mode(path, new)
+    new.replace(path)
+
+
+def copy_mode(source: Path, target: Path) -> None:
+    with suppress(OSError):  # Mounted drives often have no modes.
+        target.chmod(source.stat().st_mode & 0o777 | 0o200)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as new:
+        new.write_bytes(text.encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty for a file that is not there."""
+    return dict(json.loads(path.read_bytes() or b"{}")) if path.is_file() else {}
+
+
+@contextmanager
+def edited_json(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's content, which is written back only if the block changed it."""
+    content = read_json(path)
+    yield content
+    if content != read_json(path):
+        write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
