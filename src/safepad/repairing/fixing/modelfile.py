@@ -117,9 +117,7 @@ def _learnt(tokens: Tokens, supplied: str) -> _Between:
         chat = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
         try:
             readable, source = tokens.template.readable(chat), tokens.template_source
-            text = chat_text(
-                tokens.tokenizer, source, readable, add_generation_prompt=True
-            )
+            text = chat_text(tokens.tokenizer, source, readable, add_generation_prompt=True)
         except Exception:  # A template is a program, and may refuse any conversation.
             return None
         return text.removeprefix(supplied)

@@ -90,7 +90,9 @@ class _Regression:
     def __init__(self, positions: Positions, weight: torch.Tensor) -> None:
         self.positions, self.share = positions, weight / weight.sum()
         self.mean = self.share @ positions.hidden
-        blocks = zip(torch.split(self.share, 1024), torch.split(positions.hidden, 1024), strict=True)
+        blocks = zip(
+            torch.split(self.share, 1024), torch.split(positions.hidden, 1024), strict=True
+        )
         variance = torch.stack([share @ (rows - self.mean) ** 2 for share, rows in blocks]).sum(0)
         variance += variance.median() / 100 + 1e-12
         self.spread: torch.Tensor = variance.sqrt() * positions.scale

@@ -166,7 +166,9 @@ def _share_that_stops(model: Model, asked: list[Answer], stop: int, change: torc
         bar.update()
 
     # The model's own settings, such as a forced last token, would blur what the row does.
-    model.generation_config = GenerationConfig.from_dict({"eos_token_id": stops, "pad_token_id": stops[0]})
+    model.generation_config = GenerationConfig.from_dict(
+        {"eos_token_id": stops, "pad_token_id": stops[0]}
+    )
     with (
         model.get_output_embeddings().register_forward_hook(with_new_row),
         random_state_kept(model.device),
