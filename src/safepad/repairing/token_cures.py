@@ -1,18 +1,16 @@
 """Cures that edit a trainer's tokenizer and configs: pad, EOS and the padding side."""
 
-import copy
 from functools import partial
-from typing import Any
 
 from safepad.checks.reach import can_grow_embedding, known_eos, needs_new_rows
-from safepad.model.protocols import Tokenizer
-from safepad.model.structure import configured_stops, is_transformers_model, text_config
-from safepad.model.tokens import Tokens, as_ids
+from safepad.model.structure import is_transformers_model, text_config
+from safepad.model.tokens import as_ids
 from safepad.read.stop_tokens import knows_generation
 from safepad.read.upstream.copies import pad_id_holders
+from safepad.repairing.edits import Edits
 from safepad.repairing.embedding import grow_embedding
-from safepad.repairing.pair import PairPlan
-from safepad.repairing.spare_tokens import spare_pad
+from safepad.repairing.pair import repair_pair
+from safepad.repairing.spare_tokens import existing_pad
 from safepad.repairing.treatment import Treatment
 
 _PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
@@ -30,13 +28,11 @@ def set_special_tokens(treatment: Treatment) -> None:
         else:
             _repair_with_new_rows(treatment)
         return
-    eos = tokens.eos if tokens.eos is not None and tokens.eos < rows else None
-    spare = spare_pad(tokens, set(as_ids([tokens.unk, tokens.pad])), below=rows)
-    pad = eos if spare is None else spare
+    pad = existing_pad(tokens, rows)
     if pad is None or (fault == "id-out-of-range" and needs_new_rows(evidence)):
         _repair_with_new_rows(treatment)
         return
-    _set_pad(treatment, pad, _PAD_IS_EOS if spare is None else "")
+    _set_pad(treatment, pad, _PAD_IS_EOS if pad == tokens.eos else "")
     if tokens.pad is not None and tokens.pad >= rows:  # Rows may have been padded with it already.
         treatment.replace_id(tokens.pad, pad)
 
@@ -68,26 +64,15 @@ def _set_pad(treatment: Treatment, pad: int, note: str = "") -> None:
 
 def _repair_with_new_rows(treatment: Treatment) -> None:
     """Do what `repair(tokenizer, model)` does, unless another part of the run would miss it."""
-    evidence, edits = treatment.evidence, treatment.edits
-    plan = PairPlan(
-        Tokens(evidence.run.tokenizer, configured_stops(evidence.model)), evidence.run.model
-    )
+    evidence, edits = treatment.evidence, Edits()
     try:
-        plan.make()
+        rows = repair_pair(evidence.run.tokenizer, evidence.run.model, edits)
     except ValueError:  # The embedding cannot grow. The finding stays, with its other remedy.
-        return
-    if plan.rows is not None and not can_grow_embedding(evidence):
-        return
-    if plan.new_tokens:
-        tokenizer = evidence.tokens.tokenizer
-        edits.on_undo(partial(_put_back, tokenizer, copy.deepcopy(vars(tokenizer))))
-    if plan.rows is not None and evidence.limits.input_rows is not None:
+        return edits.undo()
+    if rows is not None and not can_grow_embedding(evidence):
+        return edits.undo()
+    treatment.edits.on_undo(edits.undo)
+    treatment.edits.changes += edits.changes
+    if rows is not None and evidence.limits.input_rows is not None:
         edits.on_undo(partial(grow_embedding, evidence.model, evidence.limits.input_rows))
-    plan.apply(edits.set)
-    edits.changes += plan.changes
-
-
-def _put_back(tokenizer: Tokenizer, state: dict[str, Any]) -> None:
-    """A tokenizer has no way to remove a token."""
-    vars(tokenizer).clear()
-    vars(tokenizer).update(state)
+        grow_embedding(evidence.model, rows)
