@@ -6,7 +6,6 @@ from typing import Any
 
 from safepad.model.protocols import Model
 from safepad.model.structure import (
-    computes_own_loss,
     embedding_layers,
     is_transformers_model,
     plain_layer,
@@ -19,6 +18,12 @@ _MEDIA = ("image", "video", "audio", "vision", "visual", "boi_", "eoi_", "boa_",
 _MEDIA_TOKENS = [
     f"{medium}_token_{name}" for medium in ("image", "video", "audio") for name in ("id", "index")
 ]
+#: The causal heads of these families want labels that are shifted already.
+_TAKE_SHIFTED_LABELS = (
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "cpmant", "marian", "mbart"),
+    *("musicgen_decoder", "musicgen_melody_decoder", "mvp", "pegasus", "plbart", "trocr"),
+    *("whisper", "xlnet"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,10 @@ class ModelLimits:
     bidirectional: bool = False
     pools_by_pad: bool = False
     decoder_start: int | None = None
-    #: BART's and XLNet's causal heads, among others, want labels that are shifted already.
     takes_shifted_labels: bool = False
     #: An encoder-decoder that shifts its labels as a causal model does.
     shifts_targets: bool = False
-    #: Parakeet's CTC loss leaves out the labels that equal its blank, in place of -100.
+    #: Parakeet's CTC loss leaves out the labels that equal its blank, but not always -100.
     ignored_label: int | None = None
 
 
@@ -58,7 +62,7 @@ def limits_of(model: Model | None) -> ModelLimits:
         return ModelLimits()
     config, task = model.config, task_of(model)
     if task == "ctc":
-        ignores_blank = "labels != self.config.pad_token_id" in _loss_source(model)
+        ignores_blank = config.model_type == "parakeet_ctc"
         return ModelLimits(
             output_rows=config.vocab_size,
             ignored_label=config.pad_token_id if ignores_blank else None,
@@ -99,8 +103,8 @@ def limits_of(model: Model | None) -> ModelLimits:
         bidirectional=bidirectional,
         pools_by_pad=task == "classification" and not bidirectional and hasattr(model, "score"),
         decoder_start=getattr(config, "decoder_start_token_id", None) if two_sided else None,
-        takes_shifted_labels=task == "causal" and _takes_shifted_labels(model),
-        shifts_targets=two_sided and "self.loss_function(" in _loss_source(model),
+        takes_shifted_labels=task == "causal" and config.model_type in _TAKE_SHIFTED_LABELS,
+        shifts_targets=two_sided and _calls_causal_loss(model),
     )
 
 
@@ -119,19 +123,10 @@ def _rows(layer: Any, rows: str, width: str) -> int | None:
     return int(shape[0]) if is_whole else getattr(layer, rows, None)
 
 
-def _loss_source(model: Model) -> str:
-    """The code that computes the loss. No config says how a model reads its labels."""
-    try:
-        forward = inspect.getattr_static(type(model), "forward")
-        return inspect.getsource(forward).partition("if labels is not None")[2]
-    except (OSError, TypeError):
-        return ""
-
-
-def _takes_shifted_labels(model: Model) -> bool:
-    source = _loss_source(model)
-    shifts = any(sign in source for sign in ("shift", ":-1", "loss_function"))
-    return "CrossEntropyLoss" in source and not shifts and not computes_own_loss(model)
+def _calls_causal_loss(model: Any) -> bool:
+    """Some encoder-decoders do in some releases of transformers, and no config says so."""
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    return "loss_function" in getattr(code, "co_names", ())
 
 
 def _position_tables(model: Model) -> list[tuple[str, Any]]:

@@ -96,8 +96,9 @@ def _strip(
     """Take runs of `pad` off both ends. One stays where that id may also start or end a text."""
     start, end = marks.start, marks.end
     row, begins, ends = runs(marks.rows.ids == pad, marks.rows.offsets)
-    trailing = (begins < end[row]) & (ends >= end[row]) & (end[row] > start[row])
-    leading = (begins <= start[row]) & (ends > start[row]) & ~trailing
+    filled = end[row] > start[row]
+    trailing = filled & (begins < end[row]) & (ends >= end[row])
+    leading = filled & (begins <= start[row]) & (ends > start[row]) & ~trailing
     if pad != context.tokens.pad:
         sizes = ends - start[row]
         leading &= sizes >= _PADDING_RUN  # A shorter run at the start is a doubled BOS, or text.
