@@ -55,6 +55,7 @@ def test_an_untrained_row_is_read_from_safetensors(tmp_path):
 
 CSV = pd.DataFrame(TEXTS).to_csv(index=False)
 PLAIN = "".join(row["text"] + "\n" for row in TEXTS)
+NUMBERED = ("rows", "all_rows", "excerpts")
 FILES = {
     "rows.json": json.dumps(TEXTS, indent=2),
     "rows.csv": CSV,
@@ -88,7 +89,14 @@ def clean_report(saved, tmp_path_factory):
 
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them(saved, clean_report, tmp_path, name):
-    assert report(saved, write(tmp_path / name, FILES[name])) == clean_report
+    found = report(saved, write(tmp_path / name, FILES[name]))
+    # That load_dataset needs to be told more is all that may be added.
+    found["findings"] = [one for one in found["findings"] if one["code"] != "file-misread"]
+    if name == "blank lines.txt":  # Its rows are numbered as its lines are.
+        (cut,), (expected,) = found["findings"], clean_report["findings"]
+        assert cut["all_rows"] == [2 * row + 1 for row in expected["all_rows"]]
+        found["findings"] = [{**cut, **{key: expected[key] for key in NUMBERED}}]
+    assert found == clean_report
 
 
 def test_a_saved_dataset_and_another_column(saved, clean_report, tmp_path):
@@ -239,6 +247,10 @@ def test_json_text_is_read_as_it_is_written(saved, tmp_path):
     out = run("show", saved, "--data", write(tmp_path / "a.json", lines(rows)))[1]
     assert "2 0 2 4 - 0 1 - 0 2 ⟦" in out
     assert "row 1: 1,024 tokens" in out
+
+
+def test_help_gives_each_description_whole():
+    assert "..." not in run("--help")[1].partition("Commands:")[2]
 
 
 def test_version():

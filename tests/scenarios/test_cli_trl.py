@@ -3,6 +3,8 @@
 import json
 import os
 
+import datasets
+import numpy as np
 import pytest
 import transformers as hf
 from accelerate.state import AcceleratorState
@@ -11,7 +13,7 @@ from kit_check import check, lines, write
 import kit
 import safepad
 from safepad.files.data.reading import DataFiles, read_data
-from safepad.files.jobs import map_steps
+from safepad.files.jobs import traced_rows
 
 TEXTS = [{"text": text} for text in kit.TEXTS]
 CHATS = [{"messages": chat} for chat in kit.CHATS]
@@ -185,10 +187,10 @@ def test_on_a_node_of_a_cluster_job_no_other_rank_is_awaited(plain, monkeypatch)
 def test_long_rows_are_stored_and_prepared_a_few_at_a_time(tmp_path):
     """A batch is held in memory whole, and a row takes far more there once it is tokenized."""
     path = write(tmp_path / "a.jsonl", lines([{"text": "a" * 600_000}] * 6))
-    rows = read_data(DataFiles((str(path),)), tmp_path).rows
-    with map_steps.MapSteps({"train": rows}).watching():
-        mapped = rows.map(lambda row: {"text": row["text"].upper()})
-    assert [max(map(len, one.data.to_batches())) for one in (rows, mapped)] == [2, 1]
+    data = read_data(DataFiles((str(path),)), tmp_path)
+    rows = traced_rows.traced(data.rows, traced_rows.Trace(data.batch_size, np.arange(6)))
+    mapped = rows.map(lambda row: {"text": row["text"].upper()})
+    assert [max(map(len, one.data.to_batches())) for one in (rows, mapped)] == [1, 1]
 
 
 def test_a_grpo_config_needs_no_vllm_and_no_reference_model(plain):
@@ -209,6 +211,7 @@ def test_pairs_that_the_reward_trainer_drops_are_counted(plain, tokenizer):
     _, report = check(plain, rows, "--trainer", "reward", max_length=14)
     found = kit.finding(report, "rows-dropped")
     assert (found.severity, found.rows) == ("warning", long[:5])
+    assert (found.count, found.out_of, found.all_rows) == (len(long), 32, long)
     assert found.message.startswith(f"{len(long)} of 32 rows")
     assert report.coverage[0]["dropped"] == len(long)
     needed = int(found.fix.split()[0].removeprefix("max_length="))
@@ -226,7 +229,7 @@ def test_rows_with_no_label_are_reported_whether_or_not_trl_drops_them(plain, ma
 
 def test_several_processes_give_the_same_report(plain, monkeypatch):
     expected = check(plain, TEXTS, "--max-length", 13)
-    monkeypatch.setattr(map_steps, "_BYTES_A_PROCESS", 800)
+    monkeypatch.setattr(traced_rows, "_BYTES_A_PROCESS", 800)
     assert check(plain, TEXTS, "--max-length", 13) == expected
 
 
@@ -308,3 +311,55 @@ def test_a_hand_written_header_in_a_file(tmp_path, role, is_named):
     texts = [f"{turn.format('user', q)}\n{turn.format(role, a.strip())}" for q, a in kit.PAIRS]
     report = check(kit.save(tmp_path, "qwen"), [{"text": text} for text in texts])[1]
     assert kit.faults(report) == ({"prompt-mismatch": "warning"} if is_named else {})
+
+
+def test_rows_keep_their_numbers_in_the_file_when_trl_drops_others(plain, tmp_path):
+    rows = [{"prompt": " apple" * 40, "completion": " red"}] * 3 + kit.COMPLETIONS
+    long = list(range(5, 26, 3))
+    for number in long:
+        rows[number] = {"prompt": "What", "completion": " red" * 40}
+    _, report = check(plain, rows, "--max-length", 30)
+    assert kit.finding(report, "no-labels").severity == "warning"
+    assert kit.finding(report, "no-labels").all_rows == [0, 1, 2]
+    cut = kit.finding(report, "stop-truncated")
+    assert [row for row in cut.all_rows if row > 2] == long
+    assert int(cut.excerpts[0].split()[1]) in cut.all_rows
+
+
+@pytest.mark.parametrize(("every", "may_drop"), [(4, True), (1, False)])
+def test_a_failure_that_rows_share_is_counted_and_its_cause_is_named(
+    qwen, tmp_path, every, may_drop
+):
+    template = "{% for turn in messages %}{{ turn.role + turn.content }}{% endfor %}"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    failing = list(range(0, 32, every))
+    rows = [
+        {"messages": [chat[0], call]} if n in failing else {"messages": chat}
+        for n, chat in enumerate(kit.CHATS)
+    ]
+    report = check(qwen, rows, "--chat-template", write(tmp_path / "a.jinja", template))[1]
+    found = kit.finding(report, "trainer-fails")
+    assert (found.count, found.all_rows) == (len(failing), failing)
+    assert ("a tool call with no content" in found.message, "drop" in found.fix) == (True, may_drop)
+
+
+@pytest.mark.parametrize(("trainer", "needed"), [("grpo", "prompt"), ("kto", "completion")])
+def test_the_columns_that_a_trainer_needs_are_named(qwen, trainer, needed):
+    rows = [{"text": text} for text in kit.TEXTS]
+    status, report = check(qwen, rows, "--trainer", trainer)
+    assert (status, f"'{needed}'" in kit.finding(report, "trainer-fails").message) == (1, True)
+
+
+def test_saved_rows_are_those_that_were_checked(qwen, tmp_path):
+    rows = [
+        {"messages": [{**chat[0], "name": "Ann"}, chat[1]], "label": True} for chat in kit.CHATS
+    ]
+    rows[0]["label"], saved = False, tmp_path / "rows.parquet"
+    first = check(qwen, rows, "--save-rows", saved)[1]
+    assert "--save-rows" in kit.finding(first, "file-misread").fix
+    loaded = datasets.Dataset.from_parquet(str(saved), cache_dir=str(tmp_path / "cache"))
+    turns = rows[0]["messages"]
+    assert loaded[0] == {"prompt": turns[:1], "completion": turns[1:], "label": False}
+    again = check(qwen, None, "--data", saved)[1]
+    assert (again.coverage[0]["rows"], "file-misread" in kit.faults(again)) == (32, False)
+    assert check(qwen, rows, "--save-rows", saved)[0] == 2

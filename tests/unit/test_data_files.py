@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import json
+from functools import partial
 
 import datasets
 import pandas as pd
@@ -42,7 +43,7 @@ SAME_ROWS = {
     "semicolons.csv": FRAME.to_csv(index=False, sep=";"),
     "tabs.csv": FRAME.to_csv(index=False, sep="\t"),
     "quoted.tsv": FRAME.to_csv(index=False, sep="\t"),
-    "excel.csv": f"\ufeff,\n{CSV},\n,\n".replace("\n", "\r\n"),
+    "excel.csv": "\ufeff,\r\n" + FRAME.to_csv(index=False, lineterminator="\r\n") + ",\r\n,\r\n",
     "one spaced name.csv": FRAME.assign(**{" note": "a"}).to_csv(index=False),
     "index.csv": FRAME.to_csv(),
     "empty column.csv": FRAME.assign(**{"": ""}).to_csv(index=False),
@@ -123,7 +124,7 @@ def test_alpaca_rows(read, tmp_path):
     ]
     write(tmp_path / "a.csv", pd.DataFrame(rows).to_csv(index=False))
     data = read("a.csv")
-    assert data.read_as.startswith("Alpaca rows")
+    assert data.form.read_as.startswith("Alpaca rows")
     assert data.rows[0] == {"prompt": [USER], "completion": [ASSISTANT]}
     plain = read("a.csv", as_chat=False)
     assert plain.rows[1] == {"prompt": "Add.\n\n1, 2\n\n", "completion": "3"}
@@ -134,14 +135,14 @@ def test_openai_rows(read, tmp_path):
     chats = [{"messages": [USER, {**ASSISTANT, "weight": 1}]}, {"messages": [USER, call]}]
     write(tmp_path / "chats.jsonl", lines(chats))
     data = read("chats.jsonl")
-    assert (data.read_as[:11], list(data.rows)) == ("OpenAI chat", chats)
+    assert (data.form.read_as[:11], list(data.rows)) == ("OpenAI chat", chats)
     pair = {
         "preferred_output": [ASSISTANT],
         "non_preferred_output": [{**ASSISTANT, "content": "?"}],
     }
     write(tmp_path / "pairs.jsonl", lines([{"input": {"messages": [USER]}, **pair}]))
     data = read("pairs.jsonl")
-    assert data.read_as.startswith("OpenAI preference")
+    assert data.form.read_as.startswith("OpenAI preference")
     assert (data.rows[0]["prompt"], data.rows[0]["chosen"]) == ([USER], [ASSISTANT])
 
 
@@ -156,7 +157,7 @@ def test_a_key_that_comes_late_is_kept(read, tmp_path):
 @pytest.mark.parametrize(("label", "last"), [("TRUE", "label"), ("maths", "completion")])
 def test_only_a_true_or_false_label_makes_kto_rows(read, tmp_path, label, last):
     write(tmp_path / "a.csv", f"prompt,completion,label\na,b,{label}\n")
-    assert read("a.csv").columns[-1] == last
+    assert read("a.csv").form.columns[-1] == last
 
 
 @pytest.mark.parametrize(
@@ -185,3 +186,143 @@ def test_a_refusal_names_the_cause(read, tmp_path, name, content, message):
 def test_a_pattern_that_matches_nothing(read):
     with pytest.raises(BadInput, match="No file matches"):
         read("*.jsonl")
+
+
+def test_every_broken_line_is_named_at_once(read, tmp_path):
+    content = ['{"text": "a"}'] * 9
+    content[0], content[4], content[7] = "{'text': 'a'}", '{"text": "a', ""
+    write(tmp_path / "a.jsonl", "\n".join([*content, '{"text": }']))
+    with pytest.raises(
+        BadInput, match=r"line 1 is not valid.*3 lines are broken: 1, 5, 10"
+    ) as seen:
+        read("a.jsonl")
+    assert seen.value.rows == [0, 4, 8]
+
+
+@pytest.mark.parametrize(("empty", "may_drop"), [([1, 7, 8], True), (list(range(1, 9)), False)])
+def test_unfit_rows_are_counted_and_dropping_most_is_not_advised(read, tmp_path, empty, may_drop):
+    write(tmp_path / "a.jsonl", lines({"text": None if n in empty else "a"} for n in range(10)))
+    with pytest.raises(BadInput, match=f"{len(empty)} of 10 rows") as seen:
+        read("a.jsonl")
+    assert (seen.value.rows, "drop" in str(seen.value)) == (empty, may_drop)
+
+
+SYSTEM, WORSE = {"role": "system", "content": "Be kind"}, {**ASSISTANT, "content": "Go away"}
+HUMAN, GPT = {"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}
+CHAT = {"messages": [SYSTEM, USER, ASSISTANT]}
+ANSWERED = {"prompt": [SYSTEM, USER], "completion": [ASSISTANT]}
+PAIR = {"prompt": [USER], "chosen": [ASSISTANT], "rejected": [WORSE]}
+LABELLED = {"prompt": [USER], "completion": [ASSISTANT], "label": False}
+
+
+def in_parts(role, text, key):
+    return {"role": role, key: [{"text": text}]}
+
+
+FORMATS = {
+    "Dolly": (
+        {"instruction": "Hi", "context": "A note", "response": "Hello"},
+        {"prompt": [{**USER, "content": "Hi\n\nA note"}], "completion": [ASSISTANT]},
+    ),
+    "OpenOrca": ({"system_prompt": "Be kind", "question": "Hi", "response": "Hello"}, ANSWERED),
+    "ms-swift": ({"system": "Be kind", "query": "Hi", "response": "Hello"}, ANSWERED),
+    "ms-swift pairs": ({"messages": [USER, ASSISTANT], "rejected_response": "Go away"}, PAIR),
+    "Orca pairs": (
+        {"system": "", "question": "Hi", "chosen": "Hello", "rejected": "Go away"},
+        PAIR,
+    ),
+    "Alpaca pairs": ({"instruction": "Hi", "chosen": "Hello", "rejected": "Go away"}, PAIR),
+    "ShareGPT pairs": (
+        {"conversations": [HUMAN], "chosen": GPT, "rejected": {**GPT, "value": "Go away"}},
+        PAIR,
+    ),
+    "axolotl pairs": ({"messages": [USER], "chosen": ASSISTANT, "rejected": WORSE}, PAIR),
+    "labelled turns": ({"messages": [USER, ASSISTANT], "label": False}, LABELLED),
+    "labelled ShareGPT": ({"conversations": [HUMAN, GPT], "kto_tag": False}, LABELLED),
+    "labelled Alpaca": ({"instruction": "Hi", "output": "Hello", "kto_tag": False}, LABELLED),
+    "a list of turns": (CHAT["messages"], CHAT),
+    "xtuner": ({"conversation": [{"output": "Hello", "input": "Hi", "system": "Be kind"}]}, CHAT),
+    "Bedrock": (
+        {
+            "system": [{"text": "Be kind"}],
+            "messages": [in_parts(*turn.values(), "content") for turn in (USER, ASSISTANT)],
+        },
+        CHAT,
+    ),
+    "Vertex AI": (
+        {
+            "systemInstruction": in_parts("user", "Be kind", "parts"),
+            "contents": [in_parts("user", "Hi", "parts"), in_parts("model", "Hello", "parts")],
+        },
+        CHAT,
+    ),
+    "pairs that hold their question": (
+        {"question": "Hi", "chosen": [USER, ASSISTANT], "rejected": [USER, WORSE]},
+        {"chosen": [USER, ASSISTANT], "rejected": [USER, WORSE]},
+    ),
+    "Alpaca beside its own text": (
+        {"instruction": "Hi", "output": "Hello", "text": "### Hi ### Hello"},
+        {"text": "### Hi ### Hello"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_formats_of_other_tools_lose_nothing(read, tmp_path, name):
+    row, expected = FORMATS[name]
+    write(tmp_path / "a.jsonl", lines([row, row]))
+    data = read("a.jsonl")
+    assert (list(data.rows), data.unread_columns) == ([expected] * 2, [])
+
+
+def test_a_part_that_is_not_text_is_refused_and_not_left_out(read, tmp_path):
+    call = {"role": "model", "parts": [{"functionCall": {"name": "f"}}]}
+    write(tmp_path / "a.jsonl", lines([{"contents": [in_parts("user", "Hi", "parts"), call]}]))
+    with pytest.raises(BadInput, match=r"functionCall.* where text belongs"):
+        read("a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("row", "unread", "levels"),
+    [
+        ({"text": "Hi", "id": 7, "source": "forum"}, ["source"], []),
+        ({"text": "Hi", "ground_truth": "Hello"}, ["ground_truth"], ["warning"]),
+        ({"text": "Hi Hello", "answer": "Hello"}, [], []),
+        ({"messages": [USER, ASSISTANT], "label": 0}, ["label"], []),
+        ({"messages": [USER, ASSISTANT], "system": "Be kind"}, ["system"], ["warning"]),
+        ({"question": "Why?", "chosen": "Yes", "rejected": "No"}, [], ["warning"]),
+        ({"instruction": "Hi", "output": "Hello"}, [], ["info"]),
+    ],
+)
+def test_what_trl_would_not_read_is_named(read, tmp_path, row, unread, levels):
+    write(tmp_path / "a.jsonl", lines([row]))
+    data = read("a.jsonl")
+    assert (data.unread_columns, [one.severity for one in data.misreadings]) == (unread, levels)
+
+
+OWLS = [{"prompt": "Who?", "completion": "Owls, é"}]
+PLAIN_CALL = {
+    "same.csv": (pd.DataFrame(OWLS).to_csv(index=False), None),
+    "same.jsonl": ("\n" + lines(OWLS).replace("\n", "\r\n"), None),
+    "semicolons.csv": (pd.DataFrame(OWLS).to_csv(index=False, sep=";"), "info"),
+    "wrapped.json": (json.dumps({"data": OWLS}), "info"),
+    "bom.txt": ("\ufeffa\n", "info"),
+    "quotes.tsv": ('prompt\tcompletion\n"Hi," I said\tx\n', "info"),
+    "nulls.csv": ("prompt,completion\na,None\nb,N/A\nc,d\n", "warning"),
+    "numbers.csv": ("prompt;completion\na;007\nb;1.50\n", "warning"),
+    "blank rows.csv": ("prompt,completion\na,b\n,\nc,d\n", "warning"),
+    "blank lines.txt": ("a\n\nb\n", "warning"),
+    "late key.jsonl": (lines([{"text": "a" * 10**4}] * 1100 + [{"text": "b", "id": 1}]), "warning"),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN_CALL)
+def test_where_load_dataset_differs_the_call_that_is_given_reads_the_rows(read, tmp_path, name):
+    content, level = PLAIN_CALL[name]
+    write(tmp_path / name, content)
+    data = read(name)
+    assert [one.severity for one in data.misreadings] == ([level] if level else [])
+    for misreading in data.misreadings:
+        load = partial(datasets.load_dataset, cache_dir=str(tmp_path))
+        loaded = eval(misreading.fix.removeprefix("use "), {"load_dataset": load})
+        assert loaded.select_columns(data.rows.column_names).to_list() == data.rows.to_list()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_share
+from safepad.checks.levels import by_share, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import keep_rows_whole
-from safepad.model.rendering import is_conversation
 from safepad.read.preparation import Dropped, preparation_of
-from safepad.read.run import TRAIN, Run
+from safepad.report.findings import SEVERITIES
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
@@ -17,71 +16,40 @@ from safepad.rows.tally import Count
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
 
-_RENUMBERED = " Other findings count and number only the rows that are left."
-
 
 @check(
     Reads.RUN,
     topic=Topic.DATA,
-    level="error",
-    harm="""The run would end with the same exception before its first step. TRL chooses how to
-        read a row from the names of its columns, so a column too many is as bad as one too few.""",
+    level="warning; info where the run would fail at once, so that your script must allow for it",
+    harm="""The run would train on other rows than the file holds, or fail on them. load_dataset
+        makes a null of "None" and a number of "007" in a CSV file, and a row of a blank line in a
+        text file. TRL reads only its own formats, and ignores every other column.""",
     bad="""
-        rows = [{"text": text, "prompt": "a note of my own"} for text in texts]""",
+        rows = [{"text": "Say something:", "answer": text} for text in texts]""",
     good="""
-        rows = [{"text": text} for text in texts]""",
-    known_problems="Only `safepad check` reports it. In a script, the exception itself does.",
+        rows = [{"prompt": "Say something:", "completion": " " + text} for text in texts]""",
+    known_problems="""Only `safepad check` reports it. It does not see your script, so if that
+        reads the file as the remedy says, pass `--ignore file-misread`.""",
 )
-def trainer_fails(evidence: Evidence) -> Verdict | None:
-    """TRL's trainer raises an exception when it is given this data with these settings."""
-    preparation = preparation_of(evidence.run)
-    failure = preparation.failure
-    if failure is None:
-        return None
-    cause, fix = _known_cause(_first_row(evidence.run), evidence)
-    where = "" if failure.row is None else f" on row {failure.row} of the {failure.split} set"
-    is_train_row = failure.row is not None and failure.split == TRAIN
-    if not fix:
-        fix = "change what that exception names"
-        fix += "" if failure.row is None else "; if the other rows are sound, drop this one"
-    return Verdict(
-        "error",
-        f"{preparation.trainer or 'Tokenizing'} fails{where}, so the run would not start. "
-        f"{cause}It raises {failure.error}",
-        Remedy(fix),
-        Count(1, 1, [failure.row or 0]) if is_train_row else None,
-        split=TRAIN,
-    )
-
-
-def _first_row(run: Run) -> dict[str, Any]:
-    return dict(run.sources[0].unprepared[0])
-
-
-def _known_cause(row: dict[str, Any], evidence: Evidence) -> tuple[str, str]:
-    """Why TRL misreads such a row, and the remedy. Both are empty if no cause is known."""
-    turns = {name: cell[0] for name, cell in row.items() if is_conversation(cell)}
-    if "role" in turns.get("conversations", ()):
-        cause = "TRL reads a column named conversations only if its turns have from and value. "
-        return cause, "rename it to messages; to check it so, pass --column messages=conversations"
-    if "from" in turns.get("messages", ()):
-        cause = "TRL reads turns with from and value only in a column named conversations. "
-        return cause, "rename the keys to role and content, with the roles user and assistant"
-    other = next((name for name in ("messages", "conversations", "text") if name in row), None)
-    is_sft = preparation_of(evidence.run).trainer == "SFTTrainer"
-    if is_sft and "prompt" in row and "completion" not in row and other:
-        cause = f"Given a prompt column, TRL looks for a completion and never reads {other}. "
-        return cause, f"remove the prompt column; to check it so, pass --text-column {other}"
-    if is_sft and other and not isinstance(row.get("labels", []), list):
-        cause = "TRL takes a column named labels for the label of each token. "
-        return cause, f"remove the labels column; to check it so, pass --text-column {other}"
-    if turns and not evidence.tokens.has_template:
-        cause = "The rows are conversations, and the tokenizer has no chat template. "
-        return cause, "use an instruct model, or pass --chat-template FILE|MODEL"
-    if not turns and evidence.tokens.eos is None:
-        cause = "TRL appends EOS to text, and the tokenizer has none. "
-        return cause, "give the tokenizer an EOS, as the finding eos-missing says"
-    return "", ""
+def file_misread(evidence: Evidence) -> Verdict | None:
+    """The plain `load_dataset` call, or TRL after it, does not read what a data file holds."""
+    verdicts = []
+    for split, (total, misreadings) in preparation_of(evidence.run).misreadings.items():
+        if misreadings:
+            rows = [row for one in misreadings for row in one.rows]
+            fixes = [one.fix for one in misreadings]
+            # Saving the rows as they were read does all that another call would do.
+            fixes = [fix for fix in fixes if "--save-rows" in fix][-1:] or fixes
+            verdicts.append(
+                Verdict(
+                    min((one.severity for one in misreadings), key=SEVERITIES.index),
+                    " ".join(one.sentence for one in misreadings),
+                    Remedy("; then ".join(fixes)),
+                    Count(len(rows), total, rows) or None,
+                    split=split,
+                )
+            )
+    return worst_of(verdicts)
 
 
 @check(
@@ -105,7 +73,7 @@ def rows_dropped(evidence: Evidence) -> Verdict | None:
     if not preparation.dropped or preparation.trainer == "SFTTrainer":
         return None
     dropped = preparation.dropped[0]
-    count, is_all = _count(dropped), dropped.count == dropped.total
+    count, is_all = _count(dropped), len(dropped.rows) == dropped.total
     return Verdict(
         "error" if is_all else by_share(count, "warning"),
         f"{count} do not fit max_length={preparation.max_length}, and {preparation.trainer} drops "
@@ -129,7 +97,7 @@ def unlabelled_rows_are_dropped(evidence: Evidence) -> Verdict | None:
     else:
         cause, fix = "Some are short, so nothing in them is marked as an answer.", "drop these rows"
     return Verdict(
-        "error" if count.at_least(0.5) else "info",
+        "error" if count.at_least(0.5) else by_share(count, "warning"),
         f"{count} have no label but -100, and SFTTrainer drops them without a word. {cause}"
         f"{_aftermath(preparation.dropped)}",
         Remedy(fix),
@@ -139,7 +107,7 @@ def unlabelled_rows_are_dropped(evidence: Evidence) -> Verdict | None:
 
 
 def _count(dropped: Dropped) -> Count:
-    return Count(dropped.count, dropped.total, list(dropped.examples))
+    return Count(len(dropped.rows), dropped.total, list(dropped.rows))
 
 
 def _longer(dropped: Dropped) -> str:
@@ -147,8 +115,7 @@ def _longer(dropped: Dropped) -> str:
 
 
 def _aftermath(dropped: tuple[Dropped, ...]) -> str:
-    others = [f" It drops {_count(one)} of the {one.split} set too." for one in dropped[1:]]
-    return "".join(others) + (_RENUMBERED if dropped[0].count < dropped[0].total else "")
+    return "".join(f" It drops {_count(one)} of the {one.split} set too." for one in dropped[1:])
 
 
 @rule("stop-absent", Reads.RUN)
@@ -158,7 +125,7 @@ def eos_goes_to_the_wrong_column(evidence: Evidence) -> Verdict | None:
         return None
     split, text = evidence.labelled_splits[0], run.settings.text_column
     count = split.count(Fact.STOPLESS_SHORTER)
-    if not count or not {text, "prompt", "completion"} <= set(_first_row(run)):
+    if not count or not {text, "prompt", "completion"} <= set(split.source.unprepared.column_names):
         return None
     count += split.count(Fact.STOPLESS_LONGEST)
     return Verdict(

@@ -22,7 +22,10 @@ for found in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))]):
     module = import_module(f"{__package__}.commands.{found.name}")
     name = found.name.removesuffix("_command")
     settings = getattr(module, "CONTEXT_SETTINGS", None)
-    app.command(context_settings=settings)(getattr(module, name))
+    command = getattr(module, name)
+    # Left to itself, the list of commands cuts each description to fit one line.
+    summary = (command.__doc__ or "").partition("\n\n")[0]
+    app.command(context_settings=settings, short_help=summary)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,9 +1,14 @@
-"""What happened to a data file on its way through a trainer that `safepad check` built."""
+"""What happened to a data file on its way through a trainer that `safepad check` built.
 
-from collections.abc import Mapping
+Rows are numbered as in the file.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from safepad.read.example import Row
 from safepad.read.run import Run
+from safepad.report.findings import Severity
 
 
 @dataclass(frozen=True)
@@ -11,10 +16,8 @@ class Dropped:
     """The rows of one split that the trainer filtered out."""
 
     split: str
-    count: int
+    rows: Sequence[int]
     total: int
-    #: The first few, numbered as in the file.
-    examples: tuple[int, ...]
     #: The length of the shortest one before truncation, in tokens.
     shortest: int
     #: The max_length at which 99% of the split's rows are whole.
@@ -23,11 +26,25 @@ class Dropped:
 
 @dataclass(frozen=True)
 class TrainerFailure:
-    #: The exception's type and text.
+    #: The exception's type and text. Where rows fail in several ways, the commonest.
     error: str
-    #: The split and the row on which the trainer failed, if it failed on a row.
-    split: str | None = None
-    row: int | None = None
+    split: str
+    total: int
+    #: Empty unless the trainer fails on rows.
+    rows: Sequence[int]
+    #: Some rows that raise `error`, or else the first, and some on which the trainer does not fail.
+    failing: Sequence[Row]
+    passing: Sequence[Row]
+
+
+@dataclass(frozen=True)
+class Misreading:
+    """One way in which the user's run would not train on what a file holds."""
+
+    severity: Severity
+    sentence: str
+    fix: str
+    rows: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,10 @@ class Preparation:
     lengths: Mapping[int, int] = field(default_factory=dict)
     dropped: tuple[Dropped, ...] = ()
     failure: TrainerFailure | None = None
+    #: For each split, how many rows the file has, and the ways in which they would be misread.
+    misreadings: Mapping[str, tuple[int, Sequence[Misreading]]] = field(default_factory=dict)
+    #: For each split, the number of each prepared row. A packed split has none.
+    numbers: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

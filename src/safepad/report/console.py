@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import textwrap
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
@@ -40,6 +41,16 @@ def paragraph(text: str, indent: str = "  ") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def listed(numbers: Sequence[int]) -> str:
+    """The first twenty, and how many more there are.
+
+    >>> listed([4, 17]), listed(range(25))[-17:]
+    ('4, 17', '18, 19 and 5 more')
+    """
+    more = f" and {len(numbers) - 20:,} more" if len(numbers) > 20 else ""
+    return ", ".join(map(str, numbers[:20])) + more
 
 
 def counted(number: int, noun: str) -> str:

@@ -30,14 +30,17 @@ def blamed_on(what: str, remedy: str) -> Iterator[None]:
     except BadInput:
         raise
     except Exception as error:
-        # datasets wraps the error that tells why in one that does not.
-        cause = error.__cause__ if type(error).__name__ == "DatasetGenerationError" else error
-        reason = " ".join(str(cause or error).split()).rstrip(".") or type(error).__name__
         if is_out_of_space(error):
             remedy = (
                 "Free some disk space, or set TMPDIR if it is the temporary folder that is full."
             )
-        raise BadInput(f"{what}: {reason:.400}. {remedy}") from error
+        raise BadInput(f"{what}: {reason_of(error):.400}. {remedy}") from error
+
+
+def reason_of(error: Exception) -> str:
+    # datasets wraps the error that tells why in one that does not.
+    cause = error.__cause__ if type(error).__name__ == "DatasetGenerationError" else error
+    return " ".join(str(cause or error).split()).rstrip(".") or type(error).__name__
 
 
 def is_out_of_space(error: BaseException | None) -> bool:

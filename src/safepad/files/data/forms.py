@@ -1,15 +1,19 @@
 """Telling from a file's columns what kind of rows it holds, and giving them TRL's column names."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from safepad.files.data import conversions
+from safepad.files.data.cells import ID_COLUMNS, RowFault
 from safepad.files.data.text_formats import Row
+from safepad.model.rendering import is_conversation
+from safepad.read.example import CONTENT_COLUMNS, OPTION_COLUMNS
 from safepad.report.errors import BadInput
 
-#: The columns that hold a row's text or ids, and the words for them. The first that fits is used.
-_FORMS = {
+#: TRL's columns for a row's text or ids, and the words for them. The first that fits is used.
+_TRL_FORMS = {
     ("input_ids",): "token ids",
     ("prompt", "chosen", "rejected"): "preference pairs",
     ("prompt", "completion", "label"): "labelled completions",
@@ -19,14 +23,11 @@ _FORMS = {
     ("conversations",): "ShareGPT conversations",
     ("text",): "text",
 }
-_ALPACA = ("instruction", "output")
-_OPENAI_PAIRS = ("input", "preferred_output", "non_preferred_output")
-TEXT_COLUMNS = ("text", "prompt", "completion", "chosen", "rejected", "messages", "conversations")
-ID_COLUMNS = ("input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask")
-_OPTIONS = ("tools", "chat_template_kwargs")
 #: TRL reads no other column of a row of text.
-_READ_BY_TRL = (*TEXT_COLUMNS, *ID_COLUMNS, *_OPTIONS, "label", "margin", "seq_lengths")
-_KNOWN = {*_READ_BY_TRL, *_ALPACA, *_OPENAI_PAIRS, "system", "history"}
+_READ_BY_TRL = (*CONTENT_COLUMNS, *ID_COLUMNS, *OPTION_COLUMNS, "label", "margin", "seq_lengths")
+KNOWN_COLUMNS = {*_READ_BY_TRL, *(name for names in conversions.PARTS.values() for name in names)}
+#: Beside a prompt, these are answers to train on, and not references for a reward function.
+_ANSWERS = (*conversions.PARTS["answer"], *conversions.PARTS["rejected"])
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -35,8 +36,25 @@ class Form:
     #: The columns of a converted row that hold its text or ids.
     columns: tuple[str, ...]
     read_as: str
-    #: Gives the columns that TRL reads. It raises `KeyError` for a needed cell that is empty.
+    #: Gives the columns that TRL reads, from a row whose columns have been renamed.
     convert: Callable[[Row], Row]
+    #: TRL does not read such rows as they are.
+    is_foreign: bool = False
+    #: Without the conversion, TRL would train all the same, but never read this column.
+    missed: str | None = None
+    #: Each new name, with the file's column that gets it.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def read(self, row: Row) -> Row:
+        """Raises `RowFault` for a row that does not fit."""
+        try:
+            converted = self.convert(_renamed(self.renamed, row) if self.renamed else row)
+        except (TypeError, ValueError, AttributeError, IndexError) as error:
+            raise RowFault(f"does not fit {self.read_as}: {error}", "Correct it") from None
+        if "label" in self.columns:
+            label = converted.get("label")
+            converted["label"] = {**_BOOLEANS, "1": True, "0": False}.get(str(label).lower(), label)
+        return converted
 
 
 @dataclass(frozen=True)
@@ -53,25 +71,31 @@ class Hints:
     trainer: str | None = None
     #: The trainer's `dataset_text_field`.
     text_field: str = "text"
+    #: No script stands between the data and TRL, so rows that TRL can read are not converted.
+    goes_straight_to_trl: bool = False
 
 
 def form_of(first_rows: list[Row], name: str, hints: Hints) -> Form:
-    names = list(dict.fromkeys(key for row in first_rows for key in row))
+    names = _names_in(first_rows)
     if hints.text_column is not None:
-        return _one_column(first_rows, _column(hints.text_column, names, name), names)
+        return _one_column(first_rows, _column(hints.text_column, names, name))
     asked = {new: _column(old, names, name) for new, old in hints.renamed.items()}
-    exact = {key: key for key in names if key not in asked.values()}
-    loose = {_plain(key): key for key in exact if _plain(key) in _KNOWN}
+    respelt = {_plain(key): key for key in names if key not in asked.values()}
+    respelt = {new: old for new, old in respelt.items() if new in KNOWN_COLUMNS - set(names)}
     # TRL ignores a column "Prompt" beside "messages", so other spellings are a second choice.
-    for found in ({**exact, **asked}, {**loose, **exact, **asked}):
-        moved = {new: old for new, old in found.items() if new != old}
-        if form := _fitting([_renamed(moved, row) for row in first_rows], set(found), hints):
-            return Form(form.columns, form.read_as, partial(_convert, form, moved))
-    is_answered = {"response", "output"} & set(map(_plain, names)) and hints.trainer != "grpo"
-    if "prompt" in found and not is_answered:
-        form = Form(("prompt",), "prompts with no completion", _prompt_only)
-        return Form(form.columns, form.read_as, partial(_convert, form, moved))
+    for renamed in (asked, {**respelt, **asked}):
+        rows = [_renamed(renamed, row) for row in first_rows]
+        if form := _fitting(rows, hints):
+            return replace(form, renamed=renamed)
+    found = set(_names_in(rows))
+    if "prompt" in found and (hints.trainer == "grpo" or found.isdisjoint(_ANSWERS)):
+        convert = partial(_only, ("prompt", *OPTION_COLUMNS))
+        return Form(("prompt",), "prompts with no completion", convert, renamed=renamed)
     raise _unknown(first_rows, names, name)
+
+
+def _names_in(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def _plain(name: str) -> str:
@@ -85,114 +109,121 @@ def _column(wanted: str, names: list[str], name: str) -> str:
     raise BadInput(f"{name} has no column {wanted!r}, only {names!r:.300}. Name one of those.")
 
 
-def _renamed(moved: Mapping[str, str], row: Row) -> Row:
-    kept = {key: cell for key, cell in row.items() if key not in moved.values()}
-    return kept | {new: row.get(old) for new, old in moved.items()}
+def _renamed(renamed: Mapping[str, str], row: Row) -> Row:
+    kept = {key: cell for key, cell in row.items() if key not in renamed.values()}
+    return kept | {new: row.get(old) for new, old in renamed.items()}
 
 
-def _convert(form: Form, moved: Mapping[str, str], row: Row) -> Row:
-    return form.convert(_renamed(moved, row) if moved else row)
+def _only(columns: tuple[str, ...], row: Row) -> Row:
+    return {key: cell for key, cell in row.items() if key in columns}
 
 
-def _fitting(rows: list[Row], names: set[str], hints: Hints) -> Form | None:
-    kept = (*_READ_BY_TRL, hints.text_field)
-    forms = {**_FORMS, (hints.text_field,): "text"}
-    for columns, words in forms.items():
-        if not names.issuperset(columns) or ("label" in columns and not _is_kto(rows, hints)):
+def _fitting(rows: list[Row], hints: Hints) -> Form | None:
+    """TRL's own reading of the rows, unless that would miss a part that a conversion keeps."""
+    names = set(_names_in(rows))
+    names -= {name for name in conversions.PARTS["label"] if not _is_kto_label(name, rows, hints)}
+    if hints.trainer == "sft":  # It reads no pairs.
+        names -= {"chosen", *conversions.PARTS["rejected"]}
+    parts = conversions.parts_among(names)
+    convert = partial(conversions.converted, parts, hints.as_chat)
+    columns = conversions.columns_of(parts)
+    foreign = Form(columns, conversions.described(parts), convert, True) if columns else None
+    for own, words in {**_TRL_FORMS, (hints.text_field,): "text"}.items():
+        if not names.issuperset(own):
             continue
-        if hints.trainer == "sft" and "chosen" in columns:
-            continue
-        if "messages" in columns and any(map(_is_openai_chat, rows)):
+        if foreign and not hints.goes_straight_to_trl:
+            if _has_foreign_turns(rows[0].get(own[0])):
+                return foreign
+            if missed := _missed_by_trl(own, parts, rows):
+                is_meant = hints.trainer == "kto" or missed in hints.renamed
+                return replace(foreign, missed=None if is_meant else missed)
+        if "messages" in own and any(map(_has_openai_extras, rows)):
             words = "OpenAI chat rows, as they are (TRL ignores weight and functions)"
-        return Form(columns, words, partial(_as_it_is, kept, "label" in columns))
-    if names.issuperset(_ALPACA):
-        shape = "the user's turn and output as the assistant's"
-        shape = shape if hints.as_chat else "the prompt and output as the completion"
-        words = f"Alpaca rows (instruction and input as {shape})"
-        return Form(("prompt", "completion"), words, partial(_from_alpaca, hints.as_chat))
-    if names.issuperset(_OPENAI_PAIRS):
-        words = "OpenAI preference rows (input as the prompt, preferred_output as chosen)"
-        return Form(("prompt", "chosen", "rejected"), words, _from_openai_pair)
+        kept = (*(one for one in _READ_BY_TRL if one != "label"), *own, hints.text_field)
+        return Form(own, words, partial(_only, kept))
+    return foreign
+
+
+def _missed_by_trl(own: tuple[str, ...], parts: Mapping[str, str], rows: list[Row]) -> str | None:
+    if own == ("chosen", "rejected"):  # Each may hold the question too, or only an answer.
+        asked = parts.get("turns") or parts["question"]
+        return None if all(is_within(row.get(asked), row.get("chosen")) for row in rows) else asked
+    if own in (("messages",), ("conversations",)):
+        return parts.get("rejected") or parts.get("label")
     return None
 
 
-def _is_kto(rows: list[Row], hints: Hints) -> bool:
-    """A label such as "maths" or 3 beside a prompt and a completion is only a note."""
+def _has_foreign_turns(cell: Any) -> bool:
+    """ShareGPT's answers are lone turns, Bedrock's parts have no type, and PaLM's have authors."""
+    if isinstance(cell, dict):
+        return True
+    turn = cell[0] if isinstance(cell, list) and cell and isinstance(cell[0], dict) else {}
+    parts = turn["content"] if isinstance(turn.get("content"), list) else []
+    return "author" in turn or any(isinstance(one, dict) and "type" not in one for one in parts)
+
+
+def is_within(cell: Any, other: Any) -> bool:
+    """Whether all the text of `cell` is somewhere in `other`.
+
+    >>> is_within("Hi", [{"role": "user", "content": "Hi there"}]), is_within("Hi", None)
+    (True, False)
+    """
+    whole = "\n".join(_texts(other))
+    return all(text.strip() in whole for text in _texts(cell))
+
+
+def _texts(cell: Any) -> Iterator[str]:
+    if isinstance(cell, dict):
+        cell = [value for key, value in cell.items() if key not in ("role", "from", "author")]
+    if isinstance(cell, list):
+        for one in cell:
+            yield from _texts(one)
+    elif isinstance(cell, str):
+        yield cell
+
+
+def _is_kto_label(name: str, rows: list[Row], hints: Hints) -> bool:
+    """A label such as "maths" or 3 is only a note."""
     if hints.trainer is not None:
         return hints.trainer == "kto"
-    return all(str(row.get("label")).lower() in _BOOLEANS for row in rows)
+    labels = [row[name] for row in rows if row.get(name) is not None]
+    return bool(labels) and all(str(label).lower() in _BOOLEANS for label in labels)
 
 
-def _is_openai_chat(row: Row) -> bool:
+def _has_openai_extras(row: Row) -> bool:
     turns = row["messages"] if isinstance(row.get("messages"), list) else []
     has_weight = any(isinstance(turn, dict) and "weight" in turn for turn in turns)
     return has_weight or "parallel_tool_calls" in row or "functions" in row
 
 
-def _as_it_is(kept: tuple[str, ...], has_label: bool, row: Row) -> Row:
-    converted = {key: cell for key, cell in row.items() if key in kept}
-    label = converted.pop("label", None)
-    if has_label:
-        converted["label"] = {**_BOOLEANS, "1": True, "0": False}.get(str(label).lower(), label)
-    return converted
-
-
-def _prompt_only(row: Row) -> Row:
-    return {key: row[key] for key in ("prompt", *_OPTIONS) if key in row}
-
-
-def _one_column(rows: list[Row], column: str, names: list[str]) -> Form:
-    cell = rows[0].get(column)
-    turn = cell[0] if isinstance(cell, list) and cell else None
-    name = "text" if turn is None else "messages"
-    if isinstance(turn, dict) and "from" in turn:
-        name = "conversations"
+def _one_column(rows: list[Row], column: str) -> Form:
+    cell, name = rows[0].get(column), "text"
     if column == "input_ids":
         name = column
-    extras = (*_OPTIONS, *ID_COLUMNS[1:]) if name == "input_ids" else _OPTIONS
-    moved = {name: column, **{key: key for key in extras if key in names}}
-    return Form(
-        (name,), _FORMS[name,], lambda row: {new: row.get(old) for new, old in moved.items()}
-    )
-
-
-def _filled(row: Row, name: str) -> Any:
-    if row.get(name) is None:
-        raise KeyError(name)
-    return row[name]
-
-
-def _from_alpaca(as_chat: bool, row: Row) -> Row:
-    """`system` and `history` are LLaMA-Factory's additions to the format."""
-    question = "\n\n".join(filter(None, [_filled(row, "instruction"), row.get("input")]))
-    turns = [("system", row["system"])] if row.get("system") else []
-    for asked, answered in row.get("history") or ():
-        turns += [("user", asked), ("assistant", answered)]
-    turns.append(("user", question))
-    answer = _filled(row, "output")
-    if not as_chat:
-        return {"prompt": "".join(f"{text}\n\n" for _, text in turns), "completion": answer}
-    prompt = [{"role": role, "content": text} for role, text in turns]
-    return {"prompt": prompt, "completion": [{"role": "assistant", "content": answer}]}
-
-
-def _from_openai_pair(row: Row) -> Row:
-    given, chosen, rejected = (_filled(row, name) for name in _OPENAI_PAIRS)
-    tools = {"tools": given["tools"]} if given.get("tools") else {}
-    return {"prompt": _filled(given, "messages"), "chosen": chosen, "rejected": rejected, **tools}
+    elif isinstance(cell, list) and cell:
+        name = "conversations" if is_conversation(cell, ("from",)) else "messages"
+    kept = (name, *OPTION_COLUMNS, *(ID_COLUMNS if name == "input_ids" else ()))
+    return Form((name,), _TRL_FORMS[name,], partial(_only, kept), renamed={name: column})
 
 
 def _unknown(rows: list[Row], names: list[str], name: str) -> BadInput:
-    known = {*TEXT_COLUMNS, *_ALPACA}
     for row in rows[:10]:
-        cells = [cell for cell in row.values() if isinstance(cell, str)]
-        if cells and sum(_plain(cell) in known for cell in cells) >= min(len(cells), 2):
+        known = [cell for cell in _texts(row) if _plain(cell) in KNOWN_COLUMNS - {"system"}]
+        if known and len(set(known)) >= min(len(list(_texts(row))), 2):
             return BadInput(
                 f"{name} starts with {names!r:.100}, and its column names seem to come later. "
                 "Delete the lines above them."
             )
+    if "role" in names or "from" in names:
+        return BadInput(
+            f"{name} has one turn in each row. Gather the turns of each conversation into one "
+            'row, as in {"messages": [...]}.'
+        )
     return BadInput(
         f"{name} has the columns {names!r:.300}, and none is known, or only one of a pair. Say "
-        "what they hold with --text-column NAME, or with --column prompt=NAME --column "
-        "completion=NAME. For prompts with no completion, pass --trainer grpo."
+        "what each holds. For whole texts or conversations: --text-column NAME. For two texts to "
+        "be joined as they are: --column prompt=NAME --column completion=NAME. For a question and "
+        "its answer: --column instruction=NAME --column output=NAME, with --column input=NAME for "
+        "a context and --column system=NAME. For pairs: --column chosen=NAME --column "
+        "rejected=NAME as well. For prompts alone: --column prompt=NAME --trainer grpo."
     )

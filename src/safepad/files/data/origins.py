@@ -7,30 +7,32 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any, TypeVar
 
 import datasets
 
-from safepad.files.data.forms import TEXT_COLUMNS
+from safepad.files.data.forms import KNOWN_COLUMNS
 from safepad.files.data.text_formats import (
     COMPRESSIONS,
     Row,
     TextFile,
-    json_rows,
+    json_values,
     table_rows,
     text_rows,
 )
+from safepad.model.rendering import is_conversation
+from safepad.read.example import CONTENT_COLUMNS
 from safepad.report.errors import BadInput, blamed_on
 
 T = TypeVar("T")
 
-_TEXT_READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
-    **dict.fromkeys((".csv", ".tsv"), table_rows),
-    ".txt": text_rows,
+#: Each suffix, with the name by which `load_dataset` knows its format.
+_BUILDERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **{".txt": "text", ".parquet": "parquet", ".arrow": "arrow"},
 }
-_FORMATS = (*_TEXT_READERS, ".parquet", ".arrow")
+_FORMATS = tuple(_BUILDERS)
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _BYTES_A_READ, _ROWS_A_READ = 2_000_000, 256
 
@@ -40,7 +42,10 @@ class Origin:
     """One file, or one split of a dataset."""
 
     name: str
+    #: A blank row has no cells.
     rows: Callable[[], Iterator[Row]]
+    #: None where it is datasets that reads the rows.
+    file: TextFile | None = None
 
 
 class NoSuchSplit(BadInput):
@@ -81,7 +86,7 @@ def origins_of(name: str, split: str | None, encoding: str, scratch: Path) -> li
 def dataset_origin(name: str, loaded: Any, split: str | None) -> Origin:
     """`loaded` is a `Dataset` or a `DatasetDict`."""
     dataset = _chosen(loaded if isinstance(loaded, dict) else {"train": loaded}, split, name)
-    return Origin(name, partial(_dataset_rows, dataset))
+    return Origin(name, partial(dataset_rows, dataset))
 
 
 def unread_files(name: str, origins: Iterable[Origin]) -> list[str]:
@@ -108,6 +113,10 @@ def _format(path: Path) -> str:
     return (path.with_suffix("") if is_compressed else path).suffix.lower()
 
 
+def builder_of(path: Path) -> str:
+    return _BUILDERS[_format(path)]
+
+
 def _chosen(splits: Mapping[str, T], split: str | None, name: str) -> T:
     if split is None and len(splits) == 1:
         return next(iter(splits.values()))
@@ -128,33 +137,63 @@ def _file_origin(path: Path, split: str | None, encoding: str, scratch: Path) ->
             f"Cannot tell the format of {path}. These are read: {', '.join(_FORMATS)}, also "
             f"compressed as {', '.join(COMPRESSIONS)}. Convert it, or give it its format's suffix."
         )
-    if suffix in _TEXT_READERS:
-        return Origin(str(path), partial(_file_rows, TextFile(path, encoding), split))
+    builder = builder_of(path)
+    if builder in ("json", "csv", "text"):
+        file = TextFile(path, encoding)
+        if builder == "json":
+            return Origin(str(path), partial(_json_rows, file, split), file)
+        reader = _chosen({"train": table_rows if builder == "csv" else text_rows}, split, str(path))
+        return Origin(str(path), partial(reader, file), file)
     # datasets reads a name as a glob pattern, so brackets in it would match nothing.
-    link = Path(mkdtemp(dir=scratch), f"data{suffix}")
-    link.symlink_to(path.resolve())
+    pattern = glob.escape(str(path.absolute()))
     with blamed_on(f"Cannot read {path}", f"Save it again as {suffix}."):
-        loaded = datasets.load_dataset(suffix[1:], data_files=str(link), cache_dir=str(link.parent))
+        loaded = datasets.load_dataset(builder, data_files=pattern, cache_dir=str(scratch))
     return dataset_origin(str(path), loaded, split)
 
 
-def _file_rows(file: TextFile, split: str | None) -> Iterator[Row]:
+def _json_rows(file: TextFile, split: str | None) -> Iterator[Row]:
     """A file is one split, unless it is one object such as {"data": [...]} that holds the rows."""
-    rows = _TEXT_READERS[_format(file.path)](file)
-    first = list(islice(rows, 2))
-    lists = {key: cell for key, cell in first[0].items() if _holds_rows(cell)} if first else {}
-    is_wrapper = len(first) == 1 and lists and first[0].keys().isdisjoint(TEXT_COLUMNS)
-    splits: Mapping[str, Iterable[Row]] = lists if is_wrapper else {"train": chain(first, rows)}
-    return iter(_chosen(splits, split, str(file.path)))
+    values = json_values(file)
+    first = list(islice(values, 2))
+    if len(first) == 1 and (lists := _lists_of_rows(first[0])):
+        file.dialect["field"] = _chosen({key: key for key in lists}, split, str(file.path))
+        first = [first[0][file.dialect["field"]]]
+    else:
+        _chosen({"train": None}, split, str(file.path))
+    rows = (row for value in chain(first, values) for row in _rows_in(value))
+    for number, row in enumerate(rows):
+        if is_conversation(row):
+            row = {"messages" if "role" in row[0] else "conversations": row}
+        if not isinstance(row, dict):
+            raise BadInput(
+                f"{file.path}: row {number} is {row!r:.40}. Make each row an object, as in "
+                '{"text": ...}.'
+            )
+        yield row
 
 
-def _holds_rows(cell: Any) -> bool:
-    if not isinstance(cell, list) or not cell or not all(isinstance(one, dict) for one in cell):
-        return False
-    return not {"role", "from"} & set(cell[0])
+def _rows_in(value: Any) -> list[Any]:
+    """A list is so many rows, unless it is the turns of one conversation."""
+    is_turns = is_conversation(value) and not _has_content(value[0])
+    return value if isinstance(value, list) and not is_turns else [value]
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Row]:
+def _has_content(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint(CONTENT_COLUMNS)
+
+
+def _lists_of_rows(value: Any) -> list[str]:
+    if not isinstance(value, dict) or _has_content(value):
+        return []
+    return [
+        key
+        for key, cell in value.items()
+        if key not in KNOWN_COLUMNS and isinstance(cell, list) and cell
+        if all(isinstance(one, dict) for one in cell) and not is_conversation(cell)
+    ]
+
+
+def dataset_rows(dataset: Any) -> Iterator[Row]:
     # Decoding images and audio is slow, and nothing here looks at them.
     features = dataset.features.items()
     media = [name for name, kind in features if re.search(r"\b(Image|Audio|Video)\(", repr(kind))]

@@ -1,25 +1,39 @@
 """Reading `--data` into one dataset that has TRL's column names."""
 
 import codecs
+import sys
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
 
 import datasets
 
-from safepad.files.data.cells import checked_size, empty_cell, holds_conversations
+from safepad.files.data.cells import ID_COLUMNS, RowFault, checked_size, holds_conversations
 from safepad.files.data.forms import Form, Hints, form_of
 from safepad.files.data.origins import Origin, origins_of
-from safepad.files.data.store import stored
+from safepad.files.data.plain_loading import SAVE_ROWS, plain_misreading
 from safepad.files.data.text_formats import Row
+from safepad.files.data.unread_columns import MEDIA, lost_part, unread_columns
+from safepad.read.preparation import Misreading
+from safepad.report.console import listed
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
 
 #: The columns of this many rows decide what kind of rows a file holds.
-_FIRST_ROWS = 20
-_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_FIRST_ROWS = 50
+_BYTES_A_BATCH, _ROWS_A_BATCH = 500_000, 1000
+_TEXT = datasets.Value("string")
+_FEATURES = {
+    "text": _TEXT,
+    "flag": datasets.Value("bool"),
+    "ids": [datasets.Value("int64")],
+    ("role", "content"): [{"role": _TEXT, "content": _TEXT}],
+    ("from", "value"): [{"from": _TEXT, "value": _TEXT}],
+}
 
 
 @dataclass(frozen=True)
@@ -43,19 +57,24 @@ class DataFiles:
 @dataclass(frozen=True)
 class Data:
     name: str
+    form: Form
     #: On disk, in a folder of its own. It has only the columns that TRL reads.
     rows: datasets.Dataset
-    #: The columns that hold each row's text or ids.
-    columns: tuple[str, ...]
-    #: What kind of rows these are, in a few words.
-    read_as: str
+    #: The place of each row in the files, where blank rows count too.
+    numbers: Sequence[int]
+    #: This many rows can be held in memory at a time, also once they are tokenized.
+    batch_size: int
+    unread_columns: list[str]
     #: The file has images, audio or video, which are not in `rows`.
     has_media: bool
+    misreadings: tuple[Misreading, ...]
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder for the rows. If its disk fills up, the command ends with a message."""
+    had_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
     with TemporaryDirectory(prefix="safepad-", ignore_cleanup_errors=True) as folder:
         try:
             yield Path(folder)
@@ -66,14 +85,8 @@ def scratch_folder() -> Iterator[Path]:
                 f"There is no space left for the prepared rows in {Path(folder).parent}. Free "
                 "some, or set TMPDIR to a folder on a larger disk."
             ) from error
-
-
-def read_data(
-    files: DataFiles, scratch: Path, limit: int | None = None, as_chat: bool = True
-) -> Data:
-    """The first `limit` rows, or all. With `as_chat`, Alpaca rows become conversations."""
-    hints = Hints(files.renamed, files.text_column, as_chat)
-    return read_origins(files.origins(files.split, scratch), hints, scratch, limit)
+        finally:
+            (datasets.enable_progress_bars if had_bars else datasets.disable_progress_bars)()
 
 
 def read_rows(files: DataFiles, count: int, as_chat: bool = True) -> list[Row]:
@@ -84,57 +97,150 @@ def read_rows(files: DataFiles, count: int, as_chat: bool = True) -> list[Row]:
         return [rows[step * len(rows) // count] for step in range(count)]
 
 
+def read_data(
+    files: DataFiles, scratch: Path, limit: int | None = None, as_chat: bool = True
+) -> Data:
+    """The first `limit` rows, or all. With `as_chat`, Alpaca rows become conversations."""
+    hints = Hints(files.renamed, files.text_column, as_chat)
+    return read_origins(files.origins(files.split, scratch), hints, scratch, limit)
+
+
 def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: int | None) -> Data:
+    """Only where all rows are read is it seen whether the user's run would get the same."""
     name = origins[0].name + (f" and {len(origins) - 1} more" if len(origins) > 1 else "")
-    reading = _Reading(hints)
-    rows = islice(chain.from_iterable(map(reading.sized_rows, origins)), limit)
-    first = next(rows, None)
-    if first is None or reading.form is None:
+    files = _Files(origins, hints, limit)
+    if not files.forms:
         raise BadInput(f"{name} is empty. Give data with at least one row.")
+    form, survey = files.forms[0][1], _survey(files)
+    batch_size = min(max(_BYTES_A_BATCH * len(survey.numbers) // survey.size, 1), _ROWS_A_BATCH)
     with blamed_on(f"Cannot store the rows of {name}", "Give a column one type in all rows."):
-        dataset = stored(chain([first], rows), Path(mkdtemp(dir=scratch), "rows.arrow"))
-    return Data(name, dataset, reading.form.columns, reading.form.read_as, reading.has_media)
+        rows = _stored(files, survey.kinds, batch_size, scratch)
+    unread = list(dict.fromkeys(files.unread))
+    found = [lost_part(form, unread), _needed_conversion(form, hints)]
+    if limit is None:
+        found.insert(0, plain_misreading(origins, form, files.converted, scratch))
+    misreadings = tuple(filter(None, found))
+    return Data(name, form, rows, survey.numbers, batch_size, unread, files.has_media, misreadings)
 
 
-class _Reading:
-    """Converts and checks the rows of one file after another. The first file sets their kind."""
+class _Files:
+    """The rows of one file after another, as often as they are needed."""
 
-    def __init__(self, hints: Hints) -> None:
-        self.hints = hints
-        self.form: Form | None = None
-        self.has_media = False
-        self._are_turns: bool | None = None
+    def __init__(self, origins: Sequence[Origin], hints: Hints, limit: int | None) -> None:
+        self.forms: list[tuple[Origin, Form]] = []
+        self.unread: list[str] = []
+        self.has_media, self._limit = False, limit or sys.maxsize
+        for origin in origins:
+            if first_rows := list(islice(filter(None, _rows_of(origin)), _FIRST_ROWS)):
+                form = form_of(first_rows, origin.name, hints)
+                self.forms.append((origin, form))
+                self.unread += unread_columns(form, first_rows)
+                self.has_media |= not MEDIA.isdisjoint(first_rows[0])
+                if form.columns != (first := self.forms[0][1]).columns:
+                    raise BadInput(
+                        f"{origin.name} holds {form.read_as}, but the data before it holds "
+                        f"{first.read_as}. A trainer takes one kind of rows, so check them apart."
+                    )
 
-    def sized_rows(self, origin: Origin) -> Iterator[tuple[Row, int]]:
-        with blamed_on(f"Cannot read {origin.name}", "Save it again, as UTF-8."):
-            rows = origin.rows()
-            first_rows = list(islice(rows, _FIRST_ROWS))
-            if not first_rows:
-                return
-            form = self._form_of(first_rows, origin.name)
-            for number, row in enumerate(chain(first_rows, rows)):
-                where = f"{origin.name}: row {number}"
-                converted = _converted(form, row, where)
-                if self._are_turns is None:
-                    self._are_turns = holds_conversations(converted, form.columns)
-                yield converted, checked_size(converted, form.columns, self._are_turns, where)
+    def __iter__(self) -> Iterator[tuple[str, int, Form, Row]]:
+        """Each row with its file's name, its place there, and its form. A blank row is {}."""
+        left = self._limit
+        for origin, form in self.forms:
+            for place, row in enumerate(_rows_of(origin)):
+                yield origin.name, place, form, row
+                if not (left := left - bool(row)):
+                    return
 
-    def _form_of(self, first_rows: list[Row], name: str) -> Form:
-        form = form_of(first_rows, name, self.hints)
-        self.form = self.form or form
-        self.has_media |= not _MEDIA.isdisjoint(first_rows[0])
-        if form.columns != self.form.columns:
-            raise BadInput(
-                f"{name} holds {form.read_as}, but the data before it holds {self.form.read_as}. "
-                "A trainer takes one kind of rows, so check them separately."
-            )
-        return form
+    def converted(self) -> Iterator[Row]:
+        return (row and form.read(row) for _, _, form, row in self)
 
 
-def _converted(form: Form, row: Row, where: str) -> Row:
-    try:
-        return form.convert(row)
-    except KeyError as error:
-        raise empty_cell(error.args[0], where) from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise BadInput(f"{where} does not fit {form.read_as}: {error}. Fix or drop it.") from None
+def _rows_of(origin: Origin) -> Iterator[Row]:
+    with blamed_on(f"Cannot read {origin.name}", "Save it again, as UTF-8."):
+        yield from origin.rows()
+
+
+@dataclass
+class _Survey:
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))
+    #: For each column, the kinds of its cells.
+    kinds: dict[str, set[Any]] = field(default_factory=dict)
+    #: In bytes.
+    size: int = 0
+
+
+def _survey(files: _Files) -> _Survey:
+    """Look at every row before refusing any, so that one message names all that are unfit."""
+    survey, are_turns = _Survey(), None
+    faults: dict[str, tuple[str, list[int]]] = {}
+    for number, (name, place, form, row) in enumerate(files):
+        if not row:
+            continue
+        survey.numbers.append(number)
+        try:
+            row = form.read(row)
+            if are_turns is None and all(row.get(one) is not None for one in form.columns):
+                are_turns = holds_conversations(row, form.columns)
+            survey.size += checked_size(row, form.columns, bool(are_turns))
+        except RowFault as fault:
+            what, remedy = fault.args
+            faults.setdefault(remedy, (f"{name}: row {place} {what}", []))[1].append(number)
+            continue
+        for column, cell in row.items():
+            survey.kinds.setdefault(column, set()).add(_kind_of(column, cell))
+    if faults:
+        total = len(survey.numbers)
+        sentences = [_refusal(*fault, remedy, total) for remedy, fault in faults.items()]
+        raise BadInput(" ".join(sentences), [row for _, rows in faults.values() for row in rows])
+    return survey
+
+
+def _refusal(first: str, rows: list[int], remedy: str, total: int) -> str:
+    alike = f" {len(rows):,} of {total:,} rows are like that: {listed(rows)}." if rows[1:] else ""
+    dropping = f", or drop {'them' if rows[1:] else 'the row'}" if len(rows) <= total / 2 else ""
+    return f"{first}.{alike} {remedy}{dropping}."
+
+
+def _kind_of(column: str, cell: Any) -> Any:
+    """A key of `_FEATURES`, None for an empty cell, or "other"."""
+    if not isinstance(cell, list):
+        return {str: "text", bool: "flag", type(None): None}.get(type(cell), "other")
+    if all(isinstance(turn, dict) and set(map(type, turn.values())) == {str} for turn in cell):
+        keys = {frozenset(turn) for turn in cell}
+        return next((one for one in _FEATURES if keys == {frozenset(one)}), "other")
+    return "ids" if column in (*ID_COLUMNS, "seq_lengths") else "other"
+
+
+def _feature(kinds: set[Any]) -> Any:
+    kind, *others = kinds or {"text"}
+    return _FEATURES[kind] if kind in _FEATURES and not others else datasets.Json()
+
+
+def _stored(files: _Files, kinds: dict[str, set[Any]], batch_size: int, scratch: Path) -> Any:
+    """Cells of mixed shapes are kept as JSON where datasets can do so, as its own loader does."""
+    features = None
+    if hasattr(datasets, "Json"):
+        features = datasets.Features(
+            {name: _feature(seen - {None}) for name, seen in kinds.items()}
+        )
+
+    def rows() -> Iterator[Row]:
+        return ({name: row.get(name) for name in kinds} for row in files.converted() if row)
+
+    return datasets.Dataset.from_generator(
+        rows, features, mkdtemp(dir=scratch), writer_batch_size=batch_size
+    )
+
+
+def _needed_conversion(form: Form, hints: Hints) -> Misreading | None:
+    if form.is_foreign:
+        words = "TRL does not read rows of this format, so they were converted for this check."
+        if form.missed:
+            words += f" Given them as they are, it would train without a look at {form.missed!r}."
+        fix = f"convert them alike in your script, or {SAVE_ROWS}"
+        return Misreading("warning" if form.missed else "info", words, fix)
+    respelt = {old: new for new, old in form.renamed.items() if new not in hints.renamed}
+    if respelt and hints.text_column is None:
+        words = f"TRL does not know the columns {list(respelt)}, so this check renamed them."
+        return Misreading("info", words, f"call dataset.rename_columns({respelt})")
+    return None

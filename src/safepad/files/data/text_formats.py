@@ -1,7 +1,7 @@
-"""The rows of JSON, CSV and text files, one at a time.
+"""The rows of JSON, CSV and text files, exactly as they are written.
 
-datasets and pandas are not used for these. They turn text that looks like a date into one, fail on
-a key that comes late, end a CSV cell at a NUL, and name no line when they fail.
+datasets is not used for this, since it turns "None" into a null and "007" into a number. What it
+makes of the same files is compared afterwards, in `plain_loading`.
 """
 
 import bz2
@@ -11,141 +11,147 @@ import json
 import lzma
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import chain, zip_longest
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from safepad.report.console import listed
 from safepad.report.errors import BadInput
 
 Row = dict[str, Any]
 
 MAX_ROW_SIZE = 16_000_000
+TOO_LARGE = f"is past the limit of {MAX_ROW_SIZE // 10**6} MB a row"
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATORS = ",;\t|"
-_NUL_AFTER_EACH_LETTER = re.compile("(?:[^\0]\0){3}")
-#: Python's "surrogateescape" puts one of these for each byte that it cannot decode.
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_SPACE = re.compile(r"\s*")
-
-
-def refuse_large(size: int, where: str) -> None:
-    if size > MAX_ROW_SIZE:
-        raise BadInput(
-            f"{where} is past the limit of {MAX_ROW_SIZE // 10**6} MB a row. Split it into several."
-        )
+#: "surrogateescape" puts one of the first for each byte that it cannot decode. UTF-16 that is read
+#: as UTF-8 has a NUL after each letter.
+_MISDECODED = re.compile("[\udc80-\udcff]|^\0?(?:[^\0]\0){3}")
+_NOT_SPACE = re.compile(r"\S")
+_DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: Path
     encoding: str
+    #: What `load_dataset` must be told about how this file is written. Reading it fills this in.
+    dialect: dict[str, Any] = field(default_factory=dict)
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, newline: str | None = None) -> Iterator[str]:
         opener = COMPRESSIONS.get(self.path.suffix.lower(), open)
-        options = {"encoding": self.encoding, "errors": "surrogateescape"}
+        if self.encoding != "utf-8":
+            self.dialect["encoding"] = self.encoding
+        options = {"encoding": self.encoding, "errors": "surrogateescape", "newline": newline}
         with opener(self.path, "rt", **options) as file:
             for number, line in enumerate(file, 1):
-                if "\0" in line and _NUL_AFTER_EACH_LETTER.search(line):
-                    raise self._misread(number, "every other byte is NUL", "utf-16 or utf-16-le")
-                if not line.isascii() and (found := _UNDECODED.search(line)):
-                    byte = f"it holds the byte {ord(found[0]) - 0xDC00:#x}"
-                    raise self._misread(number, byte, "cp1252, gb18030 or utf-16")
-                if not line.startswith(("[", "{")):  # A line of JSON may hold every row.
-                    refuse_large(len(line), f"{self.path}: line {number}")
-                yield line.removeprefix("\ufeff") if number == 1 else line
-
-    def _misread(self, number: int, sign: str, examples: str) -> BadInput:
-        return BadInput(
-            f"{self.path}: line {number} is not {self.encoding.upper()}: {sign}. Save the file as "
-            f"UTF-8, or name its encoding with --encoding, such as {examples}."
-        )
+                if ("\0" in line or not line.isascii()) and _MISDECODED.search(line):
+                    raise BadInput(
+                        f"{self.path}: line {number} is not {self.encoding.upper()}. Save the file "
+                        "as UTF-8, or name its encoding with --encoding, such as cp1252, gb18030, "
+                        "utf-16 or utf-16-le."
+                    )
+                if number == 1 and line.startswith("\ufeff"):
+                    self.dialect.setdefault("encoding", "utf-8-sig")
+                    line = line[1:]
+                # A line of JSON may hold every row.
+                if len(line) > MAX_ROW_SIZE and not line.startswith(("[", "{")):
+                    raise BadInput(f"{self.path}: line {number} {TOO_LARGE}. Split it.")
+                yield line
 
 
 def text_rows(file: TextFile) -> Iterator[Row]:
-    """One row for each line that is not blank."""
-    return ({"text": line.removesuffix("\n")} for line in file.lines() if line.strip())
+    """One row for each line. That of a blank line has no cells."""
+    return ({"text": line.removesuffix("\n")} if line.strip() else {} for line in file.lines())
 
 
-def json_rows(file: TextFile) -> Iterator[Row]:
-    """The objects of a file, whether they stand one on a line, over several, or in an array."""
-    for line, value in _json_values(file):
-        for number, row in enumerate(value if isinstance(value, list) else [value]):
-            if not isinstance(row, dict):
-                place = f"row {number}" if isinstance(value, list) else f"line {line}"
-                raise BadInput(
-                    f"{file.path}: {place} is {row!r:.40}. Make each row an object, as in "
-                    '{"text": ...}.'
-                )
-            yield row
-
-
-def _json_values(file: TextFile) -> Iterator[tuple[int, Any]]:
-    """Each value at the top of the file, with the line on which it starts."""
-    decode, text, first_line, retry_at = json.JSONDecoder().raw_decode, "", 1, 0
-    for line in chain(file.lines(), [""]):
-        text += line
-        if line and len(text) < retry_at:
-            continue
-        while text:
-            start = _SPACE.match(text).end()  # type: ignore[union-attr]
-            first_line += text.count("\n", 0, start)
-            text = text[start:]
-            if not text:
-                break
+def json_values(file: TextFile) -> Iterator[Any]:
+    """The values at the top of a file, whether each stands on one line or on several."""
+    lines = file.lines()
+    for before, line in enumerate(lines):
+        try:
+            values = _values_in(line)
+        except json.JSONDecodeError:
             try:
-                value, end = decode(text)
+                values = _values_in(line + "".join(lines))
             except json.JSONDecodeError as error:
-                if line and error.pos >= len(text.rstrip()):
-                    break  # The value goes on in the next line.
-                raise _invalid_json(file, first_line, text, error) from None
-            yield first_line, value
-            first_line += text.count("\n", 0, end)
-            text = text[end:]
-        # Trying again after every line would take quadratic time for a long array.
-        retry_at = 4 * len(text)
+                raise _invalid_json(file, before, error) from None
+        yield from values
 
 
-def _invalid_json(file: TextFile, line: int, text: str, error: json.JSONDecodeError) -> BadInput:
-    found = text[error.pos :].partition("\n")[0]
-    before = text[: error.pos].rstrip()
+def _values_in(text: str) -> list[Any]:
+    values, end = [], 0
+    while start := _NOT_SPACE.search(text, end):
+        value, end = _DECODER.raw_decode(text, start.start())
+        values.append(value)
+    return values
+
+
+def _invalid_json(file: TextFile, lines_before: int, error: json.JSONDecodeError) -> BadInput:
+    """Name every broken line of JSON Lines, and the first error of a file in another layout."""
+    filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
+    broken: dict[int, int] = {}
+    first, whole = error, 0
+    for row, (number, line) in enumerate(filled):
+        try:
+            whole += all(isinstance(value, dict | list) for value in _values_in(line.rstrip()))
+        except json.JSONDecodeError as its_own:
+            first = first if broken else its_own
+            broken[row] = number
+    if len(broken) > whole:
+        broken = {}
+    elif broken:
+        lines_before, error = min(broken.values()) - 1, first
+    found = error.doc[error.pos :].partition("\n")[0]
     if found.startswith(("```", "//", "#")):
-        remedy = "JSON has no comments or code fences: delete that line."
-    elif found.startswith(",") or (before.endswith(",") and found.startswith(("]", "}"))):
+        remedy = "JSON has no comments or code fences: delete them."
+    elif found.startswith(",") or re.search(r",\s*[]}]", error.doc[: error.pos + 1][-80:]):
         remedy = "Delete the comma there, which has no item after it."
     else:
-        remedy = "Correct it, or drop that row."
+        remedy = "Correct that, or write the rows again with json.dumps."
+    others = f" In all, {len(broken):,} lines are broken: {listed(list(broken.values()))}."
     return BadInput(
-        f"{file.path}: what starts on line {line} is not valid JSON: "
-        f"{error.msg.removesuffix(' at')} at line {line + error.lineno - 1}, column {error.colno}"
-        f"{f' ({found[:30]!r})' if found else ''}. {remedy}"
+        f"{file.path}: line {lines_before + error.lineno} is not valid JSON: "
+        f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        f"{f' ({found[:30]!r})' if found else ''}. {remedy}{others if len(broken) > 1 else ''}",
+        list(broken),
     )
 
 
 def table_rows(file: TextFile) -> Iterator[Row]:
-    """The rows of a CSV or TSV file. Every cell is text: "007" is no number, "None" is no null."""
+    """The rows of a CSV or TSV file. Every cell is text. A blank row, such as ",,", has none."""
     csv.field_size_limit(MAX_ROW_SIZE + 1)
-    records = _records(file, **_dialect(file))
-    _, header = next(records, (0, []))
-    names = [name for name in header if name.strip()]
+    dialect = _dialect(file)
+    file.dialect.update({key: value for key, value in dialect.items() if value not in (",", 0)})
+    records = _records(file, **dialect)
+    header = next((cells for _, cells in records if any(map(str.strip, cells))), [])
+    names = [name if name.strip() else f"Unnamed: {at}" for at, name in enumerate(header)]
     if len(set(names)) < len(names):
         raise BadInput(f"{file.path} names a column twice in {names}. Give each its own name.")
-    for line, cells in records:
+    too_wide = {}
+    for row, (line, cells) in enumerate(records):
         if any(cells[len(header) :]):
-            raise BadInput(
-                f"{file.path}: line {line} has {len(cells)} fields, but the first line names the "
-                f"columns {names!r:.100}. If that line is a title, delete it. Otherwise put "
-                "double quotes around each cell that holds the separator."
-            )
-        yield {name: cell or None for name, cell in zip_longest(header, cells) if name in names}
+            too_wide[row] = line
+        elif not too_wide:
+            pairs = zip_longest(names, cells[: len(names)]) if any(map(str.strip, cells)) else ()
+            yield {name: cell or None for name, cell in pairs}
+    if too_wide:
+        raise BadInput(
+            f"{file.path}: there are more fields on line{'s' * (len(too_wide) > 1)} "
+            f"{listed(list(too_wide.values()))} than in the first line, which names the columns "
+            f"{names!r:.100}. If that line is a title, delete it. Otherwise put double quotes "
+            "around each cell that holds the separator.",
+            list(too_wide),
+        )
 
 
 def _records(file: TextFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not blank, with its first line. Excel writes a blank row as ",,"."""
-    reader, line = csv.reader(file.lines(), strict=True, **dialect), 1
+    """Each record with its first line. As in pandas, a blank line is no record."""
+    reader, line = csv.reader(file.lines(newline=""), strict=True, **dialect), 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if cells[1:] or "".join(cells).strip():
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -165,11 +171,12 @@ def _dialect(file: TextFile) -> dict[str, Any]:
     unquoted = re.sub('"[^"]*"', "", header)
     by_name = "\t" if ".tsv" in file.path.name.lower() else ","
     separator = next((one for one in by_name + _SEPARATORS if one in unquoted), by_name)
-    is_spaced = 0 < unquoted.count(separator) == unquoted.count(f"{separator} ")
-    dialect = {"delimiter": separator, "skipinitialspace": is_spaced}
-    if separator == "\t" and _quotes_are_text(file, header.count("\t")):
-        dialect["quoting"] = csv.QUOTE_NONE
-    return dialect
+    is_unquoted = separator == "\t" and _quotes_are_text(file, header.count("\t"))
+    return {
+        "delimiter": separator,
+        "skipinitialspace": 0 < unquoted.count(separator) == unquoted.count(f"{separator} "),
+        "quoting": csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+    }
 
 
 def _quotes_are_text(file: TextFile, tabs: int) -> bool:
@@ -178,6 +185,6 @@ def _quotes_are_text(file: TextFile, tabs: int) -> bool:
         records = sum(1 for _ in _records(file, delimiter="\t"))
     except _BadQuote:
         return True
-    tabs_by_line = [line.count("\t") for line in file.lines() if line.strip()]
+    tabs_by_line = [line.count("\t") for line in file.lines() if line.strip(" \n")]
     # If every line is a whole row, then a quote that joins two lines is part of the text.
     return tabs > 0 and records < len(tabs_by_line) and set(tabs_by_line) == {tabs}

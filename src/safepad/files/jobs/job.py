@@ -31,6 +31,8 @@ class Job:
     trust_remote_code: bool = False
     #: Only this many training rows are needed.
     first_rows: int | None = None
+    #: Where to write the training rows as they were read.
+    save_rows: Path | None = None
 
     @property
     def has_data(self) -> bool:
@@ -54,6 +56,7 @@ def read_splits(
 
     text_field = config.values.get("dataset_text_field") or "text"
     hints = Hints(files.renamed, files.text_column, as_chat, job.trainer)
+    hints = replace(hints, goes_straight_to_trl=loaded is not None)
     hints = hints if files.text_column else replace(hints, text_field=text_field)
     limit = job.first_rows
     if limit is not None and config.values.get("packing"):
@@ -75,6 +78,9 @@ def read_splits(
                     "test_split_size or eval_strategy there."
                 ) from None
             skipped.append(Skip("the eval set", f"--data {missing}"))
+    if columns := splits[TRAIN].unread_columns:
+        what = f"the column{'s' * (len(columns) > 1)} {', '.join(map(repr, columns))}"
+        skipped.append(Skip(what, "not read for training; to read one, pass --column NEW=OLD"))
     if splits[TRAIN].has_media:
         reason = "only the text of a file is read; safepad run --dry-run sees all of a batch"
         skipped.append(Skip("images, audio and video", reason))
@@ -87,8 +93,8 @@ def read_splits(
 
 def _require_trls_columns(data: Data, names: list[str]) -> None:
     """safepad converts Alpaca rows and other spellings of a column, but TRL's command does not."""
-    if not set(data.columns) <= set(names):
+    if data.form.is_foreign or not set(data.form.columns) <= set(names):
         raise BadInput(
             f"TRL's command cannot read {data.name}, which has the columns {names!r:.300}. Give it "
-            f"the columns {list(data.columns)}. If your own script does so, pass it with --data."
+            f"the columns {list(data.form.columns)}. If your script does so, pass it with --data."
         )

@@ -1,6 +1,8 @@
 """From a saved model and a data file to a `Run`, without loading the model's weights."""
 
+import sys
 import warnings
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +11,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
+import numpy as np
+
 from safepad.files.data.origins import require_found
 from safepad.files.data.reading import Data, scratch_folder
 from safepad.files.jobs import trl_run
 from safepad.files.jobs.job import Job, read_splits
-from safepad.files.jobs.map_steps import MapSteps, RowFailed, described, processes_for
+from safepad.files.jobs.outcome import dropped_from, failure_of
 from safepad.files.jobs.plain_rows import plain_source
+from safepad.files.jobs.traced_rows import Trace, processes_for, traced, untraced
 from safepad.files.jobs.trl_config import TrlConfig
 from safepad.model.structure import special_ids, task_of
 from safepad.model.tokens import Tokens
-from safepad.read.preparation import Preparation, PreparedRun, TrainerFailure
+from safepad.read.preparation import Preparation, PreparedRun
 from safepad.read.run import TRAIN, Run, Source
 from safepad.read.trainer import run_of_trainer
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
@@ -30,6 +36,8 @@ from safepad.saved.weightless import SavedRows, open_checkpoint, skeleton
 
 #: SFTTrainer's default, for the models that it does not train.
 _MAX_LENGTH = 1024
+#: From this size, preparing the rows takes long enough to show progress bars.
+_SLOW_BYTES = 1_000_000
 
 
 @contextmanager
@@ -45,6 +53,11 @@ def opened(job: Job) -> Iterator[Run]:
         if job.has_data:
             has_template = Tokens(run.tokenizer).has_template
             data, skipped = read_splits(job, config, has_template, scratch)
+            if job.save_rows is not None:
+                with blamed_on(f"Cannot write {job.save_rows}", "Give --save-rows another file."):
+                    data[TRAIN].rows.to_parquet(job.save_rows)
+            if data[TRAIN].rows.data.nbytes > _SLOW_BYTES and sys.stderr.isatty():
+                datasets.enable_progress_bars()
             run = replace(run, skipped=tuple(skipped))
             run = _with_data(run, job, config, data, peft_config, scratch)
         yield run
@@ -76,47 +89,67 @@ def _with_data(
     run: Run, job: Job, config: TrlConfig, data: dict[str, Data], peft_config: Any, scratch: Path
 ) -> PreparedRun:
     task, train = task_of(run.model), data[TRAIN]
-    name = job.trainer or trl_run.trainer_for(train.columns, task)
+    name = job.trainer or trl_run.trainer_for(train.form.columns, task)
     if name == "reward":
         model = trl_run.as_reward_model(run.model, job.trust_remote_code)
         run = replace(run, model=model, output_rows=None)
-    steps = MapSteps({split: one.rows for split, one in data.items()})
+    traces = {split: Trace(one.batch_size, np.arange(len(one.rows))) for split, one in data.items()}
+    splits = {split: traced(one.rows, traces[split]) for split, one in data.items()}
     if task == "causal" or name != "sft":
         run, arguments = _with_arguments(run, job, config, name, train, scratch)
         trainer, max_length = trl_run.class_name(name), getattr(arguments, "max_length", None)
-        prepare = partial(_by_trl, run, name, arguments, steps.splits, peft_config)
+        prepare = partial(_by_trl, run, name, arguments, splits, peft_config)
     else:
         trainer, max_length = None, job.max_length or config.values.get("max_length", _MAX_LENGTH)
-        prepare = partial(_by_tokenizer, run, train, steps.splits[TRAIN], max_length)
+        prepare = partial(_by_tokenizer, run, train, splits[TRAIN], max_length)
     # This stays the run if no row comes through.
     run = replace(run, sources=(Source(TRAIN, []),), settings=Settings(max_length=max_length))
     failure = None
     try:
-        with steps.watching():
-            prepared = prepare()
+        prepared = prepare()
     except Exception as error:
         if isinstance(error, BadInput) or is_out_of_space(error):
             raise
         # Where every row was dropped, that is the cause, and the exception only follows from it.
-        failure = None if steps.dropped_all(TRAIN) else _failure(error)
+        failure = failure_of(error, data, traces) if len(traces[TRAIN].kept) else None
     else:
-        run = run if steps.dropped_all(TRAIN) else prepared
+        run = prepared if len(traces[TRAIN].kept) else run
     original_ids = tuple(special_ids(run.model))
     run = replace(
         run,
-        sources=tuple(replace(one, unprepared=data[one.name].rows) for one in run.sources),
+        sources=tuple(_with_rows(one, data[one.name], traces[one.name]) for one in run.sources),
         settings=replace(run.settings, will_align_ids=True, original_ids=original_ids),
     )
-    lengths = Counter(steps.lengths[TRAIN].tolist() if TRAIN in steps.lengths else ())
-    cut_at = None if run.settings.splits_documents else max_length
+    lengths = traces[TRAIN].lengths
     preparation = Preparation(
-        trainer, train.read_as, cut_at, lengths, tuple(steps.dropped), failure
+        trainer,
+        train.form.read_as,
+        None if run.settings.splits_documents else max_length,
+        Counter(() if lengths is None else lengths.tolist()),
+        tuple(filter(None, (dropped_from(split, data[split], traces[split]) for split in data))),
+        failure,
+        {split: (len(one.rows), one.misreadings) for split, one in data.items()},
+        {
+            split: array("q", np.asarray(data[split].numbers)[trace.kept].tobytes())
+            for split, trace in traces.items()
+            if not trace.is_regrouped
+        },
     )
     return PreparedRun(**vars(run), preparation=preparation)
 
 
+def _with_rows(source: Source, data: Data, trace: Trace) -> Source:
+    """Dropped rows are left out, so that all checks number the others alike."""
+    is_whole = len(trace.kept) in (0, len(data.rows))
+    return replace(source, unprepared=data.rows if is_whole else data.rows.select(trace.kept))
+
+
 def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:
     trainer = trl_run.build_trainer(name, run.tokenizer, run.model, arguments, splits, peft_config)
+    trainer.train_dataset = untraced(trainer.train_dataset)
+    trainer.eval_dataset = untraced(trainer.eval_dataset)
+    if name == "grpo" and "prompt" not in splits[TRAIN].column_names:
+        raise KeyError("prompt")  # As its first step would.
     trainer.get_train_dataloader()  # It raises if the steps have left no row or no column.
     of_trainer = run_of_trainer(trainer)
     return replace(
@@ -151,10 +184,3 @@ def _with_arguments(
         unused.append("--max-length")
     skipped = [Skip(", ".join(unused), f"{kind.__name__} has no such setting")] if unused else []
     return replace(run, skipped=(*run.skipped, *skipped)), arguments
-
-
-def _failure(error: Exception) -> TrainerFailure:
-    if isinstance(error, RowFailed):
-        split, row, text = error.args
-        return TrainerFailure(text, split, row)
-    return TrainerFailure(described(error))

@@ -1,0 +1,55 @@
+"""The columns of a file that hold something which no row that is trained on has."""
+
+from typing import Any
+
+from safepad.files.data import conversions
+from safepad.files.data.cells import RowFault
+from safepad.files.data.forms import Form, is_within
+from safepad.files.data.text_formats import Row
+from safepad.read.example import OPTION_COLUMNS
+from safepad.read.preparation import Misreading
+
+MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_ANSWERS = {*conversions.PARTS["answer"], "completion", "answer", "ground_truth", "target", "reply"}
+
+
+def unread_columns(form: Form, rows: list[Row]) -> list[str]:
+    """Those with text or a label in most of `rows`. A copy of text that is read does not count."""
+    lost: dict[str, int] = {}
+    for row in rows:
+        try:
+            converted = form.read(row)
+        except RowFault:
+            continue
+        read = [converted.get(name) for name in (*form.columns, *OPTION_COLUMNS)]
+        for name, cell in row.items():
+            lost[name] = lost.get(name, 0) + _is_lost(name, cell, read, "label" in form.columns)
+    return [name for name, count in lost.items() if count > len(rows) / 2 and name not in MEDIA]
+
+
+def _is_lost(name: str, cell: Any, read: list[Any], reads_label: bool) -> bool:
+    if name.strip().lower() in conversions.PARTS["label"] or isinstance(cell, bool):
+        return cell is not None and not reads_label
+    is_number = isinstance(cell, str) and cell.strip("-+.0123456789 ") == ""  # As in a CSV file.
+    return not is_number and not is_within(cell, read)
+
+
+def lost_part(form: Form, unread: list[str]) -> Misreading | None:
+    """Where one of the `unread` columns is surely meant for the model."""
+    for name in unread:
+        if name.lower() in _ANSWERS and form.columns == ("text",):
+            text = form.renamed.get("text", "text")
+            return Misreading(
+                "warning",
+                f"The column {name!r} seems to hold the answers, and TRL trains on {text!r} alone. "
+                "The model would learn to stop where an answer should start.",
+                f"rename {text!r} to prompt and {name!r} to completion; to check it so, pass "
+                f"--column prompt={text} --column completion={name}",
+            )
+        if name.lower() in conversions.PARTS["system"]:
+            return Misreading(
+                "warning",
+                f"TRL does not read the column {name!r}, so the rows lose their system prompt.",
+                "put it at the start of each row, as a turn with the role system if rows are turns",
+            )
+    return None
