@@ -77,7 +77,8 @@ def report_of(scope):
     """The example's own report, or else the callback's after training."""
     if "report" in scope:
         return scope["report"]
-    if scope["code"] in ("trainer-fails", "rows-dropped"):  # Only `safepad check` makes these.
+    # Only `safepad check` makes these.
+    if scope["code"] in ("trainer-fails", "rows-dropped", "file-misread"):
         return kit_check.report_of_example(scope)
     fail_on = None if scope["code"] in LONGER else "error"
     callback, trainer = (
