@@ -1,6 +1,7 @@
 """The whole audit, beside one `Dataset.filter` pass and beside reading 64 rows of speech."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 import tempfile
@@ -19,9 +20,11 @@ import transformers as hf
 from safepad import SafePadCollator, audit
 
 TEXT_MODEL, SPEECH_MODEL = "openai-community/gpt2", "openai/whisper-tiny"
-TOKENS, MEAN_LENGTH, EOS, ROWS_A_WRITE = 80_000_000, 500, 50_256, 1000
+TOKENS, MEAN_LENGTH, EOS, ROWS_A_WRITE = 50_000_000, 500, 50_256, 1000
 CLIPS, MELS, FRAMES, SPEECH_BATCH = 256, 80, 3000, 16
 AUDITS_EACH_SIDE = 3
+#: For a table on disk the peer reads this share of the rows, to keep the benchmark short.
+ON_DISK = 0.1
 
 
 def text_rows(path):
@@ -82,7 +85,9 @@ def megabytes(work):
     return max(readings) / 1e6
 
 
-def compare(name, peer_name, peer, **parts):
+def compare(name, peer_name, peer, parts, peers_share=1):
+    """`peer` does only `peers_share` of the work, and its time is scaled up."""
+
     def whole_audit():
         report = audit(**parts)
         assert report.ok and report.complete, report
@@ -92,13 +97,17 @@ def compare(name, peer_name, peer, **parts):
     # The audits come before and after the peer, so that a noisy moment favours neither.
     audits = [whole_audit] * AUDITS_EACH_SIDE
     times = [seconds(work) for work in (*audits, peer, *audits)]
-    theirs = times.pop(AUDITS_EACH_SIDE)
+    theirs = times.pop(AUDITS_EACH_SIDE) / peers_share
     ours = statistics.median(times)
     print(
         f"| {name} | {ours:.2f} s | {memory:.0f} MB | {peer_name} | {theirs:.1f} s "
         f"| **{theirs / ours:.1f}×** |",
         flush=True,
     )
+
+
+def has_a_label(row):
+    return any(label != -100 for label in row["labels"])
 
 
 def text(folder):
@@ -109,17 +118,19 @@ def text(folder):
     short = stored.with_format("arrow").filter(
         lambda rows: pc.less(pc.list_value_length(rows["input_ids"]), 650), batched=True
     )
-    for name, rows in {
-        "as stored": stored,
-        "after `shuffle`": stored.shuffle(seed=0),
-        "after `filter`": short.with_format(None),
-        "after `train_test_split`": stored.train_test_split(0.1, seed=0)["train"],
-    }.items():
-
-        def one_filter(rows=rows):
-            rows.filter(lambda row: any(x != -100 for x in row["labels"]), keep_in_memory=True)
-
-        compare(f"{len(rows):,} rows {name}", "`Dataset.filter`", one_filter, dataset=rows, **parts)
+    with pa.OSFile(stored.cache_files[0]["filename"]) as file:
+        held = datasets.Dataset(pa.ipc.open_stream(file).read_all(), fingerprint="in memory")
+    for name, rows, share in [
+        ("in memory", held, 1),
+        ("in memory, after `train_test_split`", held.train_test_split(0.1, seed=0)["train"], 1),
+        ("on disk", stored, ON_DISK),
+        ("on disk, after `shuffle`", stored.shuffle(seed=0), ON_DISK),
+        ("on disk, after `filter`", short.with_format(None), ON_DISK),
+    ]:
+        some = rows.select(range(int(len(rows) * share)))
+        peer = functools.partial(some.filter, has_a_label, keep_in_memory=True)
+        given = {**parts, "dataset": rows}
+        compare(f"{len(rows):,} rows {name}", "`Dataset.filter`", peer, given, share)
 
 
 def speech():
@@ -142,9 +153,11 @@ def speech():
         f"{len(rows):,} Whisper rows",
         "loading 64 rows",
         lambda: list(itertools.islice(loader, 64 // SPEECH_BATCH)),
-        tokenizer=processor,
-        model=hf.WhisperForConditionalGeneration(config),
-        dataset=loader,
+        {
+            "tokenizer": processor,
+            "model": hf.WhisperForConditionalGeneration(config),
+            "dataset": loader,
+        },
     )
 
 

@@ -209,8 +209,8 @@ def test_a_square_mask_gives_the_documents_that_made_it(rng):
 
 @pytest.mark.parametrize("keeps_end", [False, True])
 def test_each_answer_is_joined_to_its_prompt_and_cut(rng, keeps_end):
+    parts = ("prompt", "chosen", "rejected")
     for _ in range(TRIALS):
-        parts = ("prompt", "chosen", "rejected")
         pairs, length = some(rng, lambda: {part: words(rng) for part in parts}), rng.randint(1, 11)
         batch = [{} for _ in pairs]
         for row, pair in zip(batch, pairs, strict=True):

@@ -43,7 +43,7 @@ def padding_waste(evidence: Evidence, split: Split) -> Verdict | None:
     batches = [batch for batch in split.sample.batches if "input_ids" in batch.collated]
     if marks is None or not batches or source.collator is None or not is_trained_on(split):
         return None
-    if not split.live and (source.own_batching or source.may_skip_rows):
+    if source.may_skip_rows and not split.live:
         return None
     marks = marks.source or marks
     lengths, widths = (

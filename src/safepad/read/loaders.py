@@ -29,17 +29,17 @@ def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
         dataset,
         collator,
         batch_size=getattr(sampler, "batch_size", None) or loader.batch_size or 1,
-        drop_last=getattr(sampler, "drop_last", False),
         original=original if same_rows else None,
         drops_columns=same_rows or hasattr(collator, "signature_columns"),
         read_differently=loader.num_workers > 0,
-        may_skip_rows=not _draws_every_row(getattr(sampler, "sampler", sampler)),
+        may_skip_rows=sampler is not None and not _draws_every_row(sampler),
         fetches_batches=sampler is None,
-        own_batching=type(sampler) is not data.BatchSampler,
     )
 
 
-def _draws_every_row(sampler: Any) -> bool:
-    partial = (data.SubsetRandomSampler, data.WeightedRandomSampler)
-    known = library_of(sampler) in ("torch", "transformers", "accelerate", "trl")
-    return sampler is None or (known and not isinstance(sampler, partial))
+def _draws_every_row(batch_sampler: Any) -> bool:
+    if type(batch_sampler) is not data.BatchSampler:
+        return False
+    sampler, partial = batch_sampler.sampler, (data.SubsetRandomSampler, data.WeightedRandomSampler)
+    is_known = library_of(sampler) in ("torch", "transformers", "accelerate", "trl")
+    return is_known and not isinstance(sampler, partial)

@@ -22,7 +22,6 @@ class Source:
     dataset: Any
     collator: Collator | None = None
     batch_size: int = 8
-    drop_last: bool = False
     #: The dataset before the trainer dropped columns from it.
     original: Any = None
     #: The user's rows before the trainer prepared them, where they are at hand. Packing and
@@ -32,12 +31,10 @@ class Source:
     drops_columns: bool = False
     #: The run reads it in worker processes, or by code of the user's own.
     read_differently: bool = False
-    #: A sampler of the user's own may leave rows out.
+    #: A sampler of the user's own may leave rows out, or keep apart rows that cannot share a batch.
     may_skip_rows: bool = False
     #: It gives whole batches and no single rows, so it is read like a stream.
     fetches_batches: bool = False
-    #: A batch sampler of the user's own may keep apart rows that cannot share a batch.
-    own_batching: bool = False
     #: The trainer seems to make these batches without its `data_collator`.
     bypasses_data_collator: bool = False
     #: The model generates from these batches.

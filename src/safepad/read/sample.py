@@ -112,12 +112,12 @@ def _parts(
     size, failed, has_made_a_batch = source.batch_size, 0, False
     for begin in range(0, len(order), size):
         group = order[begin : begin + size]
-        if len(group) < size and begin and (source.drop_last or len(order) < len(source.dataset)):
+        if len(group) < size and begin and len(order) < len(source.dataset):
             return  # The run makes no batch this small.
         rows, failures = _read_rows(source.dataset, group, budget)
         tried = len(rows) + len(failures)
         try:
-            part = _collated(source, settings, rows, len(group), budget) if rows else Sample()
+            part = _collated(source, settings, rows, budget) if rows else Sample()
         except Exception as error:
             skip_if_caused_by_fork(error, of_every_row=True)  # The rows may be tensors on a GPU.
             raise
@@ -159,9 +159,7 @@ def _read_rows(
     return rows, failures
 
 
-def _collated(
-    source: Source, settings: Settings, read: dict[int, Any], size: int, budget: Budget
-) -> Sample:
+def _collated(source: Source, settings: Settings, read: dict[int, Any], budget: Budget) -> Sample:
     index, rows, collator = list(read), list(read.values()), source.collator
     stored = _stored_columns(source, settings, index, rows)
     row_names = tuple(rows[0]) if isinstance(rows[0], Mapping) else ()
@@ -171,18 +169,18 @@ def _collated(
     try:
         batch = collator([_editable(row) for row in rows])
     except Exception as error:
-        return Sample(failures=tuple(_failures(source, read, size, error, budget)))
+        return Sample(failures=tuple(_failures(source, read, error, budget)))
     read_batch = Batch.of(index, stored, batch, row_names)
     budget.count_batch(batch, read_batch.collated)
     return Sample((read_batch,))
 
 
 def _failures(
-    source: Source, read: dict[int, Any], size: int, error: Exception, budget: Budget
+    source: Source, read: dict[int, Any], error: Exception, budget: Budget
 ) -> list[Failure]:
-    """The rows that fail by themselves, or else the batch, if it has the run's `size`."""
+    """The rows that fail by themselves, or else the batch, if the run could make such a one."""
     assert source.collator is not None
-    alone = []
+    alone, size = [], min(source.batch_size, len(source.dataset))
     for index, row in read.items():
         try:
             source.collator([_editable(row) for _ in range(size)])
@@ -190,7 +188,7 @@ def _failures(
             alone.append(Failure([index], "Collating", own_error))
         if budget.is_out_of_time:
             break
-    is_the_runs = len(read) == size and not source.own_batching
+    is_the_runs = len(read) == size and not source.may_skip_rows
     return alone if alone or not is_the_runs else [Failure(list(read), "Collating", error)]
 
 

@@ -7,16 +7,20 @@ import numpy as np
 
 from safepad.model.tokens import MAX_BLANKS, Tokens
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.ragged import Flags, Ints, rare_positions, row_at
+from safepad.rows.ragged import Flags, Ints, Rows, rare_positions, row_at
 
 _FAR = 2**62
 
 
 class Stops:
-    """The stop tokens among `ids`. Whitespace between a stop and a range's edge is ignored."""
+    """The stop tokens that rows hold. Whitespace between a stop and a range's edge is ignored."""
 
-    def __init__(self, ids: Ints, inputs: Ints, tokens: Tokens) -> None:
-        self.ids, self.inputs, self.tokens = ids, inputs, tokens
+    def __init__(self, rows: Rows, differing: Flags | None, tokens: Tokens) -> None:
+        """Where a label is `differing` from its id, the label counts: the model learns that."""
+        ids = rows.ids
+        if differing is not None and rows.labels is not None:
+            ids = np.where(differing, rows.labels, ids)
+        self.ids, self.inputs, self.tokens = ids, rows.ids, tokens
         matches = [ids == stop for stop in tokens.stops] or [np.zeros(len(ids), bool)]
         self.flags: Flags = reduce(np.logical_or, matches)
         self.positions = rare_positions(self.flags)

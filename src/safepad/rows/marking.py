@@ -15,7 +15,7 @@ from safepad.rows.beginnings import mark_beginnings
 from safepad.rows.endings import Stops, mark_stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS
-from safepad.rows.ragged import Flags, Rows, rare_positions, row_at
+from safepad.rows.ragged import Flags, Ints, Rows, rare_positions, row_at
 from safepad.rows.row_padding import (
     given_extent,
     mark_attention,
@@ -37,34 +37,18 @@ class RowContext:
 
 def mark(rows: Rows, context: RowContext) -> Marks:
     """Find the real tokens of each row, and the facts that are true of it."""
-    task = context.task
-    rows = _without_ignored_label(rows, context.limits.ignored_label)
-    labels = rows.labels
-    supervised = None if labels is None else labels != IGNORE
-    targets, differing = rows.ids, None
-    if task == "causal" and labels is not None:
-        differing = labels != rows.ids
-        differing &= supervised
-        if differing.any():
-            targets = np.where(differing, labels, rows.ids)
-    stops = Stops(targets, rows.ids, context.tokens)
-    marks = Marks(rows, *given_extent(rows, supervised, stops, context), rows.ids)
-    if targets is not rows.ids and differing is not None:
-        # One stop token may stand for another: the model reads the one and writes the other.
-        swapped = stops.flags & np.isin(rows.ids, [*context.tokens.stops])
-        marks.targets = np.where(swapped, targets, rows.ids)
-        differing &= ~swapped
-    given = marks.start.copy(), marks.end.copy()
+    task, tokens, limits = context.task, context.tokens, context.limits
+    rows = _without_ignored_label(rows, limits.ignored_label)
+    supervised = None if rows.labels is None else rows.labels != IGNORE
+    differing = _labels_unlike_ids(rows, supervised) if task == "causal" else None
+    stops = Stops(rows, differing, tokens)
+    given = given_extent(rows, supervised, stops, context)
+    marks = Marks(rows, given[0].copy(), given[1].copy(), rows.ids)
     pad_is_guessed = strip_unmasked_padding(marks, stops, context)
 
-    lengths = marks.end - marks.start
-    if context.tokens.pad_is_stop:
-        # A block may end on one text's EOS and the next text's BOS, which look like padding.
-        lengths = np.where(given[1] - given[0] - lengths <= 1, given[1] - given[0], lengths)
-    marks.add_rows(Fact.ROW, lengths >= 0)
-    marks.add_rows(Fact.LONGEST, lengths == lengths.max(initial=0))
+    _mark_longest(marks, given[1] - given[0], tokens)
+    _mark_limits(marks, context, labels_are_ids=task == "causal" and differing is None)
     mark_attention(marks, supervised, context)
-    _mark_limits(marks, context, task == "causal" and targets is rows.ids)
     mark_beginnings(marks, given[0], stops, context)
     if supervised is not None:
         mark_labelled_padding(marks, supervised, given, pad_is_guessed, stops, context)
@@ -74,21 +58,40 @@ def mark(rows: Rows, context: RowContext) -> Marks:
     elif task == "token-classification" and supervised is not None:
         mark_spans(marks, supervised, stops, context)
     if task == "causal":
-        mark_placeholders(marks, supervised, context.limits.media_tokens)
-    if targets is not rows.ids and differing is not None and differing.any():
-        mark_misaligned(marks, differing)
+        mark_placeholders(marks, supervised, limits.media_tokens)
+    if differing is not None:
+        # One stop token may stand for another: the model reads the one and writes the other.
+        swapped = stops.flags & np.isin(rows.ids, [*tokens.stops])
+        marks.targets = np.where(swapped, stops.ids, rows.ids)
+        mark_misaligned(marks, differing & ~swapped)
     if rows.unequal is not None:
         marks.add_rows(Fact.LABELS_UNEQUAL, rows.unequal)
-    if rows.given_to_decoder is not None and not context.limits.shifts_targets:
+    if rows.given_to_decoder is not None and not limits.shifts_targets:
         marks.add_rows(Fact.LABELS_GIVEN_TO_DECODER, rows.given_to_decoder, marks.start)
-    _mark_unknown(marks, supervised if task in (*GENERATING, "ctc") else None, context.tokens)
+    _mark_unknown(marks, supervised if task in (*GENERATING, "ctc") else None, tokens)
     if rows.source is not None:
-        limits = replace(
-            context.limits, positions=context.limits.source_positions, decoder_start=None
-        )
-        marks.source = mark(rows.source, RowContext(context.tokens, limits, None))
+        limits = replace(limits, positions=limits.source_positions, decoder_start=None)
+        marks.source = mark(rows.source, RowContext(tokens, limits, None))
         marks.source.found.pop(Fact.LONGEST, None)
     return marks
+
+
+def _labels_unlike_ids(rows: Rows, supervised: Flags | None) -> Flags | None:
+    """Where a trained label is not its position's id. None if nowhere, as in most data."""
+    if rows.labels is None or supervised is None:
+        return None
+    differing: Flags = rows.labels != rows.ids
+    differing &= supervised
+    return differing if differing.any() else None
+
+
+def _mark_longest(marks: Marks, given_lengths: Ints, tokens: Tokens) -> None:
+    lengths = marks.end - marks.start
+    if tokens.pad_is_stop:
+        # A block may end on one text's EOS and the next text's BOS, which look like padding.
+        lengths = np.where(given_lengths - lengths <= 1, given_lengths, lengths)
+    marks.add_rows(Fact.ROW, np.ones(len(lengths), bool))
+    marks.add_rows(Fact.LONGEST, lengths == lengths.max(initial=0))
 
 
 def _without_ignored_label(rows: Rows, ignored: int | None) -> Rows:
@@ -99,7 +102,7 @@ def _without_ignored_label(rows: Rows, ignored: int | None) -> Rows:
     return replace(rows, labels=labels, attended=labels != IGNORE)
 
 
-def _mark_limits(marks: Marks, context: RowContext, labels_are_ids: bool) -> None:
+def _mark_limits(marks: Marks, context: RowContext, *, labels_are_ids: bool) -> None:
     rows, limits = marks.rows, context.limits
     if not len(rows.ids):
         return

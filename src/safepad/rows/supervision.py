@@ -66,7 +66,8 @@ def mark_placeholders(marks: Marks, supervised: Flags | None, media: frozenset[i
 
 def mark_misaligned(marks: Marks, differing: Flags) -> None:
     labels, ids = marks.rows.labels, marks.rows.ids
-    assert labels is not None
+    if labels is None or not differing.any():
+        return
 
     def per_row(flags: Flags) -> Ints:
         totals = np.concatenate([[0], np.cumsum(flags)])
