@@ -53,7 +53,7 @@ def test_the_dataloader_shows_its_rows_collator_and_batch_size(recorded):
         trainer.data_collator,
         4,
     )
-    assert not source.own_batching
+    assert not source.may_skip_rows
 
 
 def test_on_log_follows_the_history_and_logs_can_be_told_apart(recorded):

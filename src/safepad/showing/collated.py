@@ -1,7 +1,6 @@
 """The first rows of a run, as its collator makes them."""
 
 from collections import Counter
-from dataclasses import replace
 
 from safepad.read.gather import unread_evidence
 from safepad.read.isolation import is_stream
@@ -30,7 +29,7 @@ def collated_rows(run: Run, count: int, full: bool = False) -> list[tuple[str, l
     # Whole batches, so that the rows are padded as the run would pad them.
     order = list(range(min(count + -count % source.batch_size, len(source.dataset))))
     try:
-        sample = take_sample(replace(source, drop_last=False), run.settings, order, len(order))
+        sample = take_sample(source, run.settings, order, len(order))
     except Unavailable as error:
         raise ValueError(f"No batch can be made without changing the run: {error}.") from error
     if sample.failures:
