@@ -62,7 +62,7 @@ class TracedRows(Dataset):  # type: ignore[misc]
             if not options.get("batched") and not is_out_of_space(error):
                 self._find_failing_rows(function, options.get("fn_kwargs") or {})
             raise
-        is_packing = self.format["type"] == "arrow" and options.get("batched", False)
+        is_packing = "seq_lengths" in set(mapped.column_names) - set(self.column_names)
         self.trace.is_regrouped |= is_packing or len(mapped) != len(self)
         return traced(mapped, self.trace)
 
