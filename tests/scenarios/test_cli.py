@@ -91,7 +91,7 @@ def clean_report(saved, tmp_path_factory):
 def test_files_as_people_save_them(saved, clean_report, tmp_path, name):
     found = report(saved, write(tmp_path / name, FILES[name]))
     # That load_dataset needs to be told more is all that may be added.
-    found["findings"] = [one for one in found["findings"] if one["code"] != "file-misread"]
+    found["findings"] = [one for one in found["findings"] if one["code"] != "trainer-fails"]
     if name == "blank lines.txt":  # Its rows are numbered as its lines are.
         (cut,), (expected,) = found["findings"], clean_report["findings"]
         assert cut["all_rows"] == [2 * row + 1 for row in expected["all_rows"]]
@@ -172,7 +172,7 @@ def test_bad_data_exits_with_two_and_names_the_cause(saved, tmp_path, name, cont
     status, out, errors = run("check", saved, "--json", "--data", write(tmp_path / name, content))
     written = json.loads(out)
     assert (status, written["ok"], written["complete"]) == (2, False, False)
-    assert message in errors and message in written["findings"][0]["message"]
+    assert message in errors and message in written["error"]["message"]
 
 
 @pytest.mark.parametrize(

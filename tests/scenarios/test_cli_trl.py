@@ -356,10 +356,25 @@ def test_saved_rows_are_those_that_were_checked(qwen, tmp_path):
     ]
     rows[0]["label"], saved = False, tmp_path / "rows.parquet"
     first = check(qwen, rows, "--save-rows", saved)[1]
-    assert "--save-rows" in kit.finding(first, "file-misread").fix
+    assert "--save-rows" in kit.finding(first, "template-drops").fix
     loaded = datasets.Dataset.from_parquet(str(saved), cache_dir=str(tmp_path / "cache"))
     turns = rows[0]["messages"]
     assert loaded[0] == {"prompt": turns[:1], "completion": turns[1:], "label": False}
     again = check(qwen, None, "--data", saved)[1]
-    assert (again.coverage[0]["rows"], "file-misread" in kit.faults(again)) == (32, False)
+    assert (again.coverage[0]["rows"], kit.faults(again)) == (32, {})
     assert check(qwen, rows, "--save-rows", saved)[0] == 2
+
+
+def test_answers_beside_text_are_named_and_the_remedy_trains_them(plain):
+    rows = [{"text": row["prompt"], "answer": row["completion"]} for row in kit.COMPLETIONS]
+    report = check(plain, rows)[1]
+    assert kit.faults(report) == {"template-drops": "warning"}
+    options = kit.finding(report, "template-drops").fix.partition("pass ")[2].split()
+    assert check(plain, rows, *options)[1] == check(plain, kit.COMPLETIONS)[1]
+
+
+def test_cells_that_load_dataset_makes_null_are_a_warning_with_their_rows(plain, tmp_path):
+    data = write(tmp_path / "a.csv", "text\nThe apple\nNone\nThe sky\nN/A\n")
+    found = kit.finding(check(plain, None, "--data", data)[1], "trainer-fails")
+    assert (found.severity, found.all_rows) == ("warning", [1, 3])
+    assert "keep_default_na=False" in found.fix

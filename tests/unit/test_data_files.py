@@ -297,7 +297,8 @@ def test_a_part_that_is_not_text_is_refused_and_not_left_out(read, tmp_path):
 def test_what_trl_would_not_read_is_named(read, tmp_path, row, unread, levels):
     write(tmp_path / "a.jsonl", lines([row]))
     data = read("a.jsonl")
-    assert (data.unread_columns, [one.severity for one in data.misreadings]) == (unread, levels)
+    found = filter(None, [*data.misreadings, data.lost_column])
+    assert (data.unread_columns, [one.severity for one in found]) == (unread, levels)
 
 
 OWLS = [{"prompt": "Who?", "completion": "Owls, é"}]

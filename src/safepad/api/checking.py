@@ -75,7 +75,7 @@ def _report(run: Run, ignore: frozenset[str]) -> Report:
 
 def _with_file_rows(finding: Finding, preparation: Preparation) -> Finding:
     """Checks number the rows that the trainer has prepared. A user needs those of the file."""
-    of_file = {"trainer-fails", "file-misread", "rows-dropped"}
+    of_file = {"trainer-fails", "rows-dropped"}
     if preparation.dropped and preparation.trainer == "SFTTrainer":
         of_file.add("no-labels")
     if finding.code in of_file or finding.split not in preparation.misreadings:

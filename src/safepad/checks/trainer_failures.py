@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.levels import worst_of
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.model.rendering import is_conversation
 from safepad.read.example import CONTENT_COLUMNS, Row, as_messages
 from safepad.read.preparation import TrainerFailure, preparation_of
+from safepad.report.findings import SEVERITIES
 from safepad.report.remedy import Remedy
 from safepad.rows.tally import Count
 
@@ -31,17 +33,24 @@ _NEEDED: dict[str, list[tuple[str, ...]]] = {
 @check(
     Reads.RUN,
     topic=Topic.DATA,
-    level="error",
+    level="error; warning where load_dataset would misread the file; info where the run would "
+    "fail at once, so that your script must allow for it already",
     harm="""The run would end with the same exception before its first step. TRL chooses how to
-        read a row from the names of its columns, so a column too many is as bad as one too few.""",
+        read a row from the names of its columns, so a column too many is as bad as one too few.
+        load_dataset makes a null of "None" and a number of "007" in a CSV file, and a row of a
+        blank line in a text file.""",
     bad="""
         rows = [{"text": text, "prompt": "a note of my own"} for text in texts]""",
     good="""
         rows = [{"text": text} for text in texts]""",
-    known_problems="Only `safepad check` reports it. In a script, the exception itself does.",
+    known_problems="""Only `safepad check` reports it, and it does not see your script. If that
+        reads the file as the remedy says, pass `--ignore trainer-fails`: a real exception still
+        gives exit status 3.""",
 )
 def trainer_fails(evidence: Evidence) -> Verdict | None:
-    """TRL's trainer raises an exception when it is given this data with these settings."""
+    """TRL's trainer raises an exception when it is given this data with these settings, or the
+    plain `load_dataset` call does not give it what the file holds.
+    """
     preparation = preparation_of(evidence.run)
     failure = preparation.failure
     if failure is None:
@@ -62,6 +71,27 @@ def trainer_fails(evidence: Evidence) -> Verdict | None:
         count or None,
         split=failure.split,
     )
+
+
+@rule("trainer-fails", Reads.RUN)
+def the_run_reads_the_file_otherwise(evidence: Evidence) -> Verdict | None:
+    verdicts = []
+    for split, (total, misreadings) in preparation_of(evidence.run).misreadings.items():
+        if misreadings:
+            rows = [row for one in misreadings for row in one.rows]
+            fixes = [one.fix for one in misreadings]
+            # Saving the rows as they were read does all that another call would do.
+            fixes = [fix for fix in fixes if "--save-rows" in fix][-1:] or fixes
+            verdicts.append(
+                Verdict(
+                    min((one.severity for one in misreadings), key=SEVERITIES.index),
+                    " ".join(one.sentence for one in misreadings),
+                    Remedy("; then ".join(fixes)),
+                    Count(len(rows), total, rows) or None,
+                    split=split,
+                )
+            )
+    return worst_of(verdicts)
 
 
 def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Cause | None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_share, worst_of
+from safepad.checks.levels import by_share
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import keep_rows_whole
 from safepad.read.preparation import Dropped, preparation_of
-from safepad.report.findings import SEVERITIES
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
@@ -17,39 +16,11 @@ if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
 
 
-@check(
-    Reads.RUN,
-    topic=Topic.DATA,
-    level="warning; info where the run would fail at once, so that your script must allow for it",
-    harm="""The run would train on other rows than the file holds, or fail on them. load_dataset
-        makes a null of "None" and a number of "007" in a CSV file, and a row of a blank line in a
-        text file. TRL reads only its own formats, and ignores every other column.""",
-    bad="""
-        rows = [{"text": "Say something:", "answer": text} for text in texts]""",
-    good="""
-        rows = [{"prompt": "Say something:", "completion": " " + text} for text in texts]""",
-    known_problems="""Only `safepad check` reports it. It does not see your script, so if that
-        reads the file as the remedy says, pass `--ignore file-misread`.""",
-)
-def file_misread(evidence: Evidence) -> Verdict | None:
-    """The plain `load_dataset` call, or TRL after it, does not read what a data file holds."""
-    verdicts = []
-    for split, (total, misreadings) in preparation_of(evidence.run).misreadings.items():
-        if misreadings:
-            rows = [row for one in misreadings for row in one.rows]
-            fixes = [one.fix for one in misreadings]
-            # Saving the rows as they were read does all that another call would do.
-            fixes = [fix for fix in fixes if "--save-rows" in fix][-1:] or fixes
-            verdicts.append(
-                Verdict(
-                    min((one.severity for one in misreadings), key=SEVERITIES.index),
-                    " ".join(one.sentence for one in misreadings),
-                    Remedy("; then ".join(fixes)),
-                    Count(len(rows), total, rows) or None,
-                    split=split,
-                )
-            )
-    return worst_of(verdicts)
+@rule("template-drops", Reads.RUN)
+def a_column_is_not_read(evidence: Evidence) -> Verdict | None:
+    for split, lost in preparation_of(evidence.run).lost_columns.items():
+        return Verdict(lost.severity, lost.sentence, Remedy(lost.fix), split=split)
+    return None
 
 
 @check(

@@ -14,7 +14,7 @@ from safepad.checks.registry import known_codes
 from safepad.report.as_text import report_text
 from safepad.report.console import printable, say
 from safepad.report.errors import BadInput, blamed_on
-from safepad.report.findings import Finding, Report
+from safepad.report.findings import Report
 
 if TYPE_CHECKING:
     from safepad.files.data.reading import DataFiles
@@ -123,14 +123,11 @@ def working(as_json: bool = False) -> Iterator[None]:
     except BadInput as error:
         say(printable(f"safepad: {error}"), to_errors=True)
         if as_json:
-            finding = Finding("bad-input", "error", str(error), "see the message")
-            finding = finding.in_rows(error.rows, len(error.rows) or None, None)
-            _print_json(Report([finding], summary="nothing was checked.", complete=False))
+            rows = sorted(error.rows)
+            cause = {"message": str(error), "count": len(rows) or None, "all_rows": rows}
+            report = Report(summary="nothing was checked.", complete=False)
+            print(json.dumps({**report.to_dict(), "ok": False, "error": cause}, indent=2))
         raise typer.Exit(2) from None
-
-
-def _print_json(report: Report) -> None:
-    print(json.dumps(report.to_dict(), indent=2))
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -168,7 +165,7 @@ def exit_status(report: Report, fail_on: Level) -> int:
 def finish(report: Report, as_json: bool, fail_on: Level) -> NoReturn:
     """Print the report, and exit with its status."""
     if as_json:
-        _print_json(report)
+        print(json.dumps(report.to_dict(), indent=2))
     else:
         say(report_text(report, notes=True))
     raise typer.Exit(exit_status(report, fail_on))

@@ -60,6 +60,8 @@ class Preparation:
     failure: TrainerFailure | None = None
     #: For each split, how many rows the file has, and the ways in which they would be misread.
     misreadings: Mapping[str, tuple[int, Sequence[Misreading]]] = field(default_factory=dict)
+    #: For each split in which it does so, how TRL leaves out a column that is meant for the model.
+    lost_columns: Mapping[str, Misreading] = field(default_factory=dict)
     #: For each split, the number of each prepared row. A packed split has none.
     numbers: Mapping[str, Sequence[int]] = field(default_factory=dict)
 

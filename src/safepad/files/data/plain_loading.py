@@ -22,6 +22,7 @@ SAVE_ROWS = (
     "run this command with --save-rows rows.parquet, and train on "
     "load_dataset('parquet', data_files='rows.parquet', split='train')"
 )
+CONVERT = f"convert them alike in your script, or {SAVE_ROWS}"
 _WITHOUT_BLANKS = ".filter(lambda row: any(str(cell or '').strip() for cell in row.values()))"
 
 

@@ -16,9 +16,9 @@ import datasets
 from safepad.files.data.cells import ID_COLUMNS, RowFault, checked_size, holds_conversations
 from safepad.files.data.forms import Form, Hints, form_of
 from safepad.files.data.origins import Origin, origins_of
-from safepad.files.data.plain_loading import SAVE_ROWS, plain_misreading
+from safepad.files.data.plain_loading import CONVERT, plain_misreading
 from safepad.files.data.text_formats import Row
-from safepad.files.data.unread_columns import MEDIA, lost_part, unread_columns
+from safepad.files.data.unread_columns import MEDIA, lost_column, unread_columns
 from safepad.read.preparation import Misreading
 from safepad.report.console import listed
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
@@ -68,6 +68,7 @@ class Data:
     #: The file has images, audio or video, which are not in `rows`.
     has_media: bool
     misreadings: tuple[Misreading, ...]
+    lost_column: Misreading | None
 
 
 @contextmanager
@@ -116,11 +117,18 @@ def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: 
     with blamed_on(f"Cannot store the rows of {name}", "Give a column one type in all rows."):
         rows = _stored(files, survey.kinds, batch_size, scratch)
     unread = list(dict.fromkeys(files.unread))
-    found = [lost_part(form, unread), _needed_conversion(form, hints)]
-    if limit is None:
-        found.insert(0, plain_misreading(origins, form, files.converted, scratch))
-    misreadings = tuple(filter(None, found))
-    return Data(name, form, rows, survey.numbers, batch_size, unread, files.has_media, misreadings)
+    plain = None if limit else plain_misreading(origins, form, files.converted, scratch)
+    return Data(
+        name,
+        form,
+        rows,
+        survey.numbers,
+        batch_size,
+        unread,
+        files.has_media,
+        tuple(filter(None, [plain, _needed_conversion(form, hints)])),
+        lost_column(form, unread),
+    )
 
 
 class _Files:
@@ -233,12 +241,9 @@ def _stored(files: _Files, kinds: dict[str, set[Any]], batch_size: int, scratch:
 
 
 def _needed_conversion(form: Form, hints: Hints) -> Misreading | None:
-    if form.is_foreign:
+    if form.is_foreign and not form.missed:
         words = "TRL does not read rows of this format, so they were converted for this check."
-        if form.missed:
-            words += f" Given them as they are, it would train without a look at {form.missed!r}."
-        fix = f"convert them alike in your script, or {SAVE_ROWS}"
-        return Misreading("warning" if form.missed else "info", words, fix)
+        return Misreading("info", words, CONVERT)
     respelt = {old: new for new, old in form.renamed.items() if new not in hints.renamed}
     if respelt and hints.text_column is None:
         words = f"TRL does not know the columns {list(respelt)}, so this check renamed them."

@@ -5,6 +5,7 @@ from typing import Any
 from safepad.files.data import conversions
 from safepad.files.data.cells import RowFault
 from safepad.files.data.forms import Form, is_within
+from safepad.files.data.plain_loading import CONVERT
 from safepad.files.data.text_formats import Row
 from safepad.read.example import OPTION_COLUMNS
 from safepad.read.preparation import Misreading
@@ -34,8 +35,14 @@ def _is_lost(name: str, cell: Any, read: list[Any], reads_label: bool) -> bool:
     return not is_number and not is_within(cell, read)
 
 
-def lost_part(form: Form, unread: list[str]) -> Misreading | None:
-    """Where one of the `unread` columns is surely meant for the model."""
+def lost_column(form: Form, unread: list[str]) -> Misreading | None:
+    """Where TRL would not read a column that is surely meant for the model."""
+    if form.missed:
+        words = (
+            f"Given these rows as they are, TRL would train without reading {form.missed!r}. "
+            "They were converted for this check."
+        )
+        return Misreading("warning", words, CONVERT)
     for name in unread:
         if name.lower() in _ANSWERS and form.columns == ("text",):
             text = form.renamed.get("text", "text")

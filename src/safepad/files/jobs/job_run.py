@@ -129,6 +129,7 @@ def _with_data(
         tuple(filter(None, (dropped_from(split, data[split], traces[split]) for split in data))),
         failure,
         {split: (len(one.rows), one.misreadings) for split, one in data.items()},
+        {split: one.lost_column for split, one in data.items() if one.lost_column},
         {
             split: array("q", np.asarray(data[split].numbers)[trace.kept].tobytes())
             for split, trace in traces.items()
