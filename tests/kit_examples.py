@@ -77,8 +77,7 @@ def report_of(scope):
     """The example's own report, or else the callback's after training."""
     if "report" in scope:
         return scope["report"]
-    # Only `safepad check` makes these.
-    if scope["code"] in ("trainer-fails", "rows-dropped", "file-misread"):
+    if scope["code"] in ("trainer-fails", "rows-dropped"):  # Only `safepad check` makes these.
         return kit_check.report_of_example(scope)
     fail_on = None if scope["code"] in LONGER else "error"
     callback, trainer = (

@@ -83,10 +83,6 @@ rows = kit.chat_rows(tokenizer, chats)""",
         r"""\1(["ʻ", "ā"]); \2
 rows = [tokenizer(text + " ʻā" + tokenizer.eos_token) for text in texts]""",
     ),
-    "file-misread": (
-        r"rename '(\w+)' to prompt and '(\w+)' to completion",
-        r'rows = [{"prompt": row["\1"], "completion": " " + row["\2"]} for row in rows]',
-    ),
     "rows-dropped": (r"max_length=(\d+) keeps", r'args["max_length"] = \1'),
     "trainer-fails": (r"remove the (\w+) column", r'for row in rows: del row["\1"]'),
     "padding-leaks": (r"give SafePadCollator (padding_side=\S+)", r"collator.\1"),
