@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from safepad.api.verifying import verify
     from safepad.collate.collator import SafePadCollator
     from safepad.live.events import SafePadCallback
+    from safepad.live.loops import watch
 
 __version__ = "0.2.0"
 
@@ -27,6 +28,7 @@ __all__ = [
     "repair",
     "show",
     "verify",
+    "watch",
 ]
 
 # These import torch, which `safepad --help` must not wait for.
@@ -37,6 +39,7 @@ _LAZY = {
     "repair": "safepad.api.curing",
     "show": "safepad.api.showing",
     "verify": "safepad.api.verifying",
+    "watch": "safepad.live.loops",
 }
 
 

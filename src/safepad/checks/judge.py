@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,6 @@ _AUDIT = (Reads.RUN, Reads.ROWS, Reads.LABELS, Reads.SAVED)
 _EXCERPTS = 2
 _OWN_SAMPLER = " This run has a sampler of its own, which may leave those rows out."
 _OWN_LOSS = " This run has a loss function of its own, which may intend that."
-_OWN_STEP = " But the trainer's own code changes batches after the collator, so look there first."
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def judge_run(
     evidence: Evidence,
     guard: Guard,
     kinds: tuple[Reads, ...] = _AUDIT,
-    only_codes: set[str] | None = None,
+    only_codes: Collection[str] | None = None,
 ) -> tuple[list[Fault], list[Skip]]:
     """The faults that rules of these kinds find in a run, and the rules that could not look."""
     faults, skipped = [], []
@@ -158,7 +158,7 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     run, severity, doubt, split = evidence.run, verdict.severity, "", verdict.split
     if severity == "error":
         uncertain = {one.source.name for one in evidence.splits if one.source.may_skip_rows}
-        if rule.reads is Reads.LABELS and run.settings.own_loss:
+        if _loss_may_correct(rule, split, evidence):
             doubt = _OWN_LOSS
         elif split in uncertain and verdict.count is not None and verdict.count.share < 0.5:
             doubt = _OWN_SAMPLER
@@ -168,9 +168,6 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
         split = CHECKPOINT
     is_repaired = run.has_trainer and severity != "info"  # `repair` leaves an info alone.
     is_repaired &= not may_miss_batches(verdict.remedy.cure, split, run)
-    if run.changes_batches and rule.reads is Reads.LABELS:
-        # `repair` corrects what the collator makes, and that code would undo it.
-        doubt, is_repaired = doubt + _OWN_STEP, False
     finding = Finding(
         rule.code,
         severity,
@@ -182,3 +179,9 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
     )
     count = verdict.count
     return finding.in_rows([*count.rows], count.count, count.total) if count else finding
+
+
+def _loss_may_correct(rule: Rule, split: str | None, evidence: Evidence) -> bool:
+    if evidence.doubted is not None:
+        return rule.code in evidence.doubted and split is not None
+    return rule.reads is Reads.LABELS and evidence.run.settings.own_loss

@@ -129,7 +129,10 @@ def _steps_between(before: list[Log], recent: list[Log]) -> float:
         that really is 0 is missed under them.""",
 )
 def not_learning(history: History) -> Verdict | None:
-    """The loss is NaN or infinite, or the gradient or the learning rate stays 0 after warm-up."""
+    """For 3 steps, the gradient is NaN or infinite or 0, or the learning rate is 0 after warm-up.
+    Under online RL the gradient must be 0 for 8 steps and a tenth of the run. In float16 the first
+    32 steps do not count. It is judged at each log, and under `watch` every 4 steps or more.
+    """
     logs: Sequence[Log] = history.logs
     if not logs:
         return None

@@ -1,19 +1,21 @@
 """SafePadCallback."""
 
+import threading
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from transformers import TrainerCallback
 
 from safepad.checks.registry import known_codes
-from safepad.live.hooks import TrainerHooks
-from safepad.live.run_audit import RunAudit
+from safepad.live.checkpoints import Checkpoints
+from safepad.live.trainer_logs import TrainerLogs
+from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
 from safepad.model.structure import special_ids
 from safepad.read import upstream
-from safepad.read.ranks import Ranks, promise_to_come
 from safepad.read.run import Run
 from safepad.read.trainer import first_tokenizer, run_of_callback
 from safepad.report.findings import Report
@@ -52,8 +54,7 @@ class SafePadCallback(TrainerCallback):
         monitor: bool = True,
         prompts: Any = None,
     ) -> None:
-        if fail_on not in ("error", "warning", None):
-            raise ValueError(f"fail_on must be 'error', 'warning' or None, not {fail_on!r}.")
+        require_level(fail_on)
         if tokenizer is not None:
             require_tokenizer(tokenizer)
         self.tokenizer = tokenizer
@@ -65,21 +66,21 @@ class SafePadCallback(TrainerCallback):
             raise ValueError("prompts are for the monitor. Drop them, or pass monitor=True.")
         self.report: Report | None = None
         self._original_ids: dict[int, list[int]] = {}
-        self._promises: dict[int, str | None] = {}
-        self._hooks: TrainerHooks | None = None
+        self._training: _Training | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the settings and the report, and is tied to no run."""
-        return {**vars(self), "_original_ids": {}, "_promises": {}, "_hooks": None}
+        return {**vars(self), "_original_ids": {}, "_training": None}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Trainer is about to overwrite these with the tokenizer's.
         with Guard()("the config's ids"):
             self._original_ids[id(args)] = special_ids(kwargs.get("model"))
-            self._promises[id(args)] = promise_to_come(args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        guard, trainer, run = Guard(), None, Run()
+        if self._training is not None:  # An exception ended the last run.
+            self._training.watcher.close()
+        guard, trainer, run, changes_inputs = Guard(), None, Run(), True
         with guard("reading the run"):
             trainer = upstream.calling_trainer(self)
             run = run_of_callback(trainer, kwargs)
@@ -89,64 +90,86 @@ class SafePadCallback(TrainerCallback):
                 tokenizer=first_tokenizer(self.tokenizer, run.tokenizer),
                 settings=replace(run.settings, original_ids=original_ids),
             )
-        self._hooks = None
+            changes_inputs = trainer is None or upstream.has_own_step(trainer)
         fail_on = None if state.global_step else self.fail_on  # A resumed run is never stopped.
-        ranks = Ranks.of(args, self._promises.pop(id(args), None))
-        audit = RunAudit(run, ranks, guard, self.ignore, fail_on, self._after_first_audit)
-        self.report = audit.report
-        self._hooks = TrainerHooks(self, trainer, audit, state)
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if hooks := self._current(state):
-            hooks.between_epochs = False
-            hooks.go_last()
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if hooks := self._current(state):
-            hooks.watch_next_batch()
-
-    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not control.should_training_stop and not control.should_epoch_stop:
-            self.on_step_begin(args, state, control)
+        measures = self.monitor and trainer is not None
+        watcher = Watcher(
+            run, guard, self.ignore, fail_on, changes_inputs=changes_inputs, measures=measures
+        )
+        watcher.announcer.after_printing = self._after_first_audit
+        if trainer is not None:
+            watcher.on_call = partial(self._leave_if_over, watcher, threading.current_thread())
+        self.report = watcher.announcer.report
+        logs = TrainerLogs(self, trainer, watcher, self.prompts)
+        self._training = _Training(state, watcher, logs, Checkpoints(watcher))
+        watcher.start()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (hooks := self._current(state)) and not hooks.audit.printed:
-            hooks.audit.enforce()
-            hooks.audit.announce()
+        if not (training := self._current(state)):
+            return
+        watcher = training.watcher
+        if watcher.error is not None:  # A loss or a step has caught it, to skip the batch.
+            raise watcher.error
+        if not training.has_updated:
+            training.has_updated = True
+            watcher.before_first_update()
+            watcher.announcer.announce()
+        training.logs.go_last()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if hooks := self._current(state):
-            hooks.end_step()
-            hooks.prepare_logs(control.should_log, control.should_evaluate)
+        if training := self._current(state):
+            training.watcher.end_step()
+            training.logs.prepare(control.should_log)
+            training.watcher.announcer.announce()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if hooks := self._current(state):
-            hooks.between_epochs = True
-            hooks.prepare_logs(control.should_log or control.should_training_stop, True)
+        if training := self._current(state):
+            training.logs.prepare(control.should_log or control.should_training_stop)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if (hooks := self._current(state)) and logs is not None:
-            hooks.add_metrics(logs, control.should_evaluate)
+        if (training := self._current(state)) and logs is not None:
+            training.logs.add_metrics(logs)
+            if training.watcher.announcer.printed:
+                training.watcher.announcer.announce()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if hooks := self._current(state):
-            hooks.end_evaluation(kwargs.get("metrics") or {})
+        if training := self._current(state):
+            training.logs.end_evaluation(kwargs.get("metrics") or {})
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (hooks := self._current(state)) and args.should_save:
-            with hooks.audit.guard("the checkpoint"):
-                hooks.audit.check_saved(Path(args.output_dir, f"checkpoint-{state.global_step}"))
-            hooks.audit.announce()
+        if (training := self._current(state)) and args.should_save:
+            training.checkpoints.check(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+            training.watcher.announcer.announce()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if hooks := self._current(state):
-            self._hooks = None
-            hooks.finish(args.load_best_model_at_end)
+        if training := self._current(state):
+            self._training, watcher = None, training.watcher
+            watcher.close()
+            watcher.judge(together=True)
+            watcher.announcer.announce()
+            training.logs.finish(weights_were_replaced=args.load_best_model_at_end)
+            watcher.announcer.announce()
 
     def _after_first_audit(self, report: Report) -> None:
         """Called once on every rank, when the report is printed and no weight has changed yet."""
 
-    def _current(self, state: Any) -> TrainerHooks | None:
+    def _leave_if_over(self, watcher: Watcher, thread: threading.Thread) -> None:
+        """Trainer has no event for an exception, so the hooks notice one at the next call."""
+        if threading.current_thread() is thread and upstream.calling_trainer(self) is None:
+            watcher.close()
+
+    def _current(self, state: Any) -> "_Training | None":
         """None for the events of another trainer that shares this callback."""
-        hooks = self._hooks
-        return hooks if hooks is not None and hooks.state is state else None
+        training = self._training
+        return training if training is not None and training.state is state else None
+
+
+@dataclass
+class _Training:
+    """One call of `train()`."""
+
+    state: Any
+    watcher: Watcher
+    logs: TrainerLogs
+    checkpoints: Checkpoints
+    has_updated: bool = False

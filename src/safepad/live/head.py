@@ -1,76 +1,140 @@
-"""Logits at a few positions, for losses that never make them all: TRL's chunked one and Liger's."""
+"""A model's output layer, applied at a few positions: their logits, and the tokens they learn."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from safepad.model.intercepting import intercepting, is_compiled, output_field
-from safepad.model.protocols import Model
-from safepad.model.structure import embedding_layers
-from safepad.read.evidence import Evidence
-from safepad.report.errors import Unavailable
-from safepad.verifying.trials import vocabulary_of
+from safepad.live.parts import Parts
+from safepad.model.observing import observing
+from safepad.model.structure import is_transformers_model, text_config, unwrap
+
+UNKNOWN = -1
+#: Where the best token has this probability, its gradient is too small to have a clear direction.
+SURE = 0.9
+#: The cosines at which a gradient fits a token that was expected, and any other token.
+_FITS_EXPECTED, _FITS_ANY = 0.5, 0.95
+_AS_GOOD = 0.05
+#: The output layer is turned into float32 this many rows at a time.
+_BLOCK = 4096
 
 
+@dataclass(frozen=True)
+class Targets:
+    """For each of some positions."""
+
+    #: The token that the gradient pushes towards, or away from. It may be `UNKNOWN`.
+    token: Tensor
+    is_pushed_away: Tensor
+    top: Tensor
+    is_sure: Tensor
+    #: The cross-entropy of `token`, and how many tokens have a higher score.
+    loss: Tensor
+    rank: Tensor
+
+
+@dataclass(frozen=True)
 class Head:
-    """All that a causal model does after its backbone, and the current pass's hidden states.
+    layer: Any
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 1.0
+    cap: float | None = None
 
-    Models scale and cap their logits in many ways. So the model's own `forward` makes them, from
-    chosen hidden states that stand in for its backbone's output.
+    def logits(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(self.weight)
+        # Autocast would copy the whole weight.
+        with torch.autocast(hidden.device.type, enabled=False):
+            if isinstance(self.layer, torch.nn.Linear) or _is_sharded(self.layer.weight):
+                logits = torch.nn.functional.linear(hidden, self.weight, self.bias)
+            else:  # It has an adapter, which may draw random numbers for dropout.
+                with observing(self.layer):
+                    logits = self.layer(hidden)
+        logits = logits.float() if self.scale == 1 else logits.float() * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
+    def targets(self, hidden: Tensor, gradient: Tensor, expected: Tensor) -> Targets:
+        """Under cross-entropy, a position's gradient is a multiple of the mean output row, as the
+        model weighs the rows, less its target's row. So the target is the row that fits best.
+
+        Rows can be alike, so of the position's `expected` tokens the first that fits as well wins.
+        """
+        logits = self.logits(hidden)
+        chances, expected = logits.softmax(-1), expected.to(logits.device)
+        with torch.autocast(logits.device.type, enabled=False):
+            cosines = self._cosines(chances, gradient.to(logits))
+        top_chance, top = chances.max(-1, keepdim=True)
+        is_sure = top_chance > SURE
+        # A negative advantage turns the sign. But if the model is sure, pushing its best token up
+        # looks just like pushing its second best down.
+        fits = torch.where(is_sure, cosines.scatter(1, top, 0), cosines.abs())
+        best, token = fits.max(-1, keepdim=True)
+        token = token.where((best >= _FITS_ANY) & ~(is_sure & (top == expected[:, :1])), UNKNOWN)
+        for one in reversed(expected.split(1, 1)):
+            fit = fits.gather(1, one.clamp(0, fits.shape[1] - 1))
+            token = one.where(
+                (one >= 0) & (fit >= _FITS_EXPECTED) & (fit >= best - _AS_GOOD), token
+            )
+        place = token.where(token != UNKNOWN, top).clamp(max=fits.shape[1] - 1)
+        own = logits.gather(1, place)
+        is_pushed_away = (cosines.gather(1, place) < 0) & (token != UNKNOWN)
+        loss, rank = logits.logsumexp(1, keepdim=True) - own, (logits > own).sum(1, keepdim=True)
+        columns = token, is_pushed_away, top, is_sure, loss, rank
+        return Targets(*(column.squeeze(1).cpu() for column in columns))
+
+    def _cosines(self, chances: Tensor, gradient: Tensor) -> Tensor:
+        # In some models all rows share a large part, which would drown their differences.
+        blocks, centre = self.weight.split(_BLOCK), self.weight[:_BLOCK].float().mean(0)
+        parts = zip(chances.split(_BLOCK, 1), blocks, strict=True)
+        mean = torch.stack([part @ (block - centre) for part, block in parts]).sum(0)
+        direction = gradient / gradient.abs().amax(1, keepdim=True)  # Its square may underflow.
+        direction = direction / direction.norm(dim=1, keepdim=True)
+        along, cosines = (direction * mean).sum(1, keepdim=True), []
+        for block in blocks:
+            rows = block - centre
+            cosines.append((along - direction @ rows.T) / torch.cdist(mean, rows))
+        return torch.cat(cosines, 1).nan_to_num(0, 0, 0).clamp(-1, 1)
+
+
+def head_of(parts: Parts, width: int, may_gather: bool) -> Head | None:
+    """None where this process cannot have the whole weight. If `may_gather`, every rank must call
+    this, or the run hangs.
     """
-
-    def __init__(self, model: Model, weight: torch.Tensor, vocabulary: int) -> None:
-        self._model, self._weight, self._vocabulary = model, weight, vocabulary
-        self._output_class: Callable[..., Any] = dict
-        self.hidden: torch.Tensor | None = None
-        #: What the backbone made those hidden states from.
-        self.inputs: Mapping[str, Any] = {}
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        try:
-            with intercepting(self._model.base_model, self._keep):
-                yield
-        finally:
-            self.hidden, self.inputs = None, {}
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        model, weight = self._model, self._weight
-        output = self._output_class(last_hidden_state=hidden.to(weight))
-        ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=weight.device)
-        accelerators = [] if weight.device.type == "cpu" else [weight.device]
-        with (
-            intercepting(model.base_model, lambda call, given: output),
-            torch.random.fork_rng(accelerators, device_type=weight.device.type),
-            # Autocast would copy the weight, and keep that copy, which has no gradient.
-            torch.autocast(weight.device.type, enabled=False),
-        ):
-            # The class's own method, since the loss may have replaced the model's.
-            forward = type(model).forward  # type: ignore[attr-defined]
-            logits: torch.Tensor = forward(model, input_ids=ids).logits
-        if logits.shape[-1] < self._vocabulary:
-            raise Unavailable("the model's logits leave out part of its vocabulary")
-        return logits
-
-    def _keep(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
-        output = call()
-        if torch.is_grad_enabled():
-            self._output_class, self.inputs = type(output), given
-            self.hidden = output_field(output, "last_hidden_state")
-        return output
-
-
-def head_of(evidence: Evidence) -> Head | None:
-    """None where the output layer cannot be run apart from the rest, or that would be noticed."""
-    model = evidence.run.model
-    if evidence.task != "causal" or model is None or is_compiled(model):
+    layer = parts.output_layer
+    tensors = [getattr(layer, name, None) for name in ("weight", "bias")]
+    if _is_sharded(tensors[0]) and not may_gather:
         return None
-    try:
-        evidence.require_weights()
-    except Unavailable:
+    weight, bias = (
+        one.full_tensor() if one is not None and _is_sharded(one) else one for one in tensors
+    )
+    if not isinstance(weight, Tensor) or weight.shape[1:] != (width,) or weight.is_meta:
         return None
-    layer, plain = embedding_layers(evidence.model)[1], evidence.model
-    is_separate = type(layer) is torch.nn.Linear and plain.base_model is not plain
-    return Head(plain, layer.weight, vocabulary_of(evidence)) if is_separate else None
+    if not weight.is_floating_point() or not weight.untyped_storage().size():
+        return None
+    model = unwrap(parts.entry)
+    if not is_transformers_model(model):
+        return Head(layer, weight, bias)
+    config = text_config(model)
+    cap = _setting(config, "final_logit_softcapping", "logits_soft_cap")
+    return Head(layer, weight, bias, _scale(config), cap)
+
+
+def _scale(config: Any) -> float:
+    """What the model multiplies its logits by."""
+    if "t5" in config.model_type:
+        is_scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+        return float(config.d_model**-0.5) if is_scaled else 1.0
+    scaling = _setting(config, "logits_scaling") or 1.0
+    scaling = scaling if config.model_type == "hyperclovax" else 1 / scaling
+    # MPT has a `logit_scale` that it does not use.
+    factor = None if config.model_type == "mpt" else _setting(config, "logit_scale")
+    return scaling * (factor or _setting(config, "lm_head_multiplier") or 1.0)
+
+
+def _setting(config: Any, *names: str) -> float | None:
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+
+def _is_sharded(weight: Any) -> bool:
+    return hasattr(weight, "full_tensor")

@@ -1,186 +1,137 @@
-"""The metrics that show whether the model is learning to stop."""
+"""The metrics that show whether the model is learning to stop, from the run's own passes.
 
-import math
+Every shape here is known beforehand, so nothing waits for the device until the sums are taken.
+"""
+
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from safepad.checks.history import History, Log
-from safepad.experiments.output_rows import stop_row_is_frozen
-from safepad.live.batch_sums import BatchSums
-from safepad.live.first_loss import first_loss_of
-from safepad.model.objective import Objective
-from safepad.model.structure import configured_stops
-from safepad.read.evidence import Evidence
-from safepad.read.upstream import LogKind, kind_of_log, rollout_stop_rate
-from safepad.report.errors import Unavailable
-from safepad.verifying import trials
-from safepad.verifying.questions import Prompt
+from safepad.live.head import UNKNOWN, Head
+from safepad.live.tap import Call, Pass
+from safepad.live.targets import ahead, last_in_row
+from safepad.model.tokens import Tokens
 
 STOP_PROB, PAD_FRACTION, STOP_RATE = (
     f"safepad/{name}" for name in ("stop_prob", "pad_fraction", "stop_rate")
 )
-#: Probes may run this share of the tokens that were trained on. A forward pass is a third of a
-#: step, so a healthy run pays under 1%. A run that never trains a stop gets more, for its curve.
-_PROBE_SHARE, _FAULTY_PROBE_SHARE = 0.02, 0.1
+#: How many documents of a packed row are read.
+_PACKED_STOPS = 8
 
 
-class Monitor:
-    """Makes metrics of the batches' sums, and asks the model where those do not tell.
+class Sums:
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        #: Only a stop token that ends its row counts. Those before it belong to the prompt.
+        self.are_rollouts = False
+        #: A row's last target is a stop token, although its inputs do not hold one.
+        self.stops_are_cut_off = False
+        self._recent: dict[str, Any] = {}
+        self._untaken: dict[str, Counter[str]] = {"metrics": Counter(), "history": Counter()}
+        self._stops: dict[tuple[torch.device, int], Tensor] = {}
 
-    `skip(what, reason)` is called for a metric that cannot be measured.
-    """
-
-    def __init__(
-        self,
-        sums: BatchSums,
-        history: History,
-        prompts: list[Prompt],
-        skip: Callable[[str, str], None],
-    ) -> None:
-        self.sums, self.prompts, self._skip = sums, prompts, skip
-        self.history = replace(history, stop_row_is_frozen=stop_row_is_frozen(sums.evidence))
-        #: The last value of each metric.
-        self.latest: dict[str, float] = {}
-        #: `stop_rate` comes from the trainer's own completions, and not from `prompts`.
-        self.rates_rollouts = history.objective is Objective.ONLINE_RL
-        self._due: dict[str, float] = {}
-        self._nonfinite_share = 0.0
-        self._seen: Counter[str] = Counter()
-        self._tokens_probed = 0
-        self._rated_at: int | None = None
-        self._given_up: set[str] = set()
-
-    @property
-    def evidence(self) -> Evidence:
-        return self.sums.evidence
-
-    @property
-    def reloaded_stops(self) -> list[int]:
-        """Where the model will stop once it is saved and loaded again."""
-        run, tokenizer = self.evidence.run, self.evidence.tokens.tokenizer
-        return list(run.saved.stop_ids) if run.saved else configured_stops(run.model, tokenizer)
-
-    def take_first_loss(self) -> list[list[float]]:
-        """This rank's sample of the first batch's losses. This waits for the device."""
-        return [] if self.sums.first_loss is None else self.sums.first_loss.tolist()
-
-    def combine_first_loss(self, ranks: list[list[list[float]]]) -> None:
-        sample, evidence = [label for labels in ranks for label in labels], self.evidence
-        first = first_loss_of(sample, evidence.tokens, trials.vocabulary_of(evidence))
-        self.history = replace(self.history, first_loss=first)
-
-    def take_sums(self) -> dict[str, float]:
-        """This rank's sums since the last call, with a probe if no batch showed a stop."""
-        sums = self.sums.take()
-        if self.sums.lacks_ids:
-            self._skip(PAD_FRACTION, "the model is given no input_ids")
-        if sums.get("stops"):
-            self.history = replace(self.history, stop_is_trained=True)
-        if sums.get("batches") and not sums.get("read") and self.evidence.generates:
-            with self._trying(STOP_PROB):
-                sums.update(self._probe())
-        return sums
-
-    def combine(self, ranks: list[dict[str, float]]) -> None:
-        """Make the next log's metrics from every rank's sums."""
-        total: Counter[str] = Counter()
-        for sums in ranks:
-            total.update(sums)
-        self._seen.update(stops=total["stops"], attended=total["attended"])
-        self.history = replace(
-            self.history,
-            stop_is_trained=self._seen["stops"] > 0,
-            stop_share=self._seen["stops"] / max(self._seen["attended"], 1),
+    def add_call(self, call: Call) -> None:
+        ids, mask, tokens = call.get("input_ids"), call.get("attention_mask"), self._tokens
+        if ids is None and "input_features" in call and "labels" in call:
+            ids, mask = call["labels"], call["labels"] >= 0  # The model reads sound.
+        if not isinstance(ids, Tensor):
+            return
+        if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+            mask = None if tokens.pad is None or tokens.pad_has_other_uses else ids != tokens.pad
+        self._add(
+            positions=ids.numel(), attended=ids.numel() if mask is None else mask.count_nonzero()
         )
-        self._nonfinite_share = total["nonfinite"] / max(total["batches"], 1)
-        if total["positions"]:
-            self._due[PAD_FRACTION] = 1 - total["attended"] / total["positions"]
-        for count, chance in (("probes", "probed_chance"), ("read", "chance")):
-            if total[count]:
-                self._due[STOP_PROB] = total[chance] / total[count]
 
-    def metrics_for(self, logs: Mapping[str, Any], step: int, top_rate: float) -> dict[str, float]:
-        """What to add to this log of the trainer's.
+    def add_pass(self, done: Pass, sizes: Tensor, head: Head | None, samples_loss: bool) -> None:
+        """`sizes` are those of the gradient at each position."""
+        trained, largest = sizes != 0, sizes.max()
+        self._add(batches=1, nonfinite=~largest.isfinite(), moved=largest != 0)
+        following = ahead(done.ids.to(sizes.device), UNKNOWN)
+        is_stop = self._stop_positions(done, following, trained)
+        width = is_stop.shape[1]
+        is_packed = "position_ids" in done.inputs and "attention_mask" not in done.inputs
+        order = torch.arange(1, width + 1, device=sizes.device)
+        places, positions = (is_stop * order).topk(min(_PACKED_STOPS if is_packed else 1, width))
+        found = places > 0
+        self._add(stops=found.sum())
+        if head is None:
+            return
+        # A row with no trained stop should stop just after its last trained token.
+        after = (trained * order).amax(1, keepdim=True)
+        is_open = ~found.any(1, keepdim=True) & (after > 0) & (after < width)
+        positions = positions.where(found, after.clamp(max=width - 1))
+        if samples_loss:  # The loop's own loss is out of sight, so a position a row stands in.
+            trained = trained & (following != UNKNOWN)
+            positions = torch.cat([positions, _one_of(trained, following)], 1)
+        rows = torch.arange(len(positions), device=sizes.device).unsqueeze(1)
+        scores = head.logits(done.hidden[rows, positions]).log_softmax(-1).to(sizes.device)
+        stops = self._stop_ids(scores.device, scores.shape[-1])
+        chances = scores[:, : found.shape[1], stops].exp().sum(-1)
+        self._add_mean("stop", chances, found)
+        self._add_mean("open", chances[:, :1], is_open)
+        if samples_loss:
+            target = following.gather(1, positions[:, -1:]).clamp(0, scores.shape[-1] - 1)
+            self._add_mean("loss", -scores[:, -1].gather(1, target), trained.any(1, keepdim=True))
 
-        A log has only the first of the optimizer's learning rates. `top_rate` is the highest.
-        """
-        metrics, kind = {}, kind_of_log(logs)
-        if kind in (LogKind.TRAINING, LogKind.FINAL):
-            metrics, self._due = self._due, {}
-            if (rate := rollout_stop_rate(logs)) is not None:
-                metrics[STOP_RATE], self.rates_rollouts = rate, True
-            if metrics or kind is LogKind.TRAINING:
-                log = log_of(step, {**logs, **metrics})
-                log = replace(log, learning_rate=log.learning_rate or top_rate)
-                log = replace(log, nonfinite_share=self._nonfinite_share)
-                self.history = replace(self.history, logs=(*self.history.logs, log))
-        if kind in (LogKind.EVALUATION, LogKind.FINAL) and not self.rates_rollouts:
-            if step != self._rated_at:
-                self._rated_at = step
-                self.measure_stop_rate()
-            if STOP_RATE in self.latest:
-                metrics[STOP_RATE] = self.latest[STOP_RATE]
-        self.latest.update(metrics)
-        return metrics
+    def take(self, reader: str) -> Counter[str]:
+        """The sums since `reader` last took them. This waits for the device."""
+        recent, self._recent = self._recent, {}
+        for sums in self._untaken.values():
+            sums.update({name: float(value) for name, value in recent.items()})
+        taken, self._untaken[reader] = self._untaken[reader], Counter()
+        return taken
 
-    def measure_stop_rate(self) -> None:
-        if self.prompts and not self.rates_rollouts and STOP_RATE not in self._given_up:
-            with self._trying(STOP_RATE):
-                rate = trials.stop_rate(self.evidence, self.prompts, self.reloaded_stops)
-                self.latest[STOP_RATE] = rate
+    def _stop_positions(self, done: Pass, following: Tensor, trained: Tensor) -> Tensor:
+        stops = self._stop_ids(following.device, self._tokens.size)
+        is_stop = (following.unsqueeze(-1) == stops).any(-1)
+        mask = done.inputs.get("attention_mask")
+        if self.are_rollouts and mask is not None and mask.shape == following.shape:
+            # An advantage of 0 leaves no gradient, and a completion that was cut has no stop.
+            return is_stop & ahead(last_in_row(mask.to(is_stop.device) != 0), False)
+        if self.stops_are_cut_off:
+            is_stop |= last_in_row(trained)
+        is_stop &= trained
+        # After one stop, a second is certain and tells nothing.
+        return is_stop & ~torch.nn.functional.pad(is_stop, (1, 0))[:, :-1]
 
-    def _probe(self) -> dict[str, float]:
-        evidence, trained = self.evidence, self.sums.tokens_trained
-        model, stops = evidence.run.model, trials.stops_in_vocabulary(evidence)
-        if STOP_PROB in self._given_up or model is None or not stops:
-            return {}
-        if self.sums.rollout is not None:
-            ids, mask = self.sums.rollout
-            ending: trials.Ending | None = trials.Ending(ids[mask != 0].tolist())
-        else:
-            ending = trials.typical_ending(evidence)
-        if not ending:
-            return {}
-        if self.history.stop_is_trained:
-            affordable = self._tokens_probed + len(ending) <= _PROBE_SHARE * trained
-        else:
-            affordable = self._tokens_probed <= _FAULTY_PROBE_SHARE * trained
-        if not affordable:
-            return {}
-        evidence.require_weights()
-        self._tokens_probed += len(ending)
-        chance = trials.chance_of_stopping(
-            model, ending, torch.tensor(stops), evidence.tokens.tokenizer
-        )
-        return {} if math.isnan(chance) else {"probes": 1, "probed_chance": chance}
+    def _stop_ids(self, device: torch.device, vocabulary: int) -> Tensor:
+        key = device, vocabulary
+        if key not in self._stops:
+            known = sorted(stop for stop in self._tokens.stops if 0 <= stop < vocabulary)
+            self._stops[key] = torch.tensor(known, dtype=torch.long, device=device)
+        return self._stops[key]
 
-    @contextmanager
-    def _trying(self, metric: str) -> Iterator[None]:
-        """A model may refuse a trial for reasons of its own. That is a skip, and no defect."""
-        try:
-            yield
-        except Exception as error:
-            self._given_up.add(metric)
-            reason = str(error) if isinstance(error, Unavailable) else f"{error!r:.200}"
-            self._skip(metric, reason)
+    def _add_mean(self, name: str, values: Tensor, rows: Tensor) -> None:
+        rows = rows & values.isfinite()
+        self._add(**{f"{name}_sum": values.where(rows, 0).sum(), f"{name}_count": rows.sum()})
+
+    def _add(self, **values: Any) -> None:
+        for name, value in values.items():
+            total = self._recent.get(name, 0)
+            if isinstance(total, Tensor) and isinstance(value, Tensor):
+                value = value.to(total.device)
+            self._recent[name] = total + value
 
 
-def log_of(step: int, entry: Mapping[str, Any]) -> Log:
-    """From a log of the trainer's, with safepad's metrics in it."""
+def mean_of(sums: Mapping[str, float], name: str) -> float | None:
+    count = sums.get(f"{name}_count")
+    return sums[f"{name}_sum"] / count if count else None
 
-    def number(name: str) -> float | None:
-        return None if entry.get(name) is None else float(entry[name])
 
-    return Log(
-        step,
-        loss=number("loss"),
-        grad_norm=number("grad_norm"),
-        learning_rate=number("learning_rate"),
-        stop_prob=number(STOP_PROB),
-        stop_rate=number(STOP_RATE),
-    )
+def metrics_of(sums: Mapping[str, float], rows_should_stop: bool) -> dict[str, float]:
+    """Where no stop is trained although `rows_should_stop`, the rows' ends are scored."""
+    metrics = {}
+    if sums.get("positions"):
+        metrics[PAD_FRACTION] = 1 - sums["attended"] / sums["positions"]
+    chance = mean_of(sums, "stop" if sums.get("stops") or not rows_should_stop else "open")
+    return metrics if chance is None else {**metrics, STOP_PROB: chance}
+
+
+def _one_of(flags: Tensor, ids: Tensor) -> Tensor:
+    """A position of each row at which `flags` is set. The ids choose it, and no random number."""
+    count = flags.cumsum(1)
+    chosen = ids.sum(1, keepdim=True) % count[:, -1:].clamp(min=1)
+    return (count > chosen).byte().argmax(1, keepdim=True)

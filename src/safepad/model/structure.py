@@ -67,7 +67,8 @@ def computes_own_loss(model: Model | None) -> bool:
     if model is None:
         return False
     owner = next(cls for cls in type(unwrap(model)).__mro__ if "forward" in vars(cls))
-    return not owner.__module__.startswith("transformers")
+    # Unsloth replaces a stock class by a copy of it, in a module that it generates.
+    return not owner.__module__.lower().startswith(("transformers", "unsloth"))
 
 
 def configured_stops(model: Model | None, tokenizer: Tokenizer | None = None) -> list[int]:
@@ -111,6 +112,7 @@ def unreadable_weights(model: Model | None) -> str | None:
             return "the weights are sharded over processes"
         if parameter.is_meta:
             return "the weights are offloaded or not loaded"
-    if any("_fsdp_wrapped_module" in module._modules for module in model.modules()):
+    # Inside a step, FSDP shows whole weights for a while.
+    if any("_is_fsdp_managed_module" in vars(module) for module in model.modules()):
         return "the weights are sharded over processes"
     return None

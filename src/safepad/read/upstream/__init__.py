@@ -6,6 +6,7 @@ tests/upstream/ pins each internal. Where one is lost, callers list a skip.
 
 from safepad.read.upstream.kinds import (
     generates_to_evaluate,
+    has_own_step,
     is_sharded,
     other_models,
     overrides,
@@ -15,12 +16,8 @@ from safepad.read.upstream.loop import (
     callbacks_of,
     calling_trainer,
     dataloader_of,
-    intercepting_stock_loss,
     place_callback,
-    stop_watching,
     updates_weights_in_backward,
-    watch_backward,
-    watch_next_step,
 )
 from safepad.read.upstream.reporters import (
     LogKind,
@@ -36,7 +33,7 @@ __all__ = [
     "calling_trainer",
     "dataloader_of",
     "generates_to_evaluate",
-    "intercepting_stock_loss",
+    "has_own_step",
     "is_sharded",
     "kind_of_log",
     "other_models",
@@ -44,8 +41,5 @@ __all__ = [
     "place_callback",
     "rollout_stop_rate",
     "settings_of",
-    "stop_watching",
     "updates_weights_in_backward",
-    "watch_backward",
-    "watch_next_step",
 ]

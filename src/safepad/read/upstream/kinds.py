@@ -17,7 +17,6 @@ from safepad.rows.settings import Settings
 
 #: Each TRL trainer names its method in the class attribute `_name`, which copies keep.
 _COMPARING_METHODS = {"DPO", "KTO", "CPO", "ORPO", "BCO", "Reward"}
-_KNOWN_LOSSES = {"SFT", *_COMPARING_METHODS}
 #: The attributes in which trainers keep a model, or a list or dict of models, by role.
 _OTHER_MODELS = {
     "reference": ("ref_model",),
@@ -30,7 +29,7 @@ def settings_of(trainer: Any) -> Settings:
     args, methods = trainer.args, _methods_of(trainer)
     template = getattr(trainer, "chat_template", None)
     settings = Settings(
-        own_loss=_has_own_loss(trainer),
+        own_loss=has_own_step(trainer) or callable(getattr(trainer, "compute_loss_func", None)),
         sharded=is_sharded(trainer),
         keeps_end=getattr(args, "truncation_mode", None) == "keep_end",
         groups_by_length=_groups_by_length(args),
@@ -118,14 +117,9 @@ def overrides(trainer: Any, method: str) -> bool:
     return method in vars(trainer) or not _is_stock(_owner(trainer, method))
 
 
-def class_of_known_loss(trainer: Any) -> type | None:
-    """The stock class whose `compute_loss` lies under any override, if safepad knows that loss."""
-    if callable(getattr(trainer, "compute_loss_func", None)):
-        return None
-    owners = (cls for cls in type(trainer).__mro__ if "compute_loss" in vars(cls))
-    stock = next(filter(_is_stock, owners))
-    method = vars(stock).get("_name")
-    return stock if method is None or method in _KNOWN_LOSSES or _rolls_out(trainer) else None
+def has_own_step(trainer: Any) -> bool:
+    """Whether code of the user's own gets each batch before the model does."""
+    return overrides(trainer, "compute_loss") or overrides(trainer, "training_step")
 
 
 def _is_stock(cls: type) -> bool:
@@ -142,11 +136,6 @@ def _owner(trainer: Any, method: str) -> type:
     return next(cls for cls in type(trainer).__mro__ if method in vars(cls))
 
 
-def _has_own_loss(trainer: Any) -> bool:
-    is_overridden = overrides(trainer, "compute_loss") or overrides(trainer, "training_step")
-    return is_overridden or class_of_known_loss(trainer) is None
-
-
 def _rolls_out(trainer: Any) -> bool:
     """Whether the model writes every answer that it is trained on.
 
@@ -154,6 +143,8 @@ def _rolls_out(trainer: Any) -> bool:
     train on the rows' own answers, so their labels are judged as usual.
     """
     args, methods = trainer.args, _methods_of(trainer)
+    if methods & _COMPARING_METHODS:  # Their losses may have a temperature too.
+        return False
     samples = "Base" in methods and hasattr(args, "temperature")
     return samples and getattr(args, "lmbda", 0 if "SFT" in methods else 1) == 1
 

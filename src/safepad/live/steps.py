@@ -1,0 +1,130 @@
+"""What the first training steps show."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from safepad.checks.history import FirstLoss
+from safepad.live import trained_rows
+from safepad.live.head import Head, Targets
+from safepad.live.tap import Call, Pass
+from safepad.live.targets import last_in_row, read_targets
+from safepad.model.objective import Objective
+from safepad.read.evidence import Evidence
+from safepad.read.sample import Batch
+from safepad.report.errors import Unavailable
+from safepad.rows.schema import IGNORE
+
+#: A label is likely if at most this share of the vocabulary has a higher score.
+_LIKELY_RANK = 0.05
+NO_GRADIENT = (
+    "no gradient has reached the model's last hidden states. They are hidden by "
+    "torch.compile(fullgraph=True), by compiling first, and by a call with no token ids"
+)
+
+
+class FirstSteps:
+    """Collects rows until it has `wanted` batches. `knows_objective` is False in a user's loop."""
+
+    def __init__(self, stored: Evidence, wanted: int, knows_objective: bool) -> None:
+        self.stored, self.wanted, self._knows_objective = stored, wanted, knows_objective
+        #: Batches whose labels come from the gradient, and those known only as the model got them.
+        self.labelled: list[Batch] = []
+        self.given: list[Batch] = []
+        self.first_call: Call | None = None
+        self.first_loss: FirstLoss | None = None
+        #: Why the labels of a step could not be read, or their targets not be named.
+        self.problem: str | None = NO_GRADIENT
+        #: Some tokens are made less likely, as in DPO and online RL.
+        self.has_negative_weights = False
+        #: Rows are trained to end on a stop token that is not among their inputs.
+        self.stops_are_cut_off = False
+        self._passes: list[tuple[Pass, Tensor]] = []
+
+    @property
+    def count(self) -> int:
+        return len(self.labelled) + len(self.given)
+
+    @property
+    def wants_more(self) -> bool:
+        return self.count < self.wanted
+
+    def evidence(self) -> Evidence | None:
+        if not self.count:
+            return None
+        batches = self.labelled or self.given
+        evidence = trained_rows.evidence_of(batches, self.stored, bool(self.labelled))
+        return replace(evidence, call=self.first_call)
+
+    def add_call(self, call: Call, with_labels: bool) -> None:
+        self.given.append(trained_rows.given_batch(call, with_labels))
+
+    def add_pass(self, done: Pass, gradient: Tensor, head: Head | None) -> None:
+        try:
+            reading = read_targets(done, gradient, head, self.stored.tokens)
+        except Unavailable as reason:
+            self.problem = self.problem if self.labelled else str(reason)
+            self.add_call(done.call, with_labels=not self.stored.run.settings.own_loss)
+            return
+        unnamed = "the output layer is sharded or quantized, so targets could not be named"
+        self.problem = None if head else unnamed
+        self._note_stops(done, reading.targets)
+        if reading.sample is not None:
+            self.has_negative_weights |= int(reading.sample.is_pushed_away.sum()) > 1
+            if not self.count and head is not None and self.stored.task != "seq2seq":
+                self.first_loss = self._first_loss(reading.sample, len(head.weight))
+        for _, targets in (one for one in self._passes if torch.equal(one[0].ids, done.ids)):
+            # Each of two passes over one batch may train what the other leaves out.
+            targets.copy_(targets.where(targets != IGNORE, reading.targets))
+            return
+        self._passes.append((done, reading.targets))
+
+    def end_backward(self) -> None:
+        passes, self._passes = self._passes, []
+        for done, targets in passes:
+            rows = self._rows_to_judge(done, targets, is_piece=len(passes) > 1)
+            if rows.any():
+                self.labelled.append(self._batch(done, targets, rows))
+            elif not self.labelled:
+                self.problem = "the gradient has been 0 at every position"
+
+    def _batch(self, done: Pass, targets: Tensor, rows: Tensor) -> Batch:
+        if self.stored.run.settings.objective is Objective.ONLINE_RL:
+            return trained_rows.prompt_batch(done, targets)
+        if self.stored.task == "seq2seq":
+            return trained_rows.seq2seq_batch(done, targets, rows)
+        return trained_rows.causal_batch(done, targets, rows, self.stored.tokens.pad)
+
+    def _rows_to_judge(self, done: Pass, targets: Tensor, is_piece: bool) -> Tensor:
+        """A row with no gradient may have no labels, or only a weight or an advantage of 0."""
+        is_trained = (targets != IGNORE).any(1)
+        if is_piece or self.has_negative_weights:
+            return is_trained
+        settings, labels = self.stored.run.settings, done.call.get("labels")
+        if self._knows_objective and settings.objective is Objective.LABELS and is_trained.any():
+            return torch.ones_like(is_trained)
+        if labels is not None and len(labels) == len(targets):
+            return is_trained | (labels == IGNORE).flatten(1).all(1).cpu()
+        # Beside rows that are trained, one that lacks its stop token has lost its answer to a cut.
+        is_cut = ~torch.isin(done.ids.cpu(), self._stops).any(1)
+        return is_trained | (is_cut & is_trained.any() & (not self._knows_objective))
+
+    def _note_stops(self, done: Pass, targets: Tensor) -> None:
+        is_stop = last_in_row(targets != IGNORE) & torch.isin(targets, self._stops)
+        is_given = torch.isin(done.ids.cpu()[:, 1:], self._stops) & is_stop[:, :-1]
+        self.stops_are_cut_off |= 2 * int(is_stop.sum() - is_given.sum()) > len(targets) or (
+            self.stored.task == "seq2seq" and bool(is_stop.any())
+        )
+
+    @property
+    def _stops(self) -> Tensor:
+        return torch.tensor(sorted(self.stored.tokens.stops), dtype=torch.long)
+
+    def _first_loss(self, sample: Targets, vocabulary: int) -> FirstLoss:
+        return FirstLoss(
+            losses=tuple(sample.loss.tolist()),
+            is_likely=tuple((sample.rank <= _LIKELY_RANK * vocabulary).tolist()),
+            vocabulary=vocabulary,
+            favourite=self.stored.tokens.name(int(sample.top.mode().values)),
+        )

@@ -1,0 +1,196 @@
+"""From the gradient of a pass to the token that each of its positions is trained to predict."""
+
+import sys
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from safepad.live.head import SURE, UNKNOWN, Head, Targets
+from safepad.live.tap import Pass
+from safepad.model.tokens import Tokens
+from safepad.report.errors import Unavailable
+from safepad.rows.schema import IGNORE
+
+#: Targets are named at this many positions spread over the batch, and at those that learn most.
+_SPREAD, _STRONGEST = 16, 8
+#: Logits are made for this many positions at a time.
+_CHUNK = 16
+_PADDING_SAMPLE = 4
+#: A term that is this many times weaker than the loss on the tokens only regularises.
+_WEAKER = 10
+#: In float16, and under cut-cross-entropy, a token this likely may get no gradient at all.
+_SURE_ENOUGH_TO_VANISH = 0.999
+_LONGEST_GAP = 64
+
+
+@dataclass(frozen=True)
+class Reading:
+    #: For each row and position, the token that is trained there, or -100.
+    targets: Tensor
+    #: What was found at the spread positions. None where the output layer cannot be read.
+    sample: Targets | None = None
+
+
+def gradient_sizes(gradient: Tensor) -> Tensor:
+    """0 where a position is not trained. This norm cannot underflow, and makes no copy."""
+    sizes: Tensor = torch.linalg.vector_norm(gradient, float("inf"), dim=-1)
+    return sizes
+
+
+def read_targets(done: Pass, gradient: Tensor, head: Head | None, tokens: Tokens) -> Reading:
+    """Raises `Unavailable` where the loss is not about predicting tokens."""
+    return _Reader(done, gradient, head, tokens).read()
+
+
+def last_in_row(flags: Tensor) -> Tensor:
+    """Only each row's last True.
+
+    >>> last_in_row(torch.tensor([[True, True, False]])).tolist()
+    [[False, True, False]]
+    """
+    return flags & (flags.cumsum(1) == flags.sum(1, keepdim=True))
+
+
+def ahead(values: Tensor, fill: int, steps: int = 1) -> Tensor:
+    """At each position, the value that is `steps` later in its row."""
+    return torch.nn.functional.pad(values, (0, steps), value=fill)[:, steps:]
+
+
+class _Reader:
+    """Naming a target takes logits. So it is done at a few positions, to see that they learn
+    their next token, and wherever the input does not hold that token.
+    """
+
+    def __init__(self, done: Pass, gradient: Tensor, head: Head | None, tokens: Tokens) -> None:
+        self.hidden, self.gradient, self.head, self.tokens = done.hidden, gradient, head, tokens
+        self.ids, self.sizes = done.ids.cpu().long(), gradient_sizes(gradient).float().cpu()
+        self.next = ahead(self.ids, UNKNOWN)
+        self.trained, self.in_float16 = self.sizes != 0, done.in_float16
+        self.stops = torch.tensor(sorted(tokens.stops), dtype=torch.long)
+        mask, positions = (done.inputs.get(name) for name in ("attention_mask", "position_ids"))
+        self.is_padding = self.ids == (UNKNOWN if tokens.pad is None else tokens.pad)
+        if mask is not None and mask.ndim == 2 and mask.shape[1] >= self.ids.shape[1]:
+            self.is_padding |= mask.cpu()[:, -self.ids.shape[1] :] == 0
+        #: No text of the same document follows.
+        self.is_end = ahead(self.is_padding, True)
+        if mask is None and positions is not None and positions.shape == self.ids.shape:
+            self.is_end |= ahead(positions.cpu() == positions.min().item(), True)
+
+    def read(self) -> Reading:
+        targets, sample = self.next.clone(), None
+        inner = self.trained & ~self.is_end & self.sizes.isfinite()
+        if self.head is not None and inner.any():
+            spread = _spread(inner, _SPREAD)
+            strongest = self.sizes.where(inner, 0).flatten().topk(min(_STRONGEST, len(spread)))
+            sample = self._name(spread)
+            places = torch.cat([spread, strongest.indices])
+            if not self._learns_next_tokens(
+                places, _joined([sample, self._name(strongest.indices)])
+            ):
+                places = _places(self.trained & (self.sizes.isfinite()))
+                targets.view(-1)[places] = self._name_or_guess(places)
+                return Reading(targets.where(self.trained & (targets >= 0), IGNORE), sample)
+        elif self.trained.any() and not self.sizes[self.trained].isfinite().any():
+            raise Unavailable("the gradient is not finite")
+        self._read_ends(targets)
+        return Reading(targets.where(self.trained & (targets >= 0), IGNORE), sample)
+
+    def _learns_next_tokens(self, places: Tensor, named: Targets) -> bool:
+        is_next = named.token == self.next.flatten()[places]
+        is_other = (named.token != UNKNOWN) & ~is_next
+        fits_nothing = (named.token == UNKNOWN) & ~named.is_sure
+        nexts, others, unfit = (int(one.sum()) for one in (is_next, is_other, fits_nothing))
+        if unfit > 3 * (nexts + others):
+            raise Unavailable("the loss does not push each position towards one token")
+        if others > nexts + 1:
+            return False
+        sizes = self.sizes.flatten()[places]
+        if unfit > 1 and nexts and _WEAKER * sizes[fits_nothing].max() < sizes[is_next].median():
+            # A z-loss or an entropy bonus may reach the positions that are masked.
+            self.trained &= (
+                self.sizes > (sizes[fits_nothing].max() * sizes[is_next].median()).sqrt()
+            )
+            self._fill_gaps(SURE)
+        elif self.in_float16 or "cut_cross_entropy" in sys.modules:
+            self._fill_gaps(_SURE_ENOUGH_TO_VANISH)
+        return True
+
+    def _fill_gaps(self, chance: float) -> None:
+        """Extend each trained passage, up to its stop token, over tokens that are this likely."""
+        assert self.head is not None
+        is_open = ~self.trained & (self.next != UNKNOWN) & ~torch.isin(self.ids, self.stops)
+        for _ in range(_LONGEST_GAP):
+            places = _places(is_open & torch.nn.functional.pad(self.trained, (1, 0))[:, :-1])
+            for chunk in places.split(_CHUNK) if len(places) else ():
+                best = self.head.logits(self._at(self.hidden, chunk)).softmax(-1).cpu().max(-1)
+                is_known = (best.values > chance) & (best.indices == self.next.flatten()[chunk])
+                self.trained.view(-1)[chunk], is_open.view(-1)[chunk] = is_known, False
+            if not len(places):
+                return
+
+    def _read_ends(self, targets: Tensor) -> None:
+        """Where targets were shifted beforehand, a row's stop token is not among its inputs."""
+        is_stop = torch.isin(self.ids, self.stops)
+        in_padding = self.trained & self.is_end & (self.is_padding | is_stop)
+        in_padding[:, 0] = False  # T5's decoder starts on the pad token.
+        if self.head is not None and in_padding.any():
+            places = _spread(in_padding, _PADDING_SAMPLE)
+            if not (self._name_or_guess(places) == self.next.flatten()[places]).any():
+                self.trained &= ~in_padding
+        ends = self.trained & self.is_end & ~in_padding
+        last_stop = last_in_row(self.trained & torch.isin(self.next, self.stops))
+        places = _places(ends | ((last_in_row(self.trained) | last_stop) & ~in_padding))
+        if self.tokens.reply_end is None or not len(places):
+            return
+        is_end, given = ends.flatten()[places], self.next.flatten()[places]
+        # What cannot be named at an end is taken to be the stop token, so as not to cry wolf.
+        found = given.masked_fill(is_end & ~torch.isin(given, self.stops), self.tokens.reply_end)
+        if self.head is not None:
+            expected = torch.cat([found[:, None], self.stops.expand(len(places), -1)], 1)
+            named = self._name_or_guess(places, torch.cat([expected, given[:, None]], 1))
+            found = named.where(
+                (named != UNKNOWN) & (is_end | torch.isin(named, self.stops)), found
+            )
+        # One stop token may be trained in place of another, as after `repair`.
+        is_swapped = ~is_end & torch.isin(given, self.stops) & (found != given)
+        for old, new in zip(given[is_swapped].tolist(), found[is_swapped].tolist(), strict=True):
+            targets[self.next == old] = new
+        targets.view(-1)[places] = found
+
+    def _name_or_guess(self, places: Tensor, expected: Tensor | None = None) -> Tensor:
+        """Where the model is sure and no other token fits, the target is the one it is sure of."""
+        named = self._name(places, expected)
+        return named.token.where((named.token != UNKNOWN) | ~named.is_sure, named.top)
+
+    def _name(self, places: Tensor, expected: Tensor | None = None) -> Targets:
+        assert self.head is not None
+        if expected is None:  # Targets may be shifted once, twice or not at all.
+            shifts = self.next, ahead(self.ids, UNKNOWN, 2), self.ids
+            expected = torch.stack([one.flatten()[places] for one in shifts], 1)
+        chunks = zip(places.split(_CHUNK), expected.split(_CHUNK), strict=True)
+        return _joined(
+            [
+                self.head.targets(self._at(self.hidden, at), self._at(self.gradient, at), wanted)
+                for at, wanted in chunks
+            ]
+        )
+
+    def _at(self, values: Tensor, places: Tensor) -> Tensor:
+        width = self.ids.shape[1]
+        return values[places // width, places % width]
+
+
+def _places(flags: Tensor) -> Tensor:
+    return flags.flatten().nonzero().squeeze(1)
+
+
+def _spread(flags: Tensor, count: int) -> Tensor:
+    places = _places(flags)
+    return places[np.unique(np.linspace(0, len(places) - 1, count).astype(int))]
+
+
+def _joined(parts: list[Targets]) -> Targets:
+    names = [field.name for field in fields(Targets)]
+    return Targets(*(torch.cat([getattr(part, name) for part in parts]) for name in names))
