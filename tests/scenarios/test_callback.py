@@ -199,6 +199,5 @@ def test_after_an_interrupt_the_callback_pickles_and_the_trainer_is_as_it_was(to
     hook.remove()
     assert pickle.loads(pickle.dumps(callback)).report == callback.report
     assert "training_step" not in vars(trainer)
-    assert not any("_compiled_call_impl" in vars(module) for module in model.modules())
     trainer.train()
     assert len(kit.logged(trainer, "safepad/stop_prob")) == 3

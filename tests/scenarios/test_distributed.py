@@ -46,7 +46,8 @@ def test_the_run_is_unchanged_and_reports_once(ranks, name):
     assert main["faults"] == other["faults"] == {}
     assert ["does this model stop?" in line for line in main["lines"]] == [False, True]
     assert other["lines"] == []
-    assert main["stop_prob"] == other["stop_prob"] != []
+    assert main["stop_prob"] == other["stop_prob"]
+    assert main["stop_prob"] or name == "GRPO"  # Its completions are all cut.
     assert any("injected" in entry for entry in main["skipped"]) == (name == "defect on one rank")
 
 
@@ -97,3 +98,11 @@ def test_metrics_are_averaged_over_ranks(ranks, tokenizer):
     real = sum(len(row["input_ids"]) for row in kit.ended(tokenizer)[:8])
     for rank in ranks["averaged"]:
         assert rank["pad_fraction"] == [pytest.approx(1 - real / (8 * 24))]
+
+
+@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "sharded_apart"])
+def test_a_loop_of_the_users_own(ranks, wrapper):
+    for rank, reports in zip(ranks[f"sound {wrapper}"], (1, 0), strict=True):
+        assert 0 < rank.pop("stop_prob") < 1
+        assert rank == {"same": True, "faults": {}, "complete": True, "reports": reports}
+    assert ranks[f"faulty {wrapper}"] == ({"faults": {"stop-masked": "error"}},) * 2

@@ -11,6 +11,7 @@ import transformers as hf
 
 import kit
 import safepad
+from kit_loops import hooks_on
 from safepad import SafePadCallback, SafePadError, SafePadWarning
 from safepad.checks import registry
 
@@ -29,8 +30,7 @@ def assert_trained_as_usual(trainer):
 
 
 def assert_nothing_is_left(trainer):
-    assert "training_step" not in vars(trainer)
-    assert not any(module._forward_hooks for module in trainer.model.modules())
+    assert hooks_on(trainer.model) == 0
     assert b"safepad" not in pickle.dumps(copy.deepcopy(trainer.model))
 
 
@@ -66,14 +66,17 @@ def test_a_check_that_throws(monkeypatch, code):
         "read.gather.scan",
         "read.gather.take_sample",
         "live.events.run_of_callback",
-        "live.batch_sums.stop_sums",
-        "live.metrics.Monitor.metrics_for",
-        "live.metrics.Monitor.take_sums",
-        "read.upstream.watch_next_step",
+        "live.watcher.parts_of",
+        "live.watcher.head_of",
+        "live.steps.read_targets",
+        "live.metrics.Sums.add_call",
+        "live.metrics.Sums.add_pass",
+        "live.metrics.Sums.take",
+        "live.watcher.metrics_of",
         "read.upstream.place_callback",
-        "live.run_audit.report_text",
-        "live.run_audit.read_checkpoint",
-        "live.run_monitor.closing_line",
+        "live.announcer.report_text",
+        "live.checkpoints.read_checkpoint",
+        "live.trainer_logs.closing_line",
     ],
 )
 def test_a_defect_anywhere(monkeypatch, target):
@@ -152,6 +155,8 @@ def test_an_interrupt_leaves_nothing_behind(event):
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     handle.remove()
+    assert hooks_on(trainer.model) > 0
+    trainer.model(torch.tensor([[1, 9, 2]]))  # Trainer has no event for an exception.
     assert_nothing_is_left(trainer)
     delattr(other, event)
     trainer.train()

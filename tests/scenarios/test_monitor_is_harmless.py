@@ -103,7 +103,7 @@ def test_the_callback_and_the_model_are_copied_inside_a_step(tokenizer, model):
     for pickled_callback, twin, pickled_model in copies:
         torch.save(twin, saved := io.BytesIO())
         assert b"safepad" not in saved.getvalue() + pickled_model
-        assert pickle.loads(pickled_callback).report.summary.startswith("32 rows checked")
+        assert "32 rows checked" in pickle.loads(pickled_callback).report.summary
     again = pickle.loads(copies[-1][0])
     kit.make_trainer(tokenizer, twin, kit.ended(tokenizer)[:8], callbacks=[again]).train()
     assert again.report.summary.startswith("8 rows checked")

@@ -1,4 +1,4 @@
-"""Where `compute_loss` is overridden, the labels that reach the model are judged."""
+"""Where `compute_loss` is overridden, what the loss trains is read from its gradient."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import transformers as hf
 import trl
 
 import kit
+import safepad
 from kit import faults
 from safepad import SafePadCallback, SafePadCollator, SafePadError
 
@@ -82,7 +83,6 @@ def assert_stopped_untrained(trainer, code):
     assert faults(caught.value.report) == {code: "error"}
     assert kit.same_weights(trainer.model, untrained)
     assert all(weight.grad is None for weight in trainer.model.parameters())
-    assert "backward" not in vars(trainer.accelerator)
     return kit.finding(caught.value.report, code)
 
 
@@ -105,7 +105,7 @@ def test_a_loss_that_corrects_its_batch_is_silent_and_unchanged(own, data):
 
 
 def test_label_smoothing_is_no_loss_of_the_users_own():
-    stock, smoothed = vars(hf.Trainer)["compute_loss"], {"label_smoothing_factor": 0.1}
+    smoothed = {"label_smoothing_factor": 0.1}
     trainer = build(passes_on, callback=SafePadCallback(), **smoothed)
     assert_stopped_untrained(trainer, "stop-masked")
     callback = SafePadCallback()
@@ -113,18 +113,40 @@ def test_label_smoothing_is_no_loss_of_the_users_own():
     watched.train(), plain.train()
     assert faults(callback.report) == {}
     assert kit.same_weights(watched.model, plain.model)
-    assert vars(hf.Trainer)["compute_loss"] is stock
 
 
 @pytest.mark.parametrize("own", [reads_logits, adds_a_loss_for_stops])
-def test_a_loss_that_reads_the_logits_gets_a_warning(own):
-    callback = SafePadCallback()
+def test_a_loss_that_trains_the_stop_from_the_logits_clears_the_fault(own):
+    callback = SafePadCallback(fail_on="warning")
     build(own, callback=callback).train()
-    assert faults(callback.report) == {"stop-masked": "warning"}
-    strict = build(own, callback=SafePadCallback(fail_on="warning"))
-    with pytest.raises(SafePadError):
-        strict.train()
-    assert strict.state.global_step == 0
+    assert (faults(callback.report), callback.report.complete) == ({}, True)
+
+
+def test_a_loss_that_reads_the_logits_and_the_masked_labels_is_stopped():
+    def own(_, model, inputs):
+        logits = model(inputs["input_ids"], inputs["attention_mask"]).logits[:, :-1]
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), inputs["labels"][:, 1:])
+
+    found = assert_stopped_untrained(build(own, callback=SafePadCallback()), "stop-masked")
+    assert "32 of 32" in found.message and "repair" in found.fix
+
+
+@pytest.mark.parametrize("module", ["unsloth_compiled_module_llama", "another_library"])
+def test_a_model_class_from_another_library_keeps_the_error(module):
+    tokenizer = kit.make_tokenizer(pad_token="</s>")
+    model, forward = kit.make_model(tokenizer), hf.LlamaForCausalLM.forward
+    model.__class__ = type("Fast", (type(model),), {"forward": forward, "__module__": module})
+    parts = tokenizer, model, kit.ended(tokenizer), kit.lm_collator(tokenizer)
+    assert kit.audit(*parts).ok == (module == "another_library")
+    assert_stopped_untrained(kit.make_trainer(*parts, callbacks=[SafePadCallback()]), "stop-masked")
+
+
+def test_a_stock_model_whose_loss_shifts_twice_is_stopped(tokenizer, model):
+    stock = model.loss_function
+    model.loss_function = lambda logits, labels, **more: stock(logits, labels.roll(-1, 1), **more)
+    rows, callbacks = kit.ended(tokenizer), [SafePadCallback()]
+    trainer = kit.make_trainer(tokenizer, model, rows, callbacks=callbacks)
+    assert_stopped_untrained(trainer, "labels-shifted")
 
 
 def test_a_loss_that_spoils_a_healthy_batch_is_stopped():
@@ -138,9 +160,21 @@ def late_fault(rows):
     return [{**row, "labels": row["input_ids"]} for row in rows[:16]] + masked
 
 
-def test_a_pass_through_keeps_an_error_that_the_first_batch_does_not_show():
-    trainer = build(passes_on, late_fault, hf.DataCollatorForSeq2Seq, SafePadCallback())
-    assert_stopped_untrained(trainer, "stop-masked")
+def test_an_override_that_only_calls_super_keeps_an_error_that_no_step_shows(tokenizer, model):
+    class Own(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    rows, collator = late_fault(kit.ended(tokenizer)), hf.DataCollatorForSeq2Seq(tokenizer)
+    trainer = kit.make_trainer(tokenizer, model, rows, collator, extra={"cls": Own})
+    assert faults(safepad.audit(trainer)) == {"stop-masked": "error"}
+
+
+def test_a_fault_that_the_first_step_does_not_show_warns_and_then_is_an_error():
+    callback = SafePadCallback()
+    with pytest.warns(safepad.SafePadWarning, match="stop-masked.*may intend that"):
+        build(passes_on, late_fault, hf.DataCollatorForSeq2Seq, callback, max_steps=8).train()
+    assert faults(callback.report) == {"stop-masked": "error"}
 
 
 @pytest.mark.parametrize("own", [relabels, relabels_if_needed])
@@ -214,13 +248,12 @@ def test_a_subclass_of_dpo_that_passes_the_call_on(monkeypatch):
     assert kit.same_weights(watched.model, plain.model)
 
 
-def test_a_subclass_of_dpo_that_changes_its_pairs_gets_a_warning(monkeypatch):
+def test_a_subclass_of_dpo_that_changes_its_pairs_is_judged_by_them(monkeypatch):
     def unmasks(loss, model, inputs):
         return loss(with_answer_masks(inputs, 1))
 
-    callback = SafePadCallback(ignore=["stop-truncated"])
-    dpo_subclass(monkeypatch, unmasks, [callback], masks_answers=True).train()
-    assert faults(callback.report) == {"no-labels": "warning"}
+    trainer = dpo_subclass(monkeypatch, unmasks, [SafePadCallback()], masks_answers=True)
+    assert_stopped_untrained(trainer, "pad-in-loss")
 
 
 def cuts(loss, model, inputs):
@@ -272,11 +305,10 @@ TWO_BATCHES_A_STEP = {"gradient_accumulation_steps": 2, "max_steps": 4}
     [
         (passes_on, 0, list),
         (passes_on, 0, kit.Stream),
-        (passes_on, 31, list),
-        (reads_logits, 31, list),
+        (reads_logits, 0, list),
         (relabels, 0, list),
         (in_halves, 3, list),
-        (skips_failed_batches, 31, list),
+        (skips_failed_batches, 0, list),
     ],
 )
 def test_rows_that_would_crash_the_model_stop_the_run_before_it_gets_them(code, own, row, data):
@@ -289,13 +321,11 @@ def test_rows_that_would_crash_the_model_stop_the_run_before_it_gets_them(code, 
     ("code", "own"),
     [("too-long", cuts), ("too-long", cuts_if_needed), ("id-out-of-range", replaces_ids)],
 )
-@pytest.mark.parametrize("row", [0, 31])
-def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own, row):
+def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own):
     callback = SafePadCallback(ignore=["stop-absent", "stop-truncated"])
-    (watched := crashing(code, row, own, callback)).train()
-    (plain := crashing(code, row, own)).train()
-    # Only a correction that is seen in the first step clears the finding.
-    assert faults(callback.report) == ({code: "warning"} if row else {})
+    (watched := crashing(code, 0, own, callback)).train()
+    (plain := crashing(code, 0, own)).train()
+    assert faults(callback.report) == {code: "warning"}
     assert kit.same_weights(watched.model, plain.model)
 
 
@@ -308,14 +338,14 @@ def test_such_a_row_in_a_later_batch_of_step_1_stops_the_run(code, data):
     assert faults(caught.value.report) == {code: "error"}
 
 
-@pytest.mark.parametrize(("row", "expected"), [(5, {}), (20, {"id-out-of-range": "warning"})])
-def test_a_loss_that_corrects_later_rows_of_a_stream_is_not_stopped(row, expected):
+@pytest.mark.parametrize("row", [5, 20])
+def test_a_loss_that_corrects_later_rows_of_a_stream_is_not_stopped(row):
     def own(_, model, inputs):
         return replaces_ids(lambda batch: reads_logits(None, model, batch), model, inputs)
 
     callback = SafePadCallback()
     crashing("id-out-of-range", row, own, callback, kit.Stream, **TWO_BATCHES_A_STEP).train()
-    assert faults(callback.report) == expected
+    assert faults(callback.report) == {}
 
 
 def test_a_loss_that_relabels_and_would_cut_a_later_row_is_not_stopped():
@@ -348,7 +378,7 @@ def test_a_row_that_reaches_the_model_as_embeddings_is_not_taken_for_corrected(c
     callback = SafePadCallback()
     with pytest.raises((IndexError, SafePadError)):
         crashing("too-long", 3, embeds, callback).train()
-    assert faults(callback.report) == {"too-long": "error"}
+    assert faults(callback.report) == {"too-long": "warning"}
     assert "too-long" in capsys.readouterr().out
 
 
@@ -393,8 +423,10 @@ def test_compute_loss_func_cannot_correct_such_rows(tokenizer, model):
 
 
 def test_the_report_is_printed_when_the_first_step_fails(capsys):
+    trainer = build(passes_on, callback=SafePadCallback())
+    trainer.model.lm_head.register_forward_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        build(lambda *_: 1 / 0, callback=SafePadCallback()).train()
+        trainer.train()
     assert "stop-masked" in capsys.readouterr().out
 
 

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import kit
+import kit_loops
 import safepad
 from safepad.read import ranks, scan
 
@@ -80,7 +81,7 @@ def scenarios(rank):
 
     class PassesOn(transformers.Trainer):
         def compute_loss(self, *args, **kwargs):
-            return super().compute_loss(*args, **kwargs)
+            return 2 * super().compute_loss(*args, **kwargs)
 
     class Corrects(transformers.Trainer):
         def compute_loss(self, model, inputs, **kwargs):
@@ -104,7 +105,7 @@ def scenarios(rank):
         "repaired stream": repaired(kit.Stream, **undispatched),
         "loss passes on": own_loss(PassesOn),
         "loss corrects": own_loss(Corrects),
-        "bad row under a loss": plain(lambda rows: spoilt(rows, 31), extra={"cls": PassesOn}),
+        "bad row under a loss": plain(lambda rows: [spoilt(rows, 0)[0]] * 8 if rank else rows[:8], extra={"cls": PassesOn}),
         "defect on one rank": plain(),
         "bad last row": plain(lambda rows: spoilt(rows, 31)),
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),
@@ -149,13 +150,49 @@ def observe(name, build):
     }
 
 
+def sharded_apart(model):
+    """The head is a group of its own, so its weight is not whole when the gradient is read."""
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (*model.model.layers, model.lm_head, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+LOOPS = {
+    f"{name} {wrap.__name__}": (wrap, loss_of)
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded_apart)
+    for name, loss_of in (("sound", kit_loops.by_position), ("faulty", kit_loops.without_stops))
+}
+
+
+def own_loop(rank, wrap, loss_of):
+    """Only rank 1 has the faulty loss."""
+    tokenizer, loss_of = kit.make_tokenizer(), loss_of if rank else kit_loops.by_position
+    data = list(kit_loops.batches(tokenizer))[rank::2]
+    model, plain = (wrap(kit.make_model(tokenizer)) for _ in range(2))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        watcher = safepad.watch(model, tokenizer)
+        try:
+            kit_loops.train(model, data, loss_of)
+        except safepad.SafePadError as error:
+            return {"faults": kit.faults(error.report)}
+    kit_loops.train(plain, data, loss_of)
+    return {
+        "same": kit.same_weights(model, plain),
+        "faults": kit.faults(watcher.report),
+        "complete": watcher.report.complete,
+        "reports": printed.getvalue().count("safepad:"),
+        "stop_prob": watcher.metrics()["safepad/stop_prob"],
+    }
+
+
 if __name__ == "__main__":
     rank = kit.arguments().process_index
     results = {name: observe(name, build) for name, build in scenarios(rank).items()}
-    ranks._PATIENCE_SECONDS, build = 1, scenarios(rank)["map"]
-    results["late"] = observe(
-        "late", lambda callbacks: build([Late(), *callbacks] if callbacks else [])
-    )
+    results |= {name: own_loop(rank, *how) for name, how in LOOPS.items()}
+    build = scenarios(rank)["map"]
+    results["late"] = observe("late", lambda ours: build([Late(), *ours] if ours else []))
+    ranks._PATIENCE_SECONDS = 1
     callback = safepad.SafePadCallback()
     trainer = build([callback] if rank == 0 else [])
     trainer.train()

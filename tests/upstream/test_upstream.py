@@ -11,7 +11,6 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 import kit
-from safepad.model.intercepting import intercepting, is_compiled
 from safepad.model.objective import Objective
 from safepad.read import upstream
 from safepad.read.trainer import source_of_loader
@@ -77,29 +76,6 @@ def test_the_handler_reads_its_list_anew_for_each_event(tokenizer, model):
     trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), callbacks=[first, second])
     trainer.train()
     assert order[:4] == [first, second, second, first]
-
-
-def test_training_step_is_looked_up_for_each_batch(tokenizer, model):
-    trainer, batches = kit.make_trainer(tokenizer, model, kit.ended(tokenizer)), []
-    upstream.watch_next_step(trainer, lambda _, inputs, step: batches.append(inputs) or step())
-    trainer.train()
-    assert [set(batch) for batch in batches] == [{"input_ids", "attention_mask", "labels"}]
-
-
-def test_a_step_goes_backward_through_the_accelerator(tokenizer, model):
-    trainer, losses = kit.make_trainer(tokenizer, model, kit.ended(tokenizer)), []
-    with upstream.watch_backward(trainer, losses.append):
-        trainer.train()
-    assert [loss.item() for loss in losses] == pytest.approx(kit.logged(trainer, "loss")[:1], 1e-3)
-
-
-def test_a_module_is_called_through_the_place_of_its_compiled_call():
-    layer = torch.nn.Identity()
-    with intercepting(layer, lambda call, given: call() + 1):
-        assert (layer(1), copy.deepcopy(layer)(1)) == (2, 1)
-    assert not is_compiled(layer) and is_compiled(torch.compile(layer))
-    layer.compile()
-    assert is_compiled(layer)
 
 
 def test_train_copies_the_tokenizers_ids_to_the_configs(tokenizer):

@@ -43,7 +43,7 @@ class Announcer:
         # What the report has just shown still goes through the warning filters, but is not
         # printed a second time.
         quiet = nullcontext() if self.printed else redirect_stderr(io.StringIO())
-        self._print_once()
+        self.print_once()
         with quiet:
             for finding in self.report.findings if self._ranks.rank == 0 else ():
                 key = (finding.code, finding.split, finding.severity)
@@ -53,10 +53,10 @@ class Announcer:
         self._guard.warn()
 
     def error(self) -> SafePadError:
-        self._print_once()
+        self.print_once()
         return SafePadError(self.report)
 
-    def _print_once(self) -> None:
+    def print_once(self) -> None:
         if self.printed:
             return
         self.printed = True

@@ -17,18 +17,13 @@ from safepad.verifying.questions import Prompt
 
 _QUESTION = "safepad: does this model stop?"
 _LAST_LOGS = 3
-_FEWEST_ANSWERS = _ANSWERS_A_BATCH = 8
+_ANSWERS_A_BATCH = 8
 _FEWEST_NEW_TOKENS, _MOST_NEW_TOKENS = 64, 1024
 #: The findings that keep a model from stopping, the most fundamental first.
 _CAUSES = (
     *("eos-missing", "stop-masked", "stop-absent", "stop-truncated"),
     *("token-untrained", "loss-too-high", "stop-not-configured", "not-learning", "not-stopping"),
 )
-
-
-def enough_prompts(prompts: list[Prompt]) -> list[Prompt]:
-    """A share of one or two answers says little, so few prompts are each asked several times."""
-    return prompts * -(-_FEWEST_ANSWERS // len(prompts)) if prompts else []
 
 
 def stop_rate(evidence: Evidence, prompts: list[Prompt]) -> float:

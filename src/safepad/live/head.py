@@ -71,7 +71,7 @@ class Head:
         fits = torch.where(is_sure, cosines.scatter(1, top, 0), cosines.abs())
         best, token = fits.max(-1, keepdim=True)
         token = token.where((best >= _FITS_ANY) & ~(is_sure & (top == expected[:, :1])), UNKNOWN)
-        for one in reversed(expected.split(1, 1)):
+        for one in reversed(torch.split(expected, 1, 1)):
             fit = fits.gather(1, one.clamp(0, fits.shape[1] - 1))
             token = one.where(
                 (one >= 0) & (fit >= _FITS_EXPECTED) & (fit >= best - _AS_GOOD), token
@@ -85,8 +85,8 @@ class Head:
 
     def _cosines(self, chances: Tensor, gradient: Tensor) -> Tensor:
         # In some models all rows share a large part, which would drown their differences.
-        blocks, centre = self.weight.split(_BLOCK), self.weight[:_BLOCK].float().mean(0)
-        parts = zip(chances.split(_BLOCK, 1), blocks, strict=True)
+        blocks, centre = torch.split(self.weight, _BLOCK), self.weight[:_BLOCK].float().mean(0)
+        parts = zip(torch.split(chances, _BLOCK, 1), blocks, strict=True)
         mean = torch.stack([part @ (block - centre) for part, block in parts]).sum(0)
         direction = gradient / gradient.abs().amax(1, keepdim=True)  # Its square may underflow.
         direction = direction / direction.norm(dim=1, keepdim=True)

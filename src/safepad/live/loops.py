@@ -12,6 +12,7 @@ from safepad.checks.history import Log
 from safepad.checks.registry import known_codes
 from safepad.live.metrics import STOP_PROB, mean_of
 from safepad.live.parts import language_model_in
+from safepad.live.tap import uncompiled
 from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
 from safepad.model.objective import Objective
@@ -68,7 +69,7 @@ class Watch:
             earlier._detach()  # A notebook's cell was run again.
         source = Source(TRAIN, None, fetches_batches=True)
         run = Run(tokenizer, model, (source,), Settings(own_loss=True))
-        self._watcher = Watcher(
+        self._watcher: Watcher = Watcher(
             replace(run, saved=adapter_once_saved(model)), Guard(), ignore, fail_on
         )
         self._step = self._passes_before = self._logged_at = 0
@@ -80,7 +81,7 @@ class Watch:
         self._watcher.start()
         # The model's hooks keep this object alive, and this global hook must not.
         proxy = weakref.proxy(self)
-        hook = torch.compiler.disable(lambda optimizer, *_: proxy._after_optimizer_step(optimizer))
+        hook = uncompiled(lambda optimizer, *_: proxy._after_optimizer_step(optimizer))
         self._remove_hook = weakref.finalize(self, register_optimizer_step_post_hook(hook).remove)
         _WATCHES.add(self)
 

@@ -42,7 +42,7 @@ class Sums:
         if not isinstance(mask, Tensor) or mask.shape != ids.shape:
             mask = None if tokens.pad is None or tokens.pad_has_other_uses else ids != tokens.pad
         self._add(
-            positions=ids.numel(), attended=ids.numel() if mask is None else mask.count_nonzero()
+            positions=ids.numel(), attended=ids.numel() if mask is None else (mask != 0).sum()
         )
 
     def add_pass(self, done: Pass, sizes: Tensor, head: Head | None, samples_loss: bool) -> None:

@@ -105,7 +105,7 @@ class FirstSteps:
         if self._knows_objective and settings.objective is Objective.LABELS and is_trained.any():
             return torch.ones_like(is_trained)
         if labels is not None and len(labels) == len(targets):
-            return is_trained | (labels == IGNORE).flatten(1).all(1).cpu()
+            return torch.logical_or(is_trained, (labels == IGNORE).flatten(1).all(1).cpu())
         # Beside rows that are trained, one that lacks its stop token has lost its answer to a cut.
         is_cut = ~torch.isin(done.ids.cpu(), self._stops).any(1)
         return is_trained | (is_cut & is_trained.any() & (not self._knows_objective))

@@ -15,6 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from safepad.live.parts import Parts
 
 Call = dict[str, Any]
+uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Pass:
 class Listener(Protocol):
     def before_forward(self, call: Call) -> None: ...
 
+    def on_failure(self) -> None: ...
+
     def on_gradient(self, done: Pass, gradient: Tensor) -> None: ...
 
     def after_gradients(self) -> None:
@@ -52,7 +55,10 @@ class Tap:
         self._is_off = self._is_queued = False
         self._awaited = 0
         entry, backbone = parts.entry, parts.backbone
-        self._handles = [entry.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True)]
+        self._handles = [
+            entry.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True),
+            entry.register_forward_hook(_Hook(self._leave, breaks_graph=False), always_call=True),
+        ]
         if backbone is None:
             return
         self._handles += [
@@ -82,10 +88,18 @@ class Tap:
         return torch.is_grad_enabled() and not (self._is_off or is_busy)
 
     def _enter(self, module: Any, args: Any, kwargs: Any) -> None:
-        if self._listens:
-            self._thread.call = _by_name(module, args, kwargs)
+        call = _by_name(module, args, kwargs) if self._listens else {}
+        # To run a fused loss under DDP, TRL calls the model with that loss's own arguments.
+        if call and isinstance(call.get("input_ids", torch.empty(0)), Tensor):
+            self._thread.call = call
             with self._deaf():
-                self._listener.before_forward(self._thread.call)
+                self._listener.before_forward(call)
+
+    def _leave(self, module: Any, args: Any, output: Any) -> None:
+        """After an exception, torch calls this with no output."""
+        if self._listens and output is None:
+            with self._deaf():
+                self._listener.on_failure()
 
     def _embed(self, module: Any, args: Any) -> None:
         if self._listens and args:
@@ -97,7 +111,7 @@ class Tap:
         noted = vars(self._thread)
         if "call" not in noted:  # A fused loss may call the backbone alone.
             self._enter(module, args, kwargs)
-        call, given = noted.pop("call"), _by_name(module, args, kwargs)
+        call, given = noted.pop("call", {}), _by_name(module, args, kwargs)
         names = ("input_ids", "attention_mask", "position_ids")
         inputs = {name: given[name] for name in names if isinstance(given.get(name), Tensor)}
         embedded = noted.pop("embedded", None)
@@ -122,7 +136,7 @@ class Tap:
             self._awaited += 1
             # Prompt tuning puts positions of its own before the row.
             waiting = [Pass(call, inputs, hidden.detach()[:, -ids.shape[1] :], _in_float16(hidden))]
-            hidden.register_hook(torch.compiler.disable(partial(self._receive, waiting)))
+            hidden.register_hook(uncompiled(partial(self._receive, waiting)))
 
     def _receive(self, waiting: list[Pass], gradient: Tensor | None) -> None:
         """The list is emptied, since a loss that the user keeps would keep the hidden states."""
@@ -151,7 +165,7 @@ class _Hook:
     """A hook that `torch.compile` does not trace, and that does nothing once it is copied."""
 
     def __init__(self, function: Callable[..., None], breaks_graph: bool = True) -> None:
-        self.function = torch.compiler.disable(function)
+        self.function = uncompiled(function)
         self.breaks_graph = breaks_graph
 
     def __call__(self, *args: Any) -> None:

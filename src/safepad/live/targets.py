@@ -123,7 +123,7 @@ class _Reader:
         is_open = ~self.trained & (self.next != UNKNOWN) & ~torch.isin(self.ids, self.stops)
         for _ in range(_LONGEST_GAP):
             places = _places(is_open & torch.nn.functional.pad(self.trained, (1, 0))[:, :-1])
-            for chunk in places.split(_CHUNK) if len(places) else ():
+            for chunk in torch.split(places, _CHUNK) if len(places) else ():
                 best = self.head.logits(self._at(self.hidden, chunk)).softmax(-1).cpu().max(-1)
                 is_known = (best.values > chance) & (best.indices == self.next.flatten()[chunk])
                 self.trained.view(-1)[chunk], is_open.view(-1)[chunk] = is_known, False
@@ -169,7 +169,7 @@ class _Reader:
         if expected is None:  # Targets may be shifted once, twice or not at all.
             shifts = self.next, ahead(self.ids, UNKNOWN, 2), self.ids
             expected = torch.stack([one.flatten()[places] for one in shifts], 1)
-        chunks = zip(places.split(_CHUNK), expected.split(_CHUNK), strict=True)
+        chunks = zip(torch.split(places, _CHUNK), torch.split(expected, _CHUNK), strict=True)
         return _joined(
             [
                 self.head.targets(self._at(self.hidden, at), self._at(self.gradient, at), wanted)

@@ -49,7 +49,8 @@ def evidence_of(batches: Sequence[Batch], stored: Evidence, by_gradient: bool) -
 
 def given_batch(call: Call, with_labels: bool) -> Batch:
     kept = {name: one for name, one in call.items() if with_labels or "labels" not in name}
-    return Batch.of([], {}, {name: one for name, one in kept.items() if isinstance(one, Tensor)})
+    batch = Batch.of([], {}, {name: one for name, one in kept.items() if isinstance(one, Tensor)})
+    return replace(batch, whole=None)  # That would keep its pictures on the device.
 
 
 def prompt_batch(done: Pass, targets: Tensor) -> Batch:
@@ -103,4 +104,4 @@ def causal_batch(done: Pass, targets: Tensor, rows: Tensor, pad: int | None) -> 
     names = [name for name, one in done.call.items() if isinstance(one, Tensor)]
     names = [*(name for name in names if name != "shift_labels"), *columns]
     collated = {name: Ragged(values, offsets) for name, values in columns.items()}
-    return replace(batch, names=list(dict.fromkeys(names)), collated=collated)
+    return replace(batch, names=list(dict.fromkeys(names)), collated=collated, whole=None)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from safepad.checks.history import Log
-from safepad.live.closing import closing_line, enough_prompts, stop_rate
+from safepad.live.closing import closing_line, stop_rate
 from safepad.live.metrics import STOP_PROB, STOP_RATE
 from safepad.live.watcher import Watcher
 from safepad.model.objective import Objective
@@ -16,10 +16,12 @@ from safepad.read.upstream import LogKind
 from safepad.report.console import printable, say
 from safepad.report.errors import Unavailable
 from safepad.report.skip import Skip
-from safepad.verifying.questions import Prompt
+from safepad.verifying.questions import Prompt, repeated
 
 #: Each key of `Report.measures`, and its column in a notebook's table.
 _COLUMNS = {"stop_prob": "Stop Prob", "stop_rate": "Stop Rate"}
+#: A share of one or two answers says little, so few prompts are each asked several times.
+_FEWEST_ANSWERS = 8
 
 
 class TrainerLogs:
@@ -32,7 +34,7 @@ class TrainerLogs:
         self, callback: Any, trainer: Any, watcher: Watcher, prompts: list[Prompt]
     ) -> None:
         self._callback, self._trainer, self._watcher = callback, trainer, watcher
-        self._prompts = enough_prompts(prompts)
+        self._prompts = repeated(prompts, _FEWEST_ANSWERS)
         self._measures = watcher.announcer.report.measures
         self._due: Counter[str] = Counter()
         #: `stop_rate` comes from the trainer's own completions, and not from the prompts.

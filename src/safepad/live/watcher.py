@@ -83,10 +83,11 @@ class Watcher:
         #: What `_own` was made from: the number of batches and of crashes, and any problem.
         self._judged: tuple[int, int, str | None] = (0, -1, None)
         self._has_met_in_backward = self._is_closed = False
+        self._last_call: Call | None = None
         self._parts: Parts | None = None
         self._tap: Tap | None = None
         self.steps: FirstSteps | None = None
-        self._comparison = self.stored and Comparison(self.stored, ignore, guard, changes_inputs)
+        self._comparison = Comparison(self.stored, ignore, guard, changes_inputs) if self.stored else None
         with guard("reading the steps"):
             self._attach()
         states = self.ranks.gather((self._tap is not None, self.reads_steps))
@@ -117,6 +118,7 @@ class Watcher:
         if self._is_closed:
             return
         self.calls += 1
+        self._last_call = None if self.announcer.printed else call
         known = len(self._crashes)
         with self.guard("reading the steps"):
             for companion in self.companions:
@@ -130,6 +132,15 @@ class Watcher:
             self.judge(together=together)
             self._enforce(self.fail_on and "error")
             self.announcer.announce()  # The pass may be the run's last.
+
+    def on_failure(self) -> None:
+        """The report may say why the forward pass failed."""
+        if not self.announcer.printed:
+            with self.guard("reading the steps"):
+                if self.steps is not None and self._last_call and not self.steps.count:
+                    self.steps.add_call(self._last_call, with_labels=True)
+            self.judge()
+            self.announcer.print_once()
 
     def on_gradient(self, done: Pass, gradient: Tensor) -> None:
         self.passes += 1

@@ -119,7 +119,22 @@ def overrides(trainer: Any, method: str) -> bool:
 
 def has_own_step(trainer: Any) -> bool:
     """Whether code of the user's own gets each batch before the model does."""
-    return overrides(trainer, "compute_loss") or overrides(trainer, "training_step")
+    owners = [trainer, *type(trainer).__mro__]
+    return any(
+        name in vars(owner) and not _only_calls_super(vars(owner)[name], name)
+        for owner in owners
+        if owner is trainer or not _is_stock(owner)
+        for name in ("compute_loss", "training_step")
+    )
+
+
+def _only_calls_super(method: Any, name: str) -> bool:
+    """Frameworks have such overrides. Code that names nothing else cannot reach into a batch."""
+    code = getattr(method, "__code__", None)
+    if code is None or set(code.co_freevars) - {"__class__"}:
+        return False
+    texts = {one for one in code.co_consts if isinstance(one, str)} - {method.__doc__}
+    return set(code.co_names) == {"super", name} and not texts
 
 
 def _is_stock(cls: type) -> bool:
