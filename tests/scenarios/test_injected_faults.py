@@ -8,10 +8,10 @@ import threading
 import pytest
 import torch
 import transformers as hf
+from kit_loops import hooks_on
 
 import kit
 import safepad
-from kit_loops import hooks_on
 from safepad import SafePadCallback, SafePadError, SafePadWarning
 from safepad.checks import registry
 

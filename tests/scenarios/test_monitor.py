@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import transformers as hf
+from kit_loops import hooks_on
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kit
 from kit import faults, logged
-from kit_loops import hooks_on
 from safepad import SafePadCallback, SafePadCollator, SafePadWarning
 
 PROB, PADS, RATE = "safepad/stop_prob", "safepad/pad_fraction", "safepad/stop_rate"

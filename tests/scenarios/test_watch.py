@@ -8,13 +8,13 @@ import pickle
 import pytest
 import torch
 import transformers as hf
+from kit_loops import batches, by_position, hooks_on, train, watched, weighted, without_stops
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kit
 import safepad
 from kit import faults
-from kit_loops import batches, by_position, hooks_on, train, watched, weighted, without_stops
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!.*defect in safepad):safepad.SafePadWarning")
 PROB = "safepad/stop_prob"
@@ -33,14 +33,18 @@ def shifted_by_hand(model, ids, mask, stop_weight=1):
 
 def fused(model, ids, mask):
     hidden, kept = model.model(ids, mask)[0][:, :-1], mask[:, 1:] == 1
-    return torch.nn.functional.cross_entropy(hidden[kept] @ model.lm_head.weight.T, ids[:, 1:][kept])
+    return torch.nn.functional.cross_entropy(
+        hidden[kept] @ model.lm_head.weight.T, ids[:, 1:][kept]
+    )
 
 
 def with_z_loss(model, ids, mask, stop_weight=1):
     logits = model(ids, mask).logits
     weights = mask[:, 1:] * torch.where(ids[:, 1:] == 2, stop_weight, 1)
     weights[:, :4] = 0
-    return weighted(logits[:, :-1], ids[:, 1:], weights) + 1e-4 * logits.logsumexp(-1).square().mean()
+    return (
+        weighted(logits[:, :-1], ids[:, 1:], weights) + 1e-4 * logits.logsumexp(-1).square().mean()
+    )
 
 
 def with_advantages(model, ids, mask):
@@ -121,14 +125,19 @@ def test_a_faulty_loop_is_named(tokenizer, model, loss_of, expected):
     assert all("repair(trainer)" not in one.fix for one in report.findings)
 
 
-@pytest.mark.parametrize(("loss_of", "expected"), [(by_position, {}), (shifted_twice, {"labels-shifted": "error"})])
+@pytest.mark.parametrize(
+    ("loss_of", "expected"), [(by_position, {}), (shifted_twice, {"labels-shifted": "error"})]
+)
 def test_a_model_that_is_sure_of_most_tokens(tokenizer, model, loss_of, expected):
     train(model, itertools.cycle(batches(tokenizer)), by_position, steps=80)
     assert faults(watched(model, tokenizer, loss_of, steps=1)) == expected
 
 
 def lora(model):
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, target_modules=["q_proj", "lm_head"]))
+    return get_peft_model(
+        model,
+        LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, target_modules=["q_proj", "lm_head"]),
+    )
 
 
 def checkpointed(model):
@@ -143,7 +152,12 @@ def head_only(model):
 
 SETUPS = {
     "LoRA": (lora, {}),
-    "prompt tuning": (lambda model: get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)), {}),
+    "prompt tuning": (
+        lambda model: get_peft_model(
+            model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        ),
+        {},
+    ),
     "checkpointing and accumulation": (checkpointed, {"accumulation": 2}),
     "bf16 weights": (lambda model: model.bfloat16(), {}),
     "autocast": (lambda model: model, {"around": lambda: torch.autocast("cpu")}),
@@ -155,7 +169,11 @@ SETUPS = {
 @pytest.mark.parametrize(("prepare", "options"), SETUPS.values(), ids=SETUPS)
 def test_the_weights_are_the_same_and_a_fault_stops_the_run(tokenizer, prepare, options):
     def loss_of(model, ids, mask, hidden=3):
-        return model(input_ids=ids, attention_mask=mask, labels=ids.masked_fill((ids == hidden) | (mask == 0), -100)).loss
+        return model(
+            input_ids=ids,
+            attention_mask=mask,
+            labels=ids.masked_fill((ids == hidden) | (mask == 0), -100),
+        ).loss
 
     torch.compiler.reset()
     plain, seen = (prepare(kit.make_model(tokenizer, attention_dropout=0.1)) for _ in range(2))
@@ -171,7 +189,10 @@ def test_the_weights_are_the_same_and_a_fault_stops_the_run(tokenizer, prepare, 
 
 
 def test_float16_with_a_loss_scale_that_overflows_at_first(tokenizer, model):
-    scaler, optimizer = torch.amp.GradScaler("cpu", 2.0**26, backoff_factor=2.0**-6), torch.optim.SGD(model.parameters(), 0.1)
+    scaler, optimizer = (
+        torch.amp.GradScaler("cpu", 2.0**26, backoff_factor=2.0**-6),
+        torch.optim.SGD(model.parameters(), 0.1),
+    )
     with safepad.watch(model, tokenizer, fail_on="warning") as watcher:
         for batch in batches(tokenizer):
             with torch.autocast("cpu", torch.float16):
@@ -183,12 +204,21 @@ def test_float16_with_a_loss_scale_that_overflows_at_first(tokenizer, model):
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
-@pytest.mark.parametrize(("hidden", "expected"), [((3,), {}), ((2, 3), {"stop-absent": "warning"}), ((), {"pad-in-loss": "error"})])
+@pytest.mark.parametrize(
+    ("hidden", "expected"),
+    [((3,), {}), ((2, 3), {"stop-absent": "warning"}), ((), {"pad-in-loss": "error"})],
+)
 def test_an_encoder_decoder(tokenizer, kind, hidden, expected):
     if kind == "t5":
         model = kit.make_model(tokenizer, "t5", d_model=32)
     else:
-        sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+        sizes = {
+            "d_model": 32,
+            "encoder_layers": 1,
+            "decoder_layers": 1,
+            "encoder_ffn_dim": 8,
+            "decoder_ffn_dim": 8,
+        }
         config = hf.BartConfig(vocab_size=len(tokenizer), pad_token_id=3, bos_token_id=1, **sizes)
         model = hf.BartForConditionalGeneration(config)
 
@@ -219,7 +249,9 @@ class Actor(torch.nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["plain module", "actor", "opt"])
-@pytest.mark.parametrize(("loss_of", "expected"), [(by_position, {}), (without_stops, {"stop-masked": "error"})])
+@pytest.mark.parametrize(
+    ("loss_of", "expected"), [(by_position, {}), (without_stops, {"stop-masked": "error"})]
+)
 def test_other_models(tokenizer, model, kind, loss_of, expected):
     if kind == "opt":
         sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 8}
@@ -235,7 +267,10 @@ def test_other_models(tokenizer, model, kind, loss_of, expected):
     [
         (lambda model, ids, mask: model.model(ids, mask)[0].square().mean(), "towards one token"),
         (lambda model, ids, mask: 0 * by_position(model, ids, mask), "0 at every position"),
-        (lambda model, ids, mask: model(inputs_embeds=torch.ones(1, 4, 32)).logits.sum(), "no token ids"),
+        (
+            lambda model, ids, mask: model(inputs_embeds=torch.ones(1, 4, 32)).logits.sum(),
+            "no token ids",
+        ),
     ],
 )
 def test_a_step_that_cannot_be_read_says_why(tokenizer, model, loss_of, why, capsys):
@@ -266,13 +301,17 @@ def test_the_tokenizer_and_the_model_are_checked_at_once(tokenizer):
 
 
 @pytest.mark.parametrize("has_optimizer", [True, False])
-def test_a_later_fault_warns_and_the_report_is_printed_once(tokenizer, model, has_optimizer, capsys):
+def test_a_later_fault_warns_and_the_report_is_printed_once(
+    tokenizer, model, has_optimizer, capsys
+):
     watcher, optimizer = safepad.watch(model, tokenizer), torch.optim.SGD(model.parameters(), 0.1)
     with pytest.warns(safepad.SafePadWarning, match="stop-masked"):
         for step, batch in enumerate(batches(tokenizer)):
             (without_stops if step > 1 else by_position)(model, *batch).backward()
             with torch.no_grad():
-                optimizer.step() if has_optimizer else [w.sub_(0.1 * w.grad) for w in model.parameters()]
+                optimizer.step() if has_optimizer else [
+                    w.sub_(0.1 * w.grad) for w in model.parameters()
+                ]
             model.zero_grad()
     watcher.close()
     assert capsys.readouterr().out.count("safepad:") == 1
@@ -288,7 +327,9 @@ def test_the_metrics_are_the_models_own_since_the_last_call(tokenizer, loss_of):
     assert watcher.metrics() == {}
 
 
-@pytest.mark.parametrize(("loss_of", "expected"), [(by_position, {}), (without_stops, {"not-stopping": "warning"})])
+@pytest.mark.parametrize(
+    ("loss_of", "expected"), [(by_position, {}), (without_stops, {"not-stopping": "warning"})]
+)
 def test_the_stop_curve_is_judged(tokenizer, model, loss_of, expected):
     with safepad.watch(model, tokenizer, ignore=["stop-masked"]) as watcher:
         train(model, itertools.cycle(batches(tokenizer)), loss_of, steps=40)
@@ -319,7 +360,10 @@ def test_no_tensor_is_as_large_as_the_logits(tokenizer):
 
     def chunked(model, ids, mask):
         hidden = model.model(ids, mask)[0]
-        return sum(weighted(model.lm_head(hidden[[n], :-1]), ids[[n], 1:], mask[[n], 1:]) for n in range(len(ids)))
+        return sum(
+            weighted(model.lm_head(hidden[[n], :-1]), ids[[n], 1:], mask[[n], 1:])
+            for n in range(len(ids))
+        )
 
     model = kit.make_model(tokenizer, vocab_size=2000)
     ids, mask = next(batches(tokenizer, size=16))
@@ -358,7 +402,9 @@ def under_lightning(model, data, loss_of):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader(list(data), batch_size=None))
 

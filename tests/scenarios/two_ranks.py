@@ -8,13 +8,13 @@ import time
 import warnings
 from pathlib import Path
 
+import kit_loops
 import torch
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import kit
-import kit_loops
 import safepad
 from safepad.read import ranks, scan
 
@@ -105,7 +105,9 @@ def scenarios(rank):
         "repaired stream": repaired(kit.Stream, **undispatched),
         "loss passes on": own_loss(PassesOn),
         "loss corrects": own_loss(Corrects),
-        "bad row under a loss": plain(lambda rows: [spoilt(rows, 0)[0]] * 8 if rank else rows[:8], extra={"cls": PassesOn}),
+        "bad row under a loss": plain(
+            lambda rows: [spoilt(rows, 0)[0]] * 8 if rank else rows[:8], extra={"cls": PassesOn}
+        ),
         "defect on one rank": plain(),
         "bad last row": plain(lambda rows: spoilt(rows, 31)),
         "bad row on one rank": plain(lambda rows: spoilt(rows, 3) if rank else rows),

@@ -2,8 +2,6 @@
 fails, that internal has moved: fix read/upstream/, saved/checkpoint.py or read/scan.py.
 """
 
-import copy
-
 import pytest
 import torch
 import transformers as hf

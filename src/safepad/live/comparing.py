@@ -7,7 +7,7 @@ from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
 from safepad.read.evidence import Evidence
 from safepad.read.run import TRAIN
-from safepad.report.findings import Finding, Report, merge
+from safepad.report.findings import Finding, Report, merge, skips_of
 from safepad.report.guard import Guard
 
 #: These are judged before a forward pass, which they would crash.
@@ -72,6 +72,8 @@ class Comparison:
     def _live_report(self, live: Evidence) -> Report:
         report = report_on(live, live.run, self._ignore | CRASHES, self._guard)
         report.findings = [one for one in report.findings if not _may_be_chance(one)]
+        if live.run.settings.own_loss:  # No collator stands between its mask and the gradient.
+            report.skipped = [str(one) for one in skips_of(report) if one.what != "mask-lost"]
         return report
 
     def _compared(self, live: Evidence, shown: set[str]) -> Report:

@@ -87,7 +87,9 @@ class Watcher:
         self._parts: Parts | None = None
         self._tap: Tap | None = None
         self.steps: FirstSteps | None = None
-        self._comparison = Comparison(self.stored, ignore, guard, changes_inputs) if self.stored else None
+        self._comparison = (
+            Comparison(self.stored, ignore, guard, changes_inputs) if self.stored else None
+        )
         with guard("reading the steps"):
             self._attach()
         states = self.ranks.gather((self._tap is not None, self.reads_steps))
@@ -108,8 +110,12 @@ class Watcher:
     def start(self) -> None:
         self.judge(together=True)
         awaits = any(self.ranks.gather(self.awaits_first_step))
-        # A warning may be an error that the loss has yet to confirm or to correct.
-        self._enforce("error" if awaits and self.fail_on else self.fail_on)
+        # A warning about rows may be an error that the loss has yet to confirm or to correct.
+        is_certain = not awaits or any(
+            one.split is None and one.reaches(self.fail_on)
+            for one in self.announcer.report.findings
+        )
+        self._enforce(self.fail_on if is_certain else self.fail_on and "error")
         if not awaits:
             self.announcer.announce()
 
