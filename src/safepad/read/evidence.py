@@ -26,6 +26,10 @@ class Evidence:
     stated_task: Task | None
     #: The results of experiments, so that reading more batches does not repeat them.
     experiments: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+    #: The arguments of the model's first real call in training, by name, once there has been one.
+    call: dict[str, Any] | None = field(default=None, compare=False)
+    #: The codes of errors that a loss of the user's own may correct. None before it was watched.
+    doubted: frozenset[str] | None = None
 
     @property
     def model(self) -> Any:

@@ -79,8 +79,6 @@ class Run:
     skipped: tuple[Skip, ...] = ()
     #: The run has a training set, but it is not among `sources` because it could not be opened.
     lost_training_set: bool = False
-    #: The trainer's own code was seen to change a batch between the collator and the model.
-    changes_batches: bool = False
 
     @property
     def training_splits(self) -> list[str]:

@@ -23,7 +23,7 @@ class SafePadError(RuntimeError):
         lines = [
             "safepad stopped this run before any weight changed.",
             *(brief(one) for one in report.findings if one.reaches("warning")),
-            "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback.",
+            "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback or watch.",
         ]
         # The argument must be text, since `auto_find_batch_size` searches it for "out of memory".
         super().__init__("\n".join(lines))

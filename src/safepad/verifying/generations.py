@@ -11,6 +11,9 @@ from safepad.model.tokens import Tokens
 #: Samples are drawn at this temperature. Greedy decoding would hide a weak stop token.
 TEMPERATURE = 0.7
 
+FAULTY_SHARE = 0.25
+LOW_STOP_PROB = 0.05
+
 
 class End(Enum):
     """How a sample ended. The values are shown to users."""
