@@ -1,4 +1,4 @@
-"""Files that 0.1.0 (commit 7a3a7de) and 0.2.0 (b802c70) wrote still open. Never write them again."""
+"""Files that 0.1.0 (7a3a7de) and 0.2.0 (b802c70) wrote still open. Never write them again."""
 
 import io
 import json

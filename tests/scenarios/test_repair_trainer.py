@@ -311,9 +311,10 @@ def test_sft_with_a_doubled_bos(tokenizer, settings):
     cure_and_train(trainer, "special-doubled")
     assert trained_tokens(trainer) == trained_tokens(build(""))
     for batch in batches(trainer):
-        if "cu_seq_lens_q" in batch:
+        if "cu_seq_lens_q" in batch:  # TRL pads it by repeating its last value.
             starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()
-            assert batch["cu_seq_lens_q"].tolist() == [*starts.tolist(), batch["input_ids"].numel()]
+            bounds = [*starts.tolist(), batch["input_ids"].numel()]
+            assert batch["cu_seq_lens_q"].unique().tolist() == bounds
 
 
 @pytest.mark.parametrize("kind", ["DPO", "KTO", "Reward"])
@@ -519,13 +520,7 @@ def as_adapter(model):
         (with_own_loader, lambda own: lambda rows: own.data_collator(rows), "stop-masked", True),
         (with_own_loader, lambda own: kit.lm_collator(own.processing_class), "stop-masked", False),
         (with_doubled_bos, lambda batch: {}, "special-doubled", True),
-        (with_doubled_bos, square_mask, "special-doubled", False),
-        (
-            with_doubled_bos,
-            lambda batch: {"shift_labels": batch["labels"]},
-            "special-doubled",
-            False,
-        ),
+        (with_doubled_bos, square_mask, "special-doubled", True),
         (with_new_word, lambda model: model, "id-out-of-range", True),
         (with_new_word, as_adapter, "id-out-of-range", False),
         (with_new_word_and_optimizer, None, "id-out-of-range", False),

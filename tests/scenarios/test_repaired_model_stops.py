@@ -119,12 +119,14 @@ def test_an_adapter_stops_after_a_reload_and_after_a_merge(base_models, tmp_path
     plain.save_model(tmp_path / "plain")
     trainer = chat_job(base_models[tied], **settings)
     changes = safepad.repair(trainer)
-    assert "chat template" in str(changes[0])
+    assert (changes[0].before, changes[0].after) == (END, EOS)
+    ours, theirs = (one.data_collator([one.train_dataset[0]]) for one in (trainer, plain))
+    assert torch.equal(ours["input_ids"], theirs["input_ids"])
     trainer.add_callback(safepad.SafePadCallback(fail_on="warning"))
     rates, size = shipped(trainer, tmp_path)
     assert min(rates) >= 0.95
     assert size == (tmp_path / "plain" / "adapter_model.safetensors").stat().st_size
-    assert END not in hf.AutoTokenizer.from_pretrained(tmp_path).chat_template
+    assert hf.AutoTokenizer.from_pretrained(tmp_path).chat_template == kit.CHATML
     assert kit.run("check", tmp_path, "--fail-on", "warning")[0] == 0
 
 
@@ -163,19 +165,13 @@ def preference_job(kind, base, knows_end=False, **settings):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])
-def test_a_run_with_no_labels_changes_the_ending_of_a_base_model_only(base_models, kind):
-    base, instruct = (preference_job(kind, base_models[False], knows) for knows in (False, True))
-    for trainer in (base, instruct):
-        safepad.repair(trainer)
-    assert END not in base.processing_class.chat_template
-    assert kit.faults(safepad.audit(base)) == {}
-    assert instruct.processing_class.chat_template == kit.CHATML
-    assert kit.finding(safepad.audit(instruct), "stop-not-configured").fix.endswith("after loading")
-
-
-def test_turns_keep_the_ending_that_the_reference_model_has_scored(base_models):
-    trainer = preference_job("DPO", base_models[False], precompute_ref_log_probs=True)
+@pytest.mark.parametrize("knows_end", [False, True])
+def test_a_run_with_no_labels_keeps_its_ending_and_its_finding(base_models, kind, knows_end):
+    trainer = preference_job(kind, base_models[False], knows_end)
     collator = trainer.data_collator
     safepad.repair(trainer)
     assert trainer.data_collator is collator
     assert trainer.processing_class.chat_template == kit.CHATML
+    report = safepad.audit(trainer)
+    assert "after loading" in kit.finding(report, "stop-not-configured").fix
+    assert not any("safepad.repair(trainer)" in one.fix for one in report.findings)

@@ -1,11 +1,15 @@
 """`repair`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import Trainer
 
+from safepad.checks.registry import known_codes
+from safepad.live.events import SafePadCallback
 from safepad.model.encoding import text_tokenizer
 from safepad.model.structure import is_transformers_model, unwrap
+from safepad.read.upstream import callbacks_of
 from safepad.repairing.change import Change
 from safepad.repairing.pair import repair_tokenizer_and_model
 from safepad.repairing.rounds import Outcome, repair_trainer
@@ -14,13 +18,19 @@ from safepad.report.console import counted, paragraph, say
 
 
 def repair(
-    tokenizer: Any = None, model: Any = None, *, trainer: Any = None, dry_run: bool = False
+    tokenizer: Any = None,
+    model: Any = None,
+    *,
+    trainer: Any = None,
+    dry_run: bool = False,
+    ignore: Iterable[str] = (),
 ) -> list[Change]:
     """Cure a run's faults in place, and return what was changed. `dry_run` changes nothing.
 
     `repair(trainer)` goes after the trainer is made and before `train()`. It audits the run,
     applies each safe remedy, audits again, and prints what it changed and what is left. It never
-    drops or cuts a row, and never changes a hyperparameter.
+    drops or cuts a row, and never changes a hyperparameter. It leaves alone the findings whose
+    codes are in `ignore`.
 
     >>> tokenizer.pad_token = tokenizer.eos_token
     >>> collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
@@ -36,6 +46,7 @@ def repair(
     >>> print(repair(tokenizer, model)[0])
     tokenizer.pad_token: '</s>' -> '<pad>'
     """
+    codes = known_codes(ignore)
     if isinstance(tokenizer, Trainer) and trainer is None:
         tokenizer, trainer = None, tokenizer
     if trainer is not None:
@@ -43,10 +54,17 @@ def repair(
             raise TypeError(
                 "Call repair(trainer) with a Trainer alone, or repair(tokenizer, model)."
             )
-        outcome = repair_trainer(trainer, dry_run=dry_run)
+        outcome = repair_trainer(trainer, dry_run=dry_run, ignore=codes)
         if trainer.is_world_process_zero():
-            _print(outcome, dry_run)
+            _print_changes(outcome, dry_run)
+            # Otherwise the callback prints the same report when training starts.
+            if dry_run or not any(
+                isinstance(one, SafePadCallback) for one in callbacks_of(trainer)
+            ):
+                say(report_text(outcome.report))
         return outcome.changes
+    if codes:
+        raise TypeError("ignore= is for repair(trainer). Use dry_run=True to list these changes.")
     if text_tokenizer(tokenizer) is None:
         raise TypeError(
             f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.60}. Call "
@@ -57,10 +75,11 @@ def repair(
     return repair_tokenizer_and_model(tokenizer, model, dry_run=dry_run)
 
 
-def _print(outcome: Outcome, dry_run: bool) -> None:
+def _print_changes(outcome: Outcome, dry_run: bool) -> None:
     changes = counted(len(outcome.changes), "change")
     what = f"{'would make' if dry_run else 'made'} {changes}:"
     say(f"safepad repair {what if outcome.changes else 'changed nothing.'}")
     for change in outcome.changes:
         say(paragraph(str(change)))
-    say(report_text(outcome.report))
+    for code, brought in outcome.taken_back.items():
+        say(paragraph(f"{code} is left, since its cure would bring {' and '.join(brought)}."))

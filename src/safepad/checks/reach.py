@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from safepad.model.objective import Objective
 from safepad.read.run import Run
 from safepad.report.remedy import MOVING_CURES, SETTING_CURES, Cure
+from safepad.rows.facts import Fact
+from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
+
+#: The columns of a batch that stay right when a token is put into its lines or taken out.
+_PLAIN_COLUMNS = frozenset(
+    ["input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids"]
+).union(LOSS_MASKS, MEDIA_COLUMNS)
+_CURED_FACTS = {
+    Cure.ADD_BOS: [Fact.BOS_MISSING],
+    Cure.APPEND_STOP: [Fact.STOPLESS_SHORTER, Fact.STOPLESS_LONGEST],
+    Cure.DROP_DOUBLED: [
+        Fact.BOS_DOUBLED,
+        Fact.DECODER_START_DOUBLED,
+        Fact.STOP_DOUBLED,
+        Fact.STOP_REPEATED,
+    ],
+}
 
 
 def is_within_reach(cure: Cure, code: str, split: str | None, evidence: Evidence) -> bool:
@@ -57,6 +76,21 @@ def can_grow_embedding(evidence: Evidence) -> bool:
     return not (is_adapter or run.other_models or settings.remakes_model or settings.has_optimizer)
 
 
+def is_in_stored_rows(cure: Cure, split: Split) -> bool:
+    """Whether the tokens that `cure` adds or removes can be edited before the collator runs."""
+    return any(map(split.is_stored, _CURED_FACTS[cure]))
+
+
+def has_plain_batches(split: Split) -> bool:
+    """Whether they can be edited after it."""
+    is_packed = any(batch.has_packing_mask for batch in split.sample.batches)
+    return is_plain_batch(split.batch_names) and not is_packed
+
+
+def is_plain_batch(names: Iterable[str]) -> bool:
+    return _PLAIN_COLUMNS.issuperset(names)
+
+
 def _trains_on_batches(run: Run) -> bool:
     # Under online RL the trainer encodes its prompts itself. Scores that the reference model gave
     # in advance are those of the batches as they were.
@@ -67,7 +101,10 @@ def _batches_allow(cure: Cure, evidence: Evidence, split: str | None) -> bool:
     if cure is Cure.APPEND_STOP and any(one.holds_prompts for one in evidence.splits):
         return False  # The same collator makes the prompts for generation, which must stay open.
     splits = [one for one in evidence.splits if one.source.name == split]
-    batches = [batch for one in splits for batch in one.sample.batches]
     if cure is Cure.CORRECT_ATTENTION:
-        return not any(batch.has_packing_mask for batch in batches)
-    return cure not in MOVING_CURES or all(batch.can_move_tokens for batch in batches)
+        return not any(batch.has_packing_mask for one in splits for batch in one.sample.batches)
+    if cure in MOVING_CURES:
+        return all(
+            one.live or is_in_stored_rows(cure, one) or has_plain_batches(one) for one in splits
+        )
+    return True

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from safepad.model.library import library_of
 from safepad.model.objective import Objective
 from safepad.model.saved_model import SavedModel
+from safepad.model.structure import text_config, unwrap
 from safepad.read.run import Run
 from safepad.report.remedy import Cure, Remedy
 from safepad.rows.schema import MEDIA_COLUMNS
@@ -65,9 +66,26 @@ def _is_packed(split: Split) -> bool:
     return has_documents or "position_ids" in split.batch_names
 
 
+def position_limit(split: Split) -> int | None:
+    """The longest row that the model takes, or that a rotary model was made for."""
+    model, positions = unwrap(split.run.model), split.context.limits.positions
+    if positions is not None or split.context.task != "causal" or not hasattr(model, "config"):
+        return positions
+    config = text_config(model)
+    scaling = (
+        getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    )
+    kind = scaling.get("rope_type", scaling.get("type"))
+    is_rotary = bool(scaling) or hasattr(config, "rope_theta")
+    # These stretch the positions past the number that the config states.
+    if not is_rotary or kind in ("linear", "dynamic", "yarn"):
+        return None
+    return getattr(config, "max_position_embeddings", None)
+
+
 def raise_max_length(split: Split, length: int) -> str:
     """The first of two choices, as in "raise max_length above 512, or ". It may be empty."""
-    positions = split.context.limits.positions
+    positions = position_limit(split)
     if positions is not None and length >= positions:
         return ""
     if length == split.run.settings.max_length:

@@ -9,8 +9,7 @@ from safepad.checks.levels import SYSTEMATIC
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
 from safepad.experiments.output_rows import output_table
-from safepad.experiments.untrained import pretrained_stop, untrained_among
-from safepad.model.encoding import is_mistral_common
+from safepad.experiments.untrained import pretrained_stop
 from safepad.model.objective import Objective
 from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
@@ -131,21 +130,17 @@ def written_stop(evidence: Evidence) -> int | None:
 
 
 def replacement_stop(evidence: Evidence, stop: int) -> int | None:
-    """The base model's own EOS, if the model would write it once turns end on it, not on `stop`.
+    """The base model's own EOS, which can be the label of `stop`.
 
-    Only labels teach a model a new ending. After DPO or GRPO, a model that has learnt to write
-    `stop` still writes it, whatever the template says.
+    None under DPO or GRPO, which take their targets from the ids and so teach no other ending.
     """
     tokens, saved = evidence.tokens, evidence.run.saved
-    teaches_ending = evidence.run.settings.objective is Objective.LABELS
-    if is_mistral_common(tokens.tokenizer):  # Its format cannot be edited.
+    if evidence.run.settings.objective is not Objective.LABELS:
         return None
-    if not _can_read_output_rows(evidence):
-        known = saved.stop_ids if saved and teaches_ending else ()
-        return next((token for token in known if token != stop and token < tokens.size), None)
-    if not teaches_ending and not untrained_among(evidence, [stop]):
-        return None
-    return pretrained_stop(evidence)
+    if _can_read_output_rows(evidence):
+        return pretrained_stop(evidence)
+    known = saved.stop_ids if saved else ()
+    return next((token for token in known if token != stop and token < tokens.size), None)
 
 
 def _can_read_output_rows(evidence: Evidence) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.levels import by_rows, by_share, is_trained_on
-from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import APPEND_EOS, keep_rows_whole, raise_max_length
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import APPEND_EOS, keep_rows_whole, position_limit, raise_max_length
 from safepad.read.lengths import (
     continues_documents,
     holds_blocks,
@@ -46,6 +46,28 @@ if TYPE_CHECKING:
 def stop_truncated(evidence: Evidence, split: Split) -> Verdict | None:
     """The longest rows end on no stop token: truncation cut it off."""
     return _cut_rows(split) or _pairs_cut_alike(split)
+
+
+@rule("too-long", Reads.ROWS)
+def longer_than_a_rotary_model_knows(evidence: Evidence, split: Split) -> Verdict | None:
+    """Such a model has no position table to run past, so nothing crashes."""
+    limit = position_limit(split)
+    if limit is None or evidence.limits.positions is not None or split.longest <= limit:
+        return None
+    rows = [row for row in split.occurrences(Fact.ROW) if len(row.real_ids) > limit]
+    count = split.count_of(sorted({row.index for row in rows}))
+    if not count:
+        return None
+    return Verdict(
+        "warning",
+        f"{count} are longer than the {limit:,} positions that the model was made for. It reads "
+        "badly past them, and servers refuse such a length.",
+        Remedy(
+            f"drop or split the rows of more than {limit} tokens; to train a longer context, "
+            "raise config.max_position_embeddings"
+        ),
+        count,
+    )
 
 
 def _cut_rows(split: Split) -> Verdict | None:
@@ -107,7 +129,7 @@ def _count_of_pairs_cut_alike(split: Split) -> Count:
 
 
 def _longer(split: Split, length: int) -> str:
-    needed, positions = length_that_keeps(split, 0.99), split.context.limits.positions
+    needed, positions = length_that_keeps(split, 0.99), position_limit(split)
     if needed is None or needed <= length:
         return f"{raise_max_length(split, length)}drop the rows that are longer"
     if positions is not None and needed > positions:

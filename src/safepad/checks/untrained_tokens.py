@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.stop_ids import replacement_stop
 from safepad.experiments.output_rows import output_table
 from safepad.experiments.untrained import (
     embedding_names,
@@ -73,14 +74,16 @@ def _remedy_for_stop(evidence: Evidence, stop: int, is_known: bool) -> Remedy:
     if stop not in (saved.stop_ids if saved else tokens.configured):
         fix += ", and run safepad fix on what is saved, so that generation stops at this token"
     fix += "; or start from the instruct model"
+    if (eos := replacement_stop(evidence, stop)) is not None:
+        return Remedy(
+            f"give each {tokens.name(stop)} the label {tokens.name(eos)}, which adds no weights; "
+            f"or {fix}",
+            cure=Cure.MAKE_STOP_WORK if is_known else None,
+        )
     eos = pretrained_stop(evidence)
     if eos is None or is_mistral_common(tokens.tokenizer):  # Mistral's format cannot be edited.
         return Remedy(fix)
-    return Remedy(
-        f"end each turn on {tokens.text(eos)!r} instead, in the rows and in the chat template, "
-        f"which changes the saved template and adds no weights; or {fix}",
-        cure=Cure.MAKE_STOP_WORK if is_known else None,
-    )
+    return Remedy(f"end each turn on {tokens.text(eos)!r} in the chat template; or {fix}")
 
 
 def _train_the_rows(evidence: Evidence, *layers: str) -> str:
@@ -90,4 +93,7 @@ def _train_the_rows(evidence: Evidence, *layers: str) -> str:
     megabytes = len(layers) * output_layer_megabytes(evidence)
     names = ", ".join(f'"{layer}"' for layer in layers)
     size = f"{megabytes:,.0f} MB" if megabytes >= 1 else "under 1 MB"
-    return f"LoraConfig(modules_to_save=[{names}]), which adds {size} to the adapter"
+    return (
+        f"LoraConfig(modules_to_save=[{names}]), which adds {size} to the adapter (vLLM then "
+        "serves it only merged)"
+    )

@@ -43,7 +43,7 @@ def check_mlm_options(names: Collection[str], mlm: bool | None) -> None:
 
 
 def pad_warning(tokens: Tokens) -> str | None:
-    """The collator is safe with any pad token, but the tokenizer is also saved and used by others."""
+    """Any pad token is safe here, but the tokenizer is also saved and used by other code."""
     name, fix = tokens.tokenizer.pad_token, "Fix: safepad.repair(tokenizer, model)"
     if name is not None and not in_vocabulary(tokens.tokenizer, name):
         return f"pad-not-in-vocab: The pad token {name!r} is not in the vocabulary. {fix}"

@@ -54,7 +54,7 @@ def _extended(values: Any, last: Any) -> Any:
 
 
 class StopWatch:
-    """Looks at the first batches until it has seen a supervised stop, or enough rows without one."""
+    """Reads the first batches until it has seen a trained stop, or enough rows without one."""
 
     def __init__(self) -> None:
         self.done = False

@@ -1,4 +1,4 @@
-"""The columns of a batch that line up token for token, in a form that can be edited."""
+"""The columns of a batch that line up token for token, so that their labels can be edited."""
 
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import torch
 from safepad.read.marked_sample import locate
 from safepad.rows.attention_masks import keeps_documents_apart
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.layouts import TARGET_TASKS, Columns, can_move_tokens, read_rows, token_columns
+from safepad.rows.layouts import TARGET_TASKS, Columns, read_rows, token_columns
 from safepad.rows.marking import RowContext, mark
 from safepad.rows.ragged import Ints, Rows
 from safepad.rows.schema import IGNORE, LOSS_MASKS, MEDIA_COLUMNS, TARGET_COLUMNS
@@ -29,14 +29,9 @@ class Block:
     #: The same rows before they were collated, where those were token ids already.
     stored: Rows | None = None
     prefix: str = ""
-    #: False for answers that the trainer will put after a prompt, and for those prompts.
-    has_row_starts: bool = True
-    has_row_ends: bool = True
     #: An attention mask that keeps packed documents apart, as a 4D tensor or by numbering them.
     #: It is read and never written.
     packing_mask: torch.Tensor | None = None
-    #: False where the batch has a column that could not be kept in line if tokens moved.
-    can_resize: bool = True
     _marks: Marks | None = None
 
     @property
@@ -63,7 +58,8 @@ class Block:
         """Replace a column by these flat values. The collator's own tensor is left as it is."""
         like = self.columns.get(name, self.columns.get("input_ids"))
         assert like is not None
-        self.replace_columns({name: torch.tensor(values).to(like).view(self.shape)})
+        self.columns[name] = torch.tensor(values).to(like).view(self.shape)
+        self._marks = None
 
     def write_labels(self, labels: Ints) -> None:
         """Preference batches say which tokens are trained by a loss mask, not by labels."""
@@ -73,10 +69,6 @@ class Block:
         for name in LOSS_MASKS:
             if name in self.columns:
                 self.write(name, labels != IGNORE)
-
-    def replace_columns(self, columns: Mapping[str, Any]) -> None:
-        self.columns.update(columns)
-        self._marks = None
 
     def _rows(self) -> Rows:
         index, task = np.arange(self.shape[0]), self.context.task
@@ -120,20 +112,8 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
             columns.pop("attention_mask", None)
         else:
             mask = None
-        follows_prompt = "prompt_" in prefixes and prefix != "prompt_" and "labels" not in columns
         own_rows = None if prefix else _stored_rows(stored, context)
-        blocks.append(
-            Block(
-                columns,
-                context,
-                own_rows,
-                prefix,
-                has_row_starts=not follows_prompt,
-                has_row_ends=prefix != "prompt_",
-                packing_mask=mask,
-                can_resize=can_move_tokens(tensors, prefix),
-            )
-        )
+        blocks.append(Block(columns, context, own_rows, prefix, packing_mask=mask))
     return blocks
 
 

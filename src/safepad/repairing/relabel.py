@@ -57,25 +57,21 @@ def mask_placeholders(block: Block) -> None:
 
 
 def label_stops(block: Block) -> None:
-    """Each round labels the first masked stop of each row, with any whitespace before it."""
-    while len(stops := block.found(Fact.STOP_MASKED)[1]):
-        rows = block.marks.rows
-        assert rows.labels is not None
-        labels = rows.labels.copy()
-        for stop in stops:
-            begin = stop
-            while labels[begin - 1] == IGNORE and block.context.tokens.is_blank(
-                rows.ids[begin - 1]
-            ):
-                begin -= 1
-            labels[begin : stop + 1] = rows.ids[begin : stop + 1]
-        if np.array_equal(labels, rows.labels):
-            return
-        block.write_labels(labels)
-        if "attention_mask" in block.columns and rows.attended is not None:
-            attended = rows.attended.copy()
-            attended[stops] = True
-            block.write("attention_mask", attended)
+    """Label each masked stop token, and any whitespace between it and its answer."""
+    rows, stops = block.marks.rows, block.marks.positions(Fact.STOP_MASKED)
+    if rows.labels is None or not len(stops):
+        return
+    labels = rows.labels.copy()
+    for stop in stops.tolist():
+        begin = stop
+        while labels[begin - 1] == IGNORE and block.context.tokens.is_blank(rows.ids[begin - 1]):
+            begin -= 1
+        labels[begin : stop + 1] = rows.ids[begin : stop + 1]
+    block.write_labels(labels)
+    if "attention_mask" in block.columns and rows.attended is not None:
+        attended = rows.attended.copy()
+        attended[stops] = True
+        block.write("attention_mask", attended)
 
 
 def correct_attention(block: Block) -> None:

@@ -1,101 +1,161 @@
-"""Telling rows that are whole from rows that truncation may have cut."""
+"""Telling rows that are whole from rows that were cut, which must never get a stop token.
 
+A cut leaves two traces. Rows pile up at one size, in tokens, characters or words. And they end
+wherever the cut fell, so their last words are the same as the words inside the texts.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
+from itertools import product
+from statistics import median
 
 from safepad.model.tokens import Tokens
-from safepad.read.evidence import Evidence
-from safepad.read.split import Split
-from safepad.read.text import original_rows, uncut_lengths
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.ragged import Flags, Ints, offsets_of, positions_between
 from safepad.rows.schema import IGNORE
 
-#: This share of the shorter rows must end on one character before it counts as how rows end.
-_USUAL = 0.9
+#: A word or one sign. Chinese and Japanese have no spaces, so each character counts as a word.
+_WORD = re.compile(r"[^\W\d_\u2e80-\U0003ffff]+|\S")
+_SENTENCE_END = re.compile(r"[.!?…。！？؟।][\"'”’»」)\]*\s]*$")
+#: No text ends on these. The last is what part of a character decodes to.
+_NEVER_LAST = frozenset(",:([{、，\ufffd")
+Unit = tuple[str, str]
+_UNITS = list(product(("row", "answer"), ("tokens", "characters", "words")))
+_TAIL_TOKENS = 8
+#: Short answers share a few sizes by nature, so only larger sizes count as a pile.
+_SMALLEST_CUT = 8
+_LONGEST_ROWS = 24
+
+
+@dataclass(frozen=True)
+class StoplessRow:
+    ids: tuple[int, ...]
+    #: Those of them that are in the loss. An answer may be cut before its prompt is joined on.
+    trained: tuple[int, ...]
+
+    def size(self, unit: Unit, tokens: Tokens) -> int:
+        part, counted = unit
+        ids = self.ids if part == "row" else self.trained
+        if counted == "tokens":
+            return len(ids)
+        text = tokens.words(ids)
+        return len(text) if counted == "characters" else len(text.split())
+
+    def last_word(self, tokens: Tokens) -> str:
+        """A full stop stands for every way to end a sentence."""
+        tail = tokens.words(self.ids[-_TAIL_TOKENS:])
+        return "." if _SENTENCE_END.search(tail) else "".join(_WORD.findall(tail)[-1:])
+
+
+def stopless_rows(marks: Marks) -> dict[int, StoplessRow]:
+    """By number, the rows that end on a trained token and have no stop token."""
+    ids, labels, found = marks.rows.ids, marks.rows.labels, {}
+    stopless = marks.flags(Fact.STOPLESS_SHORTER) | marks.flags(Fact.STOPLESS_LONGEST)
+    for row in stopless.nonzero()[0].tolist():
+        real = slice(marks.start[row], marks.end[row])
+        own = ids[real] if labels is None else labels[real]
+        if own[-1] == ids[real][-1]:  # Otherwise it ends on a prompt, which the model must answer.
+            found[row] = StoplessRow(tuple(ids[real].tolist()), tuple(own[own != IGNORE].tolist()))
+    return found
 
 
 @dataclass(frozen=True)
 class WholeRows:
-    """Truncation leaves rows of one greatest length, so a row that is shorter was not cut."""
+    """What a sample of the data shows about how its texts end."""
 
-    #: Rows with fewer tokens than this, and with fewer trained tokens than that, are whole.
-    below_length: int
-    below_trained: int
-    #: Lengths to which an evaluation set was cut. The same collator makes its batches.
-    cut_lengths: tuple[int, ...] = ()
+    #: The sizes at which rows were cut, each as (unit, size).
+    cut_sizes: frozenset[tuple[Unit, int]]
+    #: The words that end a text.
+    endings: frozenset[str]
+    #: Where texts end on all kinds of words, the words that do not end one. Otherwise None.
+    never_last: frozenset[str] | None = None
 
-    def among(self, marks: Marks) -> Flags:
-        lengths, trained = _sizes(marks)
-        is_shorter = (lengths < self.below_length) & (trained < self.below_trained)
-        whole: Flags = is_shorter & ~np.isin(lengths, self.cut_lengths)
+    def includes(self, row: StoplessRow, tokens: Tokens) -> bool:
+        word = row.last_word(tokens)
+        if word not in self.endings and (self.never_last is None or word in self.never_last):
+            return False
+        units = {unit for unit, _ in self.cut_sizes}
+        return self.cut_sizes.isdisjoint((unit, row.size(unit, tokens)) for unit in units)
+
+
+def whole_rows_of(samples: Sequence[Marks], tokens: Tokens, is_stream: bool) -> WholeRows:
+    """`samples` has one entry for each split, since each may have been cut at a size of its own."""
+    splits = [list(dict.fromkeys(stopless_rows(marks).values())) for marks in samples]
+    last = {row: row.last_word(tokens) for split in splits for row in split}
+    inner = Counter(word for row in last for word in _WORD.findall(tokens.words(row.ids))[:-1])
+    sizes = {row: {unit: row.size(unit, tokens) for unit in _UNITS} for row in last}
+
+    def cut_sizes(endings: Collection[str], units: list[Unit]) -> frozenset[tuple[Unit, int]]:
+        return frozenset(
+            (unit, size)
+            for split, unit in product(splits, units)
+            for size in _piles(
+                unit, [(sizes[row][unit], last[row] not in endings) for row in split]
+            )
+        )
+
+    # Rows that were cut at one place often end on one word, which must not pass for an ending.
+    piles = cut_sizes({"."}, [unit for unit in _UNITS if unit[0] == "row"])
+    spread = {row: word for row, word in last.items() if piles.isdisjoint(sizes[row].items())}
+    endings = frozenset({".", *_fixed_endings(spread, inner)})
+    whole = WholeRows(cut_sizes(endings, _UNITS), endings)
+    by_length = sorted(last, key=lambda row: len(row.ids))
+    uncut = [row for row in by_length if whole.cut_sizes.isdisjoint(sizes[row].items())]
+    others = [last[row] for row in uncut if last[row] not in endings]
+    linking, share = _linking_words(inner)
+    # A few odd endings among many sentences are no evidence that texts end like that.
+    are_enough = share * len(others) >= 4 or 2 * len(others) > len(uncut)
+    # A cut at a size that cannot be measured here, as by another tokenizer, hits the longest rows.
+    if not are_enough or any(
+        sum(word in linking for word in words) > share * len(words) / 4
+        for words in (others, others[-_LONGEST_ROWS:])
+    ):
         return whole
+    if is_stream:  # Its later rows may be cut at any size, so they must end as its first ones do.
+        return replace(whole, endings=endings | set(others) - linking)
+    return replace(whole, never_last=linking)
 
 
-def whole_rows_of(evidence: Evidence) -> WholeRows | None:
-    """The training set sets the limits, whichever split lacks its stop tokens.
+def _fixed_endings(last: dict[StoplessRow, str], inner: Counter[str]) -> set[str]:
+    """The few words, such as class names or a closing brace, on which all other texts end."""
+    counts = Counter(word for word in last.values() if word != ".")
+    lengths = Counter(word for word, _ in {(word, len(row.ids)) for row, word in last.items()})
+    fixed = {
+        word
+        for word, count in counts.items()
+        if lengths[word] > 1 and count / counts.total() >= 4 * inner[word] / (inner.total() or 1)
+    }
+    return fixed if sum(counts[word] for word in fixed) >= 0.9 * counts.total() else set()
 
-    None if the training set was not read, since any of its rows may then have been cut.
+
+def _piles(unit: Unit, rows: list[tuple[int, bool]]) -> list[int]:
+    """The sizes where rows that end in mid-text pile up. Each row is (size, ends in mid-text).
+
+    Truncation cuts by length in tokens, so there even one longest row counts.
     """
-    if not evidence.splits or evidence.splits[0].marks is None:
-        return None
-    training, *others = evidence.read_splits
-    cut_lengths = [length for split in others if (length := _cut_length(split)) is not None]
-    return replace(_within(training), cut_lengths=tuple(cut_lengths))
+    counts = Counter(size for size, _ in rows)
+    in_mid_text = Counter(size for size, is_open in rows if is_open)
+
+    def is_cut(size: int, count: int) -> bool:
+        if 4 * count < counts[size]:
+            return False
+        if size == max(counts):
+            return unit == ("row", "tokens") or (size >= _SMALLEST_CUT and count > 1)
+        usual = max(median(counts[size + side * step] for step in (1, 2, 3)) for side in (-1, 1))
+        return size >= _SMALLEST_CUT and count >= 4 and counts[size] > 3 * (usual + 1)
+
+    return [size for size, count in in_mid_text.items() if is_cut(size, count)]
 
 
-def _cut_length(split: Split) -> int | None:
-    """The greatest length, if several rows have it with no stop token and may have been cut."""
-    marks = split.marks
-    assert marks is not None
-    longest = int(_sizes(marks)[0].max())
-    is_shared = marks.flags(Fact.STOPLESS_LONGEST).sum() > 1
-    return longest if is_shared and _within(split).below_length == longest else None
-
-
-def _within(split: Split) -> WholeRows:
-    """A split's longest rows count as cut, unless something shows that they are whole."""
-    marks = split.marks
-    assert marks is not None
-    lengths, trained = _sizes(marks)
-    # An answer may have been cut by itself, before it was joined to its prompt.
-    is_longest = (lengths == lengths.max()) | (trained == trained.max())
-    limit = split.run.settings.max_length
-    is_whole = (limit is None or lengths.max() < limit) and (
-        _end_as_the_others_do(marks, is_longest, split.context.tokens)
-        or _keep_all_their_text(split, marks, is_longest)
-    )
-    return WholeRows(int(lengths.max()) + is_whole, int(trained.max()) + is_whole)
-
-
-def _sizes(marks: Marks) -> tuple[Ints, Ints]:
-    lengths, labels = marks.end - marks.start, marks.rows.labels
-    if labels is None:
-        return lengths, lengths
-    totals = offsets_of(labels != IGNORE)
-    return lengths, totals[marks.end] - totals[marks.start]
-
-
-def _end_as_the_others_do(marks: Marks, is_longest: Flags, tokens: Tokens) -> bool:
-    """Whether they end on a character that ends the other rows, and that stands nowhere else."""
-    ids, filled = marks.rows.ids, marks.end > marks.start
-
-    last = np.array([tokens.decode([token])[-1:] for token in ids[marks.end[filled] - 1].tolist()])
-    endings, others = np.unique(last[is_longest[filled]]), last[~is_longest[filled]]
-    if not len(others) or np.isin(others, endings).mean() < _USUAL:
-        return False
-    inner = np.unique(ids[positions_between(marks.start[filled], marks.end[filled] - 1)])
-    inner_text = "".join(tokens.decode([token]) for token in inner.tolist())
-    return not any(ending in inner_text for ending in endings)
-
-
-def _keep_all_their_text(split: Split, marks: Marks, is_longest: Flags) -> bool:
-    """Whether their text, where the dataset still has it, needs no more tokens than they hold."""
-    index, tokens = marks.rows.index[is_longest], split.context.tokens
-    if (index < 0).any() or split.context.task != "causal":
-        return False
-    rows = original_rows(split.source, index.tolist())
-    uncut = uncut_lengths(tokens, rows, split.run.settings.text_column)
-    # The uncut lengths count the EOS that SFTTrainer would append.
-    return uncut is not None and np.array_equal((marks.end - marks.start)[is_longest] + 1, uncut)
+def _linking_words(inner: Counter[str]) -> tuple[frozenset[str], float]:
+    """The commonest words, such as "the", and the share of the text that they make up."""
+    linking, total = set(_NEVER_LAST), inner.total() or 1
+    count = sum(inner[sign] for sign in _NEVER_LAST)
+    for word, times in inner.most_common():
+        if count >= total / 4:
+            break
+        if word.isalpha():
+            linking.add(word)
+            count += times
+    return frozenset(linking), count / total

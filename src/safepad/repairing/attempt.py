@@ -12,7 +12,7 @@ from safepad.repairing.edits import Edits
 
 
 @dataclass
-class Treatment:
+class Attempt:
     """What a cure works on. It edits the trainer through `edits`, and leaves in `corrections` what
     is to be done to each batch.
     """
