@@ -89,7 +89,7 @@ def test_training_the_row_and_then_fix_gives_an_adapter_that_stops(tmp_path):
         return kit.make_trainer(tokenizer, model, kit.chat_rows(tokenizer), **settings)
 
     fix = kit.finding(safepad.audit(job()), "token-untrained").fix
-    assert fix.startswith("safepad.repair(trainer), or end each turn on '<|endoftext|>'")
+    assert fix.startswith("safepad.repair(trainer), or give each '<|im_end|>' (2) the label")
     assert 'modules_to_save=["lm_head"]), which adds under 1 MB' in fix
     assert "safepad fix" in fix
     trainer = job(modules_to_save=["lm_head"], target_modules="all-linear")
