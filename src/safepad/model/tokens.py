@@ -12,6 +12,8 @@ from safepad.model.templates import read_template
 
 #: How many whitespace tokens may stand between a stop token and the end that it marks.
 MAX_BLANKS = 8
+#: Under this key a tokenizer's config names the token that `repair` trained as the end of turn.
+WRITTEN_STOP_KEY = "safepad_answers_end_on"
 
 
 def as_ids(value: int | Iterable[int | None] | None) -> list[int]:
@@ -61,7 +63,9 @@ class Tokens:
     @property
     def reply_end(self) -> int | None:
         """The token on which a reply should end: the template's end of turn, else EOS."""
-        return self.eos if self.template.end_of_turn is None else self.template.end_of_turn
+        written = getattr(self.tokenizer, "init_kwargs", {}).get(WRITTEN_STOP_KEY)
+        ends = as_ids([id_of(self.tokenizer, written), self.template.end_of_turn, self.eos])
+        return ends[0] if ends else None
 
     @property
     def pad_is_stop(self) -> bool:
