@@ -11,7 +11,6 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import psutil
@@ -78,14 +77,26 @@ def test_nothing_reaches_an_open_log_or_the_terminal(audit_with, tmp_path, capfd
 
 
 @forks
-def test_shared_memory_can_be_read_and_a_write_ends_the_sample(audit_with, tmp_path):
-    value, tensor = multiprocessing.RawValue("i", 7), torch.zeros(1).share_memory_()
+def test_shared_memory_is_not_shared_with_the_audit(audit_with, tmp_path):
+    value, tensor = multiprocessing.Value("i", 7), torch.zeros(1).share_memory_()
     mapped = np.memmap(tmp_path / "counts", np.int64, "w+", shape=1)
-    assert audit_with(lambda _: (value.value, tensor.sum(), mapped[0])).summary == HEALTHY
-    for write in (partial(setattr, value, "value"), tensor.add_, mapped.fill):
-        report = audit_with(lambda index, write=write: write(index + 1))
-        assert (report.complete, report.findings) == (False, [])
+
+    def count(_):
+        with value.get_lock():
+            assert value.value >= 7
+            value.value += 1
+        tensor.add_(1)
+        mapped[0] += 1
+
+    assert audit_with(count).summary == HEALTHY
     assert (value.value, tensor.item(), mapped[0]) == (7, 0, 0)
+
+
+@forks
+def test_a_write_to_a_large_shared_cache_ends_the_sample(audit_with, tmp_path):
+    cache = np.memmap(tmp_path / "cache", np.int8, "w+", shape=2**25)
+    report = audit_with(lambda index: cache.put(index, 1))
+    assert (report.complete, report.findings, cache[:32].any()) == (False, [], False)
 
 
 @pytest.mark.skipif(not (child.CAN_FORK and detaching.landlock_version()), reason="no Landlock")
@@ -226,16 +237,6 @@ def test_rows_that_only_the_run_can_read_are_read_live():
     rows = Rows(kit.ended(tokenizer), needs_the_gpu)
     report = stopped_run(tokenizer, rows, kit.lm_collator(tokenizer))
     assert report.complete and report.summary == "the first 4 rows checked."
-
-
-def test_a_run_that_counts_in_shared_memory_is_read_live_and_counts_the_same():
-    def count(_):
-        with reads.get_lock():
-            reads.value += 1
-
-    tokenizer, reads = kit.make_tokenizer(pad_token="</s>"), multiprocessing.Value("i", 0)
-    report = stopped_run(tokenizer, Rows(kit.ended(tokenizer), count), kit.lm_collator(tokenizer))
-    assert (report.complete, reads.value) == (True, 8)  # accelerate fetches one batch ahead.
 
 
 def test_rows_that_cannot_share_a_batch_are_a_fault(tokenizer, model):

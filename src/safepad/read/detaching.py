@@ -11,6 +11,7 @@ import logging
 import mmap
 import os
 import random
+import re
 import signal
 import stat
 import struct
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from safepad.model.late import torch
 
+_LARGEST_COPIED_MAPPING, _MAP_FIXED = 16 * 2**20, 0x10
 _HARMLESS_DEVICES = ("/dev/urandom", "/dev/random", "/dev/zero")
 # These numbers are those of <linux/landlock.h>, <asm/unistd.h> and <linux/prctl.h>.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 444, 445, 446, 1, 38
@@ -92,11 +94,22 @@ def _reopen_descriptors(kept: int) -> None:
 
 
 def _protect_shared_memory() -> None:
-    """A write to a shared counter, a shared tensor or a memory map now ends this process."""
+    """Even reading a `multiprocessing.Value` writes to its lock, so small mappings are copied.
+
+    A write to any other, such as a large memory map or a device's, ends this process.
+    """
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-        if " rw-s " in line:
-            begin, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if " rw-s " not in line:
+            continue
+        begin, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        is_device = re.search(r" /dev/(?!shm/|zero)|anon_inode:", line)
+        if is_device or end - begin > _LARGEST_COPIED_MAPPING:
             _libc("mprotect", begin, end - begin, mmap.PROT_READ)
+        else:
+            content = ctypes.string_at(begin, end - begin)
+            private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+            _libc("mmap", begin, end - begin, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, 0)
+            ctypes.memmove(begin, content, end - begin)
 
 
 def landlock_version() -> int:
@@ -126,6 +139,6 @@ def _protect_files(scratch: str) -> None:
 def _libc(function: str, *arguments: int | bytes) -> int:
     words = [ctypes.c_long(one) if isinstance(one, int) else one for one in arguments]
     result = int(ctypes.CDLL(None, use_errno=True)[function](*words))
-    if result < 0:
+    if result == -1:
         raise OSError(ctypes.get_errno(), f"{function} failed")
     return result
