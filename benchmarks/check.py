@@ -25,7 +25,7 @@ import safepad.api.checking  # noqa: F401  The import is not what is measured.
 from safepad.cli.app import app
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 2_500
+ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 800
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -96,18 +96,20 @@ def main(folder):
     save_model(model)
     print(f"| File | `check` | Busy cores | Own memory | TRL | TRL, `dataset_num_proc={CORES}` |")
     print("|---|---|---|---|---|---|")
-    for name, row, count, has_peer in (
-        ("rows of text", text_row, ROWS, True),
-        ("conversations", chat_row, ROWS, True),
-        ("rows of text", text_row, 10 * ROWS, True),
-        ("rows of 0.6 MB", long_row, 8, False),
+    # On a small file, starting processes only slows the peer.
+    for name, row, count, processes in (
+        ("rows of text", text_row, ROWS, [None]),
+        ("conversations", chat_row, ROWS, [None]),
+        ("rows of text", text_row, 10 * ROWS, [None, CORES]),
+        ("rows of 0.6 MB", long_row, 3, []),
     ):
         path = Path(folder, "rows.jsonl")
         with path.open("w") as file:
             file.writelines(json.dumps(row(number)) + "\n" for number in range(count))
         seconds, cores, memory = measured(by_check, model, str(path))
-        peers = [measured(by_trl, model, str(path), n)[0] for n in (None, CORES) if has_peer]
-        cells = [f"{peer:.1f} s, ratio **{seconds / peer:.2f}**" for peer in peers] or ["", ""]
+        peers = [measured(by_trl, model, str(path), n)[0] for n in processes]
+        cells = [f"{peer:.1f} s, ratio **{seconds / peer:.2f}**" for peer in peers]
+        cells += [""] * (2 - len(cells))
         print(
             f"| {count:,} {name} | {seconds:.1f} s | {cores:.1f} of {CORES} | {memory:.0f} MB | "
             f"{' | '.join(cells)} |",

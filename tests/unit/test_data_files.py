@@ -135,7 +135,7 @@ def test_openai_rows(read, tmp_path):
     chats = [{"messages": [USER, {**ASSISTANT, "weight": 1}]}, {"messages": [USER, call]}]
     write(tmp_path / "chats.jsonl", lines(chats))
     data = read("chats.jsonl")
-    assert (data.form.read_as[:11], list(data.rows)) == ("OpenAI chat", chats)
+    assert (data.lost_column, list(data.rows)) == (None, chats)
     pair = {
         "preferred_output": [ASSISTANT],
         "non_preferred_output": [{**ASSISTANT, "content": "?"}],
@@ -290,6 +290,7 @@ def test_a_part_that_is_not_text_is_refused_and_not_left_out(read, tmp_path):
         ({"text": "Hi Hello", "answer": "Hello"}, [], []),
         ({"messages": [USER, ASSISTANT], "label": 0}, ["label"], []),
         ({"messages": [USER, ASSISTANT], "system": "Be kind"}, ["system"], ["warning"]),
+        ({"messages": [USER, {**ASSISTANT, "weight": 0}, USER, ASSISTANT]}, [], ["warning"]),
         ({"question": "Why?", "chosen": "Yes", "rejected": "No"}, [], ["warning"]),
         ({"instruction": "Hi", "output": "Hello"}, [], ["info"]),
     ],
@@ -308,7 +309,7 @@ PLAIN_CALL = {
     "semicolons.csv": (pd.DataFrame(OWLS).to_csv(index=False, sep=";"), "info"),
     "wrapped.json": (json.dumps({"data": OWLS}), "info"),
     "bom.txt": ("\ufeffa\n", "info"),
-    "quotes.tsv": ('prompt\tcompletion\n"Hi," I said\tx\n', "info"),
+    "quotes.tsv": ('prompt\tcompletion\n"Hi," I said\tx\n', "warning"),
     "nulls.csv": ("prompt,completion\na,None\nb,N/A\nc,d\n", "warning"),
     "numbers.csv": ("prompt;completion\na;007\nb;1.50\n", "warning"),
     "blank rows.csv": ("prompt,completion\na,b\n,\nc,d\n", "warning"),

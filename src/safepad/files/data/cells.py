@@ -58,7 +58,7 @@ def _require_kind(cell: Any, name: str, are_turns: bool) -> None:
         wrong = [turn for turn in turns if turn is cell or not _is_turn(turn)]
         kind = "a list of turns, each with a role and content"
     if wrong:
-        raise RowFault(f"has {wrong[0]!r:.60} for {name!r}", f"Make {name!r} {kind}")
+        raise RowFault(f"has {wrong[0]!r:.60} for {name!r}", f"Write {name!r} as {kind}")
 
 
 def _is_turn(turn: Any) -> bool:

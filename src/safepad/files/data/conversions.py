@@ -79,7 +79,7 @@ def described(parts: Mapping[str, str]) -> str:
     "Alpaca rows ('instruction' as the question, 'output' as the answer)"
     """
     name = next(
-        (words for column, words in _NAMES.items() if column in parts.values()), "converted"
+        (words for column, words in _NAMES.items() if column in parts.values()), "another tool's"
     )
     roles = (f"{column!r} as the {part}" for part, column in parts.items())
     return f"{name} rows ({', '.join(roles)})"

@@ -137,8 +137,6 @@ def _fitting(rows: list[Row], hints: Hints) -> Form | None:
             if missed := _missed_by_trl(own, parts, rows):
                 is_meant = hints.trainer == "kto" or missed in hints.renamed
                 return replace(foreign, missed=None if is_meant else missed)
-        if "messages" in own and any(map(_has_openai_extras, rows)):
-            words = "OpenAI chat rows, as they are (TRL ignores weight and functions)"
         kept = (*(one for one in _READ_BY_TRL if one != "label"), *own, hints.text_field)
         return Form(own, words, partial(_only, kept))
     return foreign
@@ -190,12 +188,6 @@ def _is_kto_label(name: str, rows: list[Row], hints: Hints) -> bool:
     return bool(labels) and all(str(label).lower() in _BOOLEANS for label in labels)
 
 
-def _has_openai_extras(row: Row) -> bool:
-    turns = row["messages"] if isinstance(row.get("messages"), list) else []
-    has_weight = any(isinstance(turn, dict) and "weight" in turn for turn in turns)
-    return has_weight or "parallel_tool_calls" in row or "functions" in row
-
-
 def _one_column(rows: list[Row], column: str) -> Form:
     cell, name = rows[0].get(column), "text"
     if column == "input_ids":
@@ -225,5 +217,6 @@ def _unknown(rows: list[Row], names: list[str], name: str) -> BadInput:
         "be joined as they are: --column prompt=NAME --column completion=NAME. For a question and "
         "its answer: --column instruction=NAME --column output=NAME, with --column input=NAME for "
         "a context and --column system=NAME. For pairs: --column chosen=NAME --column "
-        "rejected=NAME as well. For prompts alone: --column prompt=NAME --trainer grpo."
+        "rejected=NAME in place of the answer. For prompts alone: --column prompt=NAME --trainer "
+        "grpo. If the texts lie deeper in a cell, first write each row as messages."
     )

@@ -13,10 +13,12 @@ from datasets import Dataset
 from safepad.files.data.cells import ID_COLUMNS, RowFault
 from safepad.files.data.forms import Form
 from safepad.files.data.origins import Origin, builder_of, dataset_rows
-from safepad.files.data.text_formats import Row
+from safepad.files.data.text_formats import Row, TextFile
 from safepad.read.example import OPTION_COLUMNS
 from safepad.read.preparation import Misreading
+from safepad.report.console import counted
 from safepad.report.errors import is_out_of_space, reason_of
+from safepad.report.findings import Severity
 
 SAVE_ROWS = (
     "run this command with --save-rows rows.parquet, and train on "
@@ -60,20 +62,24 @@ def plain_misreading(
     if not files:
         return None
 
+    names = set(next(filter(None, origins[0].rows()), ()))
+
     def difference(call: _Call) -> _Difference | None:
         with TemporaryDirectory(dir=scratch) as cache:
-            return _difference(call, form, written(), cache)
+            return _difference(call, form, names, written(), cache)
 
     # datasets reads a name as a glob pattern, so brackets in it would match nothing.
     plain = _Call(builder_of(files[0].path), [glob.escape(str(one.path)) for one in files], {})
     if (found := difference(plain)) is None:
         return None
     told = plain.with_options(**files[0].dialect)
-    # Without the dialect a run fails at once, so the user's script most likely has it already.
+    # With the wrong separator, encoding or field a run fails at once, so the user's script most
+    # likely has the right one. Quotes that are taken away go unnoticed.
     if told != plain and (beyond := difference(told)) is None:
-        return Misreading("info", f"The plain load_dataset call {found.words}.", f"use {told}")
+        level: Severity = "warning" if "quoting" in told.options else "info"
+        return Misreading(level, f"The plain load_dataset call {found.words}.", f"use {told}")
     found = found if told == plain else beyond or found
-    calls = _careful_calls(told, origins, has_blanks=not all(written()))
+    calls = _careful_calls(told, files, sorted(names), has_blanks=not all(written()))
     right = next((call for call in calls if call != told and difference(call) is None), None)
     return Misreading(
         "warning",
@@ -83,21 +89,24 @@ def plain_misreading(
     )
 
 
-def _careful_calls(call: _Call, origins: Sequence[Origin], has_blanks: bool) -> list[_Call]:
+def _careful_calls(
+    call: _Call, files: list[TextFile], names: list[str], has_blanks: bool
+) -> list[_Call]:
     """Calls that take less for granted, the plainest first."""
     call = replace(call, drops_blanks=has_blanks)
     if call.builder == "csv":
-        as_text = dict.fromkeys(next(filter(None, origins[0].rows())), str)
-        as_text.pop("label", None)
+        as_text = dict.fromkeys(names, str)
         without_nulls = call.with_options(keep_default_na=False)
         return [call, without_nulls, without_nulls.with_options(converters=as_text)]
     if call.builder == "json":  # The first chunk decides the columns and their types.
-        size = max(one.file.path.stat().st_size for one in origins if one.file)
+        size = max(one.path.stat().st_size for one in files)
         return [call.with_options(chunksize=size)]
     return [call]
 
 
-def _difference(call: _Call, form: Form, written: Iterable[Row], cache: str) -> _Difference | None:
+def _difference(
+    call: _Call, form: Form, names: set[str], written: Iterable[Row], cache: str
+) -> _Difference | None:
     try:
         # The same builder as load_dataset's, which would also report its use to a server.
         load = getattr(Dataset, f"from_{call.builder}")
@@ -117,7 +126,9 @@ def _difference(call: _Call, form: Form, written: Iterable[Row], cache: str) -> 
         if words := _row_difference(form, ours, theirs):
             rows.append(number)
             first = first or f"in row {number} it {words}"
-    return _Difference(f"reads {len(rows):,} of them otherwise; {first}", rows) if rows else None
+    if rows and not names.issubset(dataset.column_names):
+        return _Difference(f"finds the columns {dataset.column_names!r:.100}")
+    return _Difference(f"differs in {counted(len(rows), 'row')}; {first}", rows) if rows else None
 
 
 def _row_difference(form: Form, ours: Row, theirs: Row) -> str:

@@ -127,7 +127,7 @@ def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: 
         unread,
         files.has_media,
         tuple(filter(None, [plain, _needed_conversion(form, hints)])),
-        lost_column(form, unread),
+        lost_column(form, unread, islice(rows, _ROWS_A_BATCH)),
     )
 
 

@@ -1,5 +1,6 @@
 """The columns of a file that hold something which no row that is trained on has."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from safepad.files.data import conversions
@@ -12,6 +13,10 @@ from safepad.read.preparation import Misreading
 
 MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 _ANSWERS = {*conversions.PARTS["answer"], "completion", "answer", "ground_truth", "target", "reply"}
+#: These are meant for the model even where most rows leave them empty.
+_IN_SOME_ROWS = {*conversions.PARTS["system"], *conversions.PARTS["context"], "history"}
+#: The keys by which OpenAI, Together, axolotl and ms-swift keep one answer out of the loss.
+_SWITCHES = ("weight", "train", "loss")
 
 
 def unread_columns(form: Form, rows: list[Row]) -> list[str]:
@@ -25,7 +30,11 @@ def unread_columns(form: Form, rows: list[Row]) -> list[str]:
         read = [converted.get(name) for name in (*form.columns, *OPTION_COLUMNS)]
         for name, cell in row.items():
             lost[name] = lost.get(name, 0) + _is_lost(name, cell, read, "label" in form.columns)
-    return [name for name, count in lost.items() if count > len(rows) / 2 and name not in MEDIA]
+    return [
+        name
+        for name, count in lost.items()
+        if name not in MEDIA and count > (0 if name.lower() in _IN_SOME_ROWS else len(rows) / 2)
+    ]
 
 
 def _is_lost(name: str, cell: Any, read: list[Any], reads_label: bool) -> bool:
@@ -35,7 +44,7 @@ def _is_lost(name: str, cell: Any, read: list[Any], reads_label: bool) -> bool:
     return not is_number and not is_within(cell, read)
 
 
-def lost_column(form: Form, unread: list[str]) -> Misreading | None:
+def lost_column(form: Form, unread: list[str], rows: Iterable[Row]) -> Misreading | None:
     """Where TRL would not read a column that is surely meant for the model."""
     if form.missed:
         words = (
@@ -58,5 +67,17 @@ def lost_column(form: Form, unread: list[str]) -> Misreading | None:
                 "warning",
                 f"TRL does not read the column {name!r}, so the rows lose their system prompt.",
                 "put it at the start of each row, as a turn with the role system if rows are turns",
+            )
+    if form.columns != ("messages",):
+        return None
+    answers = (turn for row in rows for turn in row["messages"] if turn.get("role") == "assistant")
+    for answer, key in ((answer, key) for answer in answers for key in _SWITCHES):
+        if answer.get(key) == 0:
+            return Misreading(
+                "warning",
+                f"Some answers have a {key!r} that keeps them out of the loss. TRL does not read "
+                "it, and trains on them.",
+                "make a row of each answer that is to be trained, with that answer as its "
+                "completion and the turns before it as its prompt",
             )
     return None
