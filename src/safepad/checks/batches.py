@@ -138,6 +138,7 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
                     Remedy(fix, cure=Cure.DROP_DOUBLED),
                     count,
                     occurrences,
+                    explains=("generation-mismatch",) * (fact is Fact.DECODER_START_DOUBLED),
                 )
             )
     return worst_of(verdicts)

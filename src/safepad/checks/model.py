@@ -173,6 +173,7 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
             repair_pair(evidence.run)
             if tokens.pad is None
             else Remedy(fix, cure=Cure.SET_POOLING_PAD),
+            explains=("padding-leaks",),
         )
     harm = f"pools by config.pad_token_id, which is {tokens.name(pooled)}. It will score padding."
     for split in evidence.read_splits:
@@ -188,6 +189,7 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
                 ),
                 count,
                 wrong,
+                explains=("padding-leaks",),
                 split=split.source.name,
             )
     right = tokens.tokenizer.padding_side == "right"

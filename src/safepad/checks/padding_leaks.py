@@ -1,23 +1,71 @@
-"""Faults that show when the model is run on one row in two layouts."""
+"""Faults that break the law that a row reads only itself, and all of itself."""
 
 from __future__ import annotations
 
 import math
 from typing import TYPE_CHECKING
 
-from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.experiments.leaks import Leak, find_leak
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.experiments.leaks import Leak
+from safepad.experiments.on_the_run import results_of
+from safepad.model.objective import GENERATING
+from safepad.report.errors import Unavailable
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
 
-_HOW = {
-    "left": "it is padded on the left",
-    "right": "it is padded on the right",
-    "packed": "another document is packed before it",
+_WHEN = {
+    "later": "when only later tokens change",
+    "later-unpadded": "when only later tokens change, in a batch that needs no padding",
+    "left": "when it is padded on the left, as in these batches",
+    "right": "when it is padded on the right, as in these batches",
+    "packed": "when only the documents that are packed with it change",
+    "beside": "when only the other rows of its batch change",
 }
+_KNOWN_PROBLEMS = """Two rows of one batch are tried. A change that rounding could explain is
+    missed, which in half precision can be several percent."""
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.WEIGHTS,
+    level="warning",
+    harm="""The model reads the token that it is asked to predict. The loss falls fast, and the
+        model cannot generate, because there the later tokens do not exist yet.""",
+    bad="""
+        from transformers import BertConfig, BertLMHeadModel
+        sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+        config = BertConfig(vocab_size=len(tokenizer), initializer_range=0.1, **sizes)
+        model = BertLMHeadModel(config)""",
+    good="""
+        from transformers import BertConfig, BertLMHeadModel
+        sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+        config = BertConfig(vocab_size=len(tokenizer), is_decoder=True, **sizes)
+        model = BertLMHeadModel(config)""",
+    known_problems=_KNOWN_PROBLEMS,
+)
+def attention_leak(evidence: Evidence) -> Verdict | None:
+    """What a decoder computes at a trained position depends on the tokens after it."""
+    if evidence.task not in GENERATING or not evidence.splits:
+        return None
+    for results in results_of(evidence):
+        if leak := _found(results.later_tokens):
+            return Verdict(
+                "warning",
+                f"The output at a trained position {_seen(leak)}. The model is not causal: it "
+                "reads the future that it should predict, so the loss will fall and generation "
+                "will not improve.",
+                Remedy(
+                    "make the attention causal: check any mask or attention function of your own, "
+                    'set is_decoder=True for an encoder, or load with attn_implementation="eager"'
+                ),
+                explains=("padding-leaks",),
+                split=results.split.source.name,
+            )
+    return None
 
 
 @check(
@@ -26,37 +74,67 @@ _HOW = {
     level="warning",
     harm="""What the model computes for a row depends on what shares its batch, so training does
         not match inference. Left padding moves the positions of a model with a learned position
-        table, and some models let packed documents attend to each other.""",
+        table, pooling may read padding, and some models let packed documents attend to each
+        other.""",
     bad='collator = SafePadCollator(tokenizer, padding_side="left")',
     good='collator = SafePadCollator(tokenizer, padding_side="right")',
-    known_problems="""One row of 12 tokens is measured. In half precision a change of under 10% is
-        taken for rounding, and so is missed.""",
+    known_problems=_KNOWN_PROBLEMS,
 )
 def padding_leaks(evidence: Evidence) -> Verdict | None:
-    """A row's hidden states differ between alone and padded or packed as the run does it."""
-    leak = find_leak(evidence)
-    if leak is None or leak.change <= leak.tolerance:
+    """A row's output depends on its padding, or on the rows that are batched or packed with it."""
+    for results in results_of(evidence):
+        if leak := _found(results.other_rows):
+            return Verdict(
+                "warning",
+                f"A row's output {_seen(leak)}. The model is trained on something other than what "
+                "it will compute for that row alone.",
+                Remedy(_remedy(evidence, results.split, leak)),
+                split=results.split.source.name,
+            )
+    return None
+
+
+@rule("pooling-pad-mismatch", Reads.RUN)
+def pooling_misses_the_end(evidence: Evidence) -> Verdict | None:
+    try:
+        missed = [results for results in results_of(evidence) if results.misses_the_end]
+    except Unavailable:  # `padding-leaks` lists the reason.
         return None
-    how = f"when {_HOW[leak.layout]}, as in these batches"
-    if math.isinf(leak.change):
-        seen = f"become NaN or infinite {how}"
-    else:
-        seen = f"change by {leak.change:.1%} {how}; rounding explains up to {leak.tolerance:.1%}"
+    if not missed or isinstance(missed[0].other_rows, Leak):
+        return None
     return Verdict(
         "warning",
-        f"A row's last hidden states {seen}. The model is trained on something other than what it "
-        "will compute for that row alone.",
-        Remedy(_remedy(evidence, leak)),
-        split=leak.split,
+        "A row's pooled output stays exactly the same when its last words change. The model is "
+        "trained on the start of each row only. In a decoder, only the last token has read it all.",
+        Remedy("pool the last token whose attention_mask is 1, or the mean of all such tokens"),
+        split=missed[0].split.source.name,
     )
 
 
-def _remedy(evidence: Evidence, leak: Leak) -> str:
-    if leak.layout == "packed":
+def _found(result: Leak | Unavailable | None) -> Leak | None:
+    if isinstance(result, Unavailable):
+        raise Unavailable(str(result))
+    return result
+
+
+def _seen(leak: Leak) -> str:
+    if math.isinf(leak.change):
+        return f"has become NaN or infinite {_WHEN[leak.source]}"
+    return (
+        f"changes by {leak.change:.1%} {_WHEN[leak.source]}; rounding explains up to "
+        f"{leak.tolerance:.1%}"
+    )
+
+
+def _remedy(evidence: Evidence, split: Split, leak: Leak) -> str:
+    if leak.source == "packed":
+        if "attention_mask" in split.batch_names:
+            return "leave attention_mask out of packed batches, or pad instead of packing"
         return "pad instead of packing, or set model.config.use_cache = False where that is True"
-    if leak.layout == "right":
-        return "batch rows of equal length, or one at a time"
-    split = next(one for one in evidence.splits if one.source.name == leak.split)
+    if leak.source == "beside":
+        return "find the layer that mixes rows, such as one that lacks batch_first=True"
+    if leak.source == "right":
+        return "pool only where attention_mask is 1, or batch rows of equal length"
     if split.is_stored(Fact.PADDED_LEFT):
         return "the rows are stored with that padding: make them again, padded on the right"
     # safepad's collator has a setting of its own, which outranks the tokenizer's.

@@ -1,77 +1,176 @@
-"""An experiment: does the model compute something else for a row that is padded or packed?"""
+"""The law that a row reads only itself, and all of itself.
+
+Each experiment changes what a row must not read, and sees whether the row's output changes.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
-from safepad.experiments.leak_probe import Layout, measure_leak
-from safepad.model.objective import Objective
-from safepad.read.evidence import Evidence
-from safepad.read.split import Split
+from safepad.experiments.call import Call
+from safepad.experiments.harness import Harness, View
+from safepad.model.late import torch
 from safepad.report.errors import Unavailable
-from safepad.rows.facts import Fact
+from safepad.rows.schema import IGNORE
+
+#: What a row's output depends on, and must not.
+Source = Literal["later", "later-unpadded", "left", "right", "packed", "beside"]
+
+_TARGETS = ("decoder_input_ids", "labels", "decoder_attention_mask", "decoder_position_ids")
+#: Where in a row it is tried. Rounding can send one token to another expert, so a leak counts
+#: only if it shows at each place.
+_PLACES = (0.5, 0.3, 0.7)
 
 
 @dataclass(frozen=True)
 class Leak:
-    layout: Layout
-    split: str
-    #: The relative change of the last hidden states. Infinite where they become NaN.
+    source: Source
+    #: The relative change of the row's output. Infinite where it becomes NaN.
     change: float
     #: The largest change that rounding could explain.
     tolerance: float
 
 
-def find_leak(evidence: Evidence) -> Leak | None:
-    """Measure the first split that is laid out in a way that could leak."""
-    if evidence.run.settings.objective is Objective.ONLINE_RL:
-        return None
-    if not evidence.labelled_splits:
-        raise Unavailable("no batch was read")
-    for split in evidence.labelled_splits:
-        if layout := _layout(split):
-            if (Leak, layout) not in evidence.experiments:
-                evidence.experiments[Leak, layout] = _leak_of(evidence, split, layout)
-            leak: Leak = evidence.experiments[Leak, layout]
+class Experiments:
+    """The experiments on the shortest and the longest row of a batch."""
+
+    def __init__(self, harness: Harness, call: Call, task: str | None, fixed: set[int]) -> None:
+        """The ids in `fixed` are never replaced, since a model may count them or pool at them."""
+        self._harness, self._task, self._fixed = harness, task, torch.tensor([IGNORE, *fixed])
+        lengths = sum((call.real(side).sum(1) for side in call.sides), torch.zeros(len(call)))
+        order = [row for row in lengths.argsort().tolist() if lengths[row] or not call.sides]
+        self._short, self._long = order[0], order[-1]
+        if len(order) > 1 and (both := call.rows([self._short, self._long])) is not None:
+            call, self._short, self._long = both, 0, 1
+        self._call = call
+        self._is_packed = any(call.documents(side).max() > 1 for side in call.sides)
+
+    def later_tokens(self) -> Leak | None:
+        """A model may get its causal mask only with padding, so a row is also tried with none."""
+        if leak := self._later(self._call, self._long, "later"):
             return leak
-    return None
+        if self._is_packed or not self._padding() or (alone := self._alone(self._long)) is None:
+            return None
+        return self._later(alone, 0, "later-unpadded")
+
+    def other_rows(self) -> Leak | None:
+        call = self._call
+        if self._is_packed:
+            return self._packed()
+        if not call.sides:
+            return None
+        reference = self._view(call, self._short)
+        # Padding on the right comes later, which is the other experiment's subject.
+        if (side := self._padding()) and (side == "left" or self._task != "causal"):
+            if (alone := self._alone(self._short)) is None:
+                raise Unavailable("one row cannot be taken out of the batch")
+            if leak := self._leak(side, self._view(alone, 0), reference):
+                return leak
+        if len(call) == 1:
+            return None
+        others = (torch.arange(len(call)) != self._short)[:, None]
+        for name in call.sides:
+            call = self._replaced(call, name, others & self._is_text(call, name))
+        return self._leak("beside", reference, self._view(call, self._short))
+
+    def pooling_misses_the_end(self) -> bool:
+        """Whether a pooled output is the very same when the row ends on other words."""
+        call, harness = self._call, self._harness
+        if self._is_packed or not call.sides or not harness.is_pooled(call):
+            return False
+        for row in {self._short, self._long}:
+            reference = harness.read(self._view(call, row))
+            if not reference.any():  # A head that starts at zero depends on nothing yet.
+                return False
+            endings = (harness.read(self._view(one, row)) for one in self._other_endings(row))
+            if all(torch.equal(reference, ending) for ending in endings):
+                return True
+        return False
+
+    def _other_endings(self, row: int) -> Iterator[Call]:
+        """The last word is replaced first. Rounding can hide that, so then the whole ending is."""
+        for words, with_markers in ((1, False), (3, False), (1, True)):
+            call = self._call
+            for name in call.sides:
+                text = self._is_text(call, name)[row]
+                if not text.any():
+                    raise Unavailable("a row holds only special tokens")
+                where = torch.zeros_like(call.real(name))
+                start = int(text.nonzero()[-words:][0])
+                where[row, start:] = (call.real(name)[row] if with_markers else text)[start:]
+                call = self._replaced(call, name, where)
+            yield call
+
+    def _later(self, call: Call, row: int, source: Source) -> Leak | None:
+        """Only a trained position counts: a prefix LM reads its prompt both ways on purpose."""
+        name = next(one for one in (*self._decoder_inputs(), "") if one in call.columns or not one)
+        if not name:
+            raise Unavailable("the batches hold no ids for the decoder")
+        text, labels = self._is_text(call, name), call.columns.get("labels")
+        trained = text[row].clone()
+        if isinstance(labels, torch.Tensor) and labels.shape == text.shape:
+            trained &= labels[row].cpu() != IGNORE
+        if self._task == "causal":
+            documents = call.documents(name)[row]
+            trained &= documents == documents[trained].mode().values if trained.any() else False
+        places = (trained[:-1] & trained[1:]).nonzero()[:, 0].tolist()
+        if not places:
+            raise Unavailable("no row of the batch has two trained words in a row")
+        leaks, index = [], torch.arange(text.shape[1])
+        for place in dict.fromkeys(places[int(share * len(places))] for share in _PLACES):
+            where = torch.zeros_like(text)
+            where[row] = text[row] & (index > place)
+            views = (View(one, row, index == place) for one in (call, self._replaced(call, name, where)))
+            if (leak := self._leak(source, *views)) is None:
+                return None
+            leaks.append(leak)
+        return min(leaks, key=lambda leak: leak.change)
+
+    def _decoder_inputs(self) -> tuple[str, ...]:
+        return _TARGETS[:2] if self._task == "seq2seq" else self._call.sides
+
+    def _packed(self) -> Leak | None:
+        """The second document is watched, while all the others change."""
+        call, name = self._call, self._call.sides[0]
+        documents = call.documents(name)
+        row = int(documents.max(1).values.argmax())
+        own = documents[row] == 2
+        where = self._is_text(call, name)
+        where[row] &= ~own
+        other = self._replaced(call, name, where)
+        return self._leak("packed", View(call, row, own), View(other, row, own))
+
+    def _leak(self, source: Source, reference: View, other: View) -> Leak | None:
+        excess = self._harness.excess(reference, other)
+        return excess and Leak(source, *excess)
+
+    def _padding(self) -> Literal["left", "right"] | None:
+        return padding_of(self._call, self._short)
+
+    def _alone(self, row: int) -> Call | None:
+        return self._call.alone(row, apart=_TARGETS if self._task == "seq2seq" else ())
+
+    def _view(self, call: Call, row: int) -> View:
+        if self._task == "seq2seq" and "labels" in call.columns:
+            return View(call, row, call.columns["labels"][row].cpu() != IGNORE)
+        return View(call, row, call.real(call.sides[0])[row])
+
+    def _is_text(self, call: Call, name: str) -> torch.Tensor:
+        is_text = ~torch.isin(call.columns[name].cpu(), self._fixed)
+        return is_text & call.real(name) if name in call.sides else is_text
+
+    def _replaced(self, call: Call, name: str, where: torch.Tensor) -> Call:
+        """The new token is one of the batch's own, so the model has an embedding for it."""
+        ids = call.columns[name].cpu()
+        words, old = ids[self._is_text(call, name)], ids[where]
+        others = words[words != old[0]] if len(old) else words
+        return call.altered(name, where, int(others[0])) if len(others) else call
 
 
-def _layout(split: Split) -> Layout | None:
-    if _is_packed(split):
-        return "packed"
-    if split.source.collator is None or "attention_mask" not in split.batch_names:
-        return None
-    if split.count(Fact.PADDED_LEFT):
+def padding_of(call: Call, row: int | slice) -> Literal["left", "right"] | None:
+    real = [call.real(side)[row] for side in call.sides]
+    if any(not one[..., 0].all() for one in real):
         return "left"
-    bidirectional = split.context.limits.bidirectional
-    return "right" if bidirectional and split.count(Fact.PADDED_RIGHT) else None
-
-
-def _is_packed(split: Split) -> bool:
-    """Whether a batch's row holds several documents with no mask between them."""
-    assert split.marks is not None
-    columns = [batch.collated for batch in split.sample.batches]
-    return all("position_ids" in one and "attention_mask" not in one for one in columns) and (
-        len(split.marks.rows) > sum(len(one["position_ids"].lengths) for one in columns)
-    )
-
-
-def _leak_of(evidence: Evidence, split: Split, layout: Layout) -> Leak:
-    evidence.require_weights()
-    run = evidence.run
-    assert split.marks is not None and run.model is not None
-    rows = (split.marks.source or split.marks).occurrences(Fact.ROW)
-    ids = max((row.real_ids for row in rows[:8]), key=len)
-    padded = split.occurrences(Fact.PADDED_LEFT if layout == "left" else Fact.PADDED_RIGHT)
-    pad_id = padded[0].token if padded and layout != "packed" else 0
-    names, no_cache = split.batch_names, run.settings.disables_cache
-    try:
-        change, tolerance = measure_leak(
-            run.model, ids, pad_id, layout, names, no_cache, evidence.limits
-        )
-    except Unavailable:
-        raise
-    except Exception as error:
-        raise Unavailable(f"the model does not run on ids alone ({error!r:.120})") from error
-    return Leak(layout, split.source.name, change, tolerance)
+    return "right" if any(not one.all() for one in real) else None

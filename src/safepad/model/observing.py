@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import random
 import warnings
@@ -14,9 +15,10 @@ import numpy as np
 from safepad.model.encoding import settings_kept, text_tokenizer
 from safepad.model.late import torch, transformers
 from safepad.model.protocols import Model
+from safepad.report.errors import Unavailable
 
-#: A buffer with more elements is treated like a weight: it is copied only if it is written to.
-_LARGEST_COPIED_BUFFER = 2**19
+#: Quantised weights are kept in buffers too, and those are too large to copy.
+_LARGEST_COPIED_INTEGERS = 2**19
 
 
 @contextmanager
@@ -25,9 +27,9 @@ def observing(
 ) -> Iterator[torch.device]:
     """Run `model` without gradients or dropout, and undo whatever that does to it.
 
-    Every weight, attribute, hook and buffer of every module is put back afterwards, and so are
-    the configs, the tokenizer's settings, the environment variables and the random state.
-    Compiled code runs eagerly, so that it gains no graph. The block gets the device for its inputs.
+    Every attribute, hook and buffer of every module is put back afterwards, and so are the
+    configs, the tokenizer's settings, the environment variables and the random state. Compiled
+    code runs eagerly, so that it gains no graph. The block gets the device for its inputs.
 
     >>> import torch
     >>> layer = torch.nn.BatchNorm1d(1)
@@ -36,20 +38,21 @@ def observing(
     >>> layer.running_mean.item(), layer.training
     (0.0, True)
     """
-    from safepad.model.weight_writes import weights_kept  # It imports torch.
-
-    modules = list(model.modules())
-    tensors = [*model.parameters(), *(one for module in modules for one in module.buffers(False))]
-    devices = list(dict.fromkeys(weight.device for weight in model.parameters()))
+    modules, weights = list(model.modules()), list(model.parameters())
+    # Weights are too large to copy, and RWKV divides its own in place when its mode changes.
+    if any("layers_are_rescaled" in vars(module) for module in modules):
+        raise Unavailable("the model rewrites its own weights when it runs")
+    # An offloaded weight is on the meta device, where no input can be.
+    devices = list(dict.fromkeys(weight.device for weight in weights if not weight.is_meta))
     with ExitStack() as stack:
-        stack.enter_context(_attributes_kept(modules, tokenizer))
+        stack.enter_context(_attributes_kept(modules, weights, tokenizer))
         stack.enter_context(random_state_kept(*devices))
         _prepare_for_inference(modules)
         if seed is not None:
             _seed(devices, seed)
-        for context in (torch.no_grad(), _eager(), _autocast(modules), weights_kept(tensors)):
+        for context in (torch.no_grad(), _eager(), _autocast(modules)):
             stack.enter_context(context)
-        yield devices[0]
+        yield devices[0] if devices else torch.device("cpu")
 
 
 @contextmanager
@@ -72,15 +75,22 @@ def runs_under_autocast(modules: Iterable[torch.nn.Module]) -> bool:
 
 
 @contextmanager
-def _attributes_kept(modules: list[torch.nn.Module], tokenizer: Any) -> Iterator[None]:
-    """A module keeps its buffers, hooks and children in dicts, so those are put back too."""
+def _attributes_kept(
+    modules: list[torch.nn.Module], weights: list[torch.nn.Parameter], tokenizer: Any
+) -> Iterator[None]:
+    """A module keeps its buffers, hooks and children in dicts, so those are put back too.
+
+    So are the attributes of the weights, on which Unsloth caches copies of them for inference.
+    """
     attributes = [value for module in modules for value in vars(module).values()]
     kinds = {kind for kind in set(map(type, attributes)) if _holds_settings(kind)}
     holders = [tokenizer, text_tokenizer(tokenizer), *(v for v in attributes if type(v) in kinds)]
     unique = {id(holder): holder for holder in holders if holder is not None}.values()
-    mappings: list[MutableMapping[Any, Any]] = [os.environ, *map(vars, [*modules, *unique])]
+    owners = [*modules, *weights, *unique]
+    mappings: list[MutableMapping[Any, Any]] = [os.environ, *map(vars, owners)]
     mappings += [value for value in attributes if isinstance(value, dict)]
     copies = [dict(mapping) for mapping in mappings]
+    lists = [(value, list(value)) for value in attributes if type(value) is list]
     with ExitStack() as stack:
         for holder in unique:
             stack.enter_context(settings_kept(holder))
@@ -90,6 +100,8 @@ def _attributes_kept(modules: list[torch.nn.Module], tokenizer: Any) -> Iterator
             for mapping, before in zip(mappings, copies, strict=True):
                 if mapping or before:
                     _put_back(mapping, before)
+            for value, items in lists:
+                value[:] = items
 
 
 def _holds_settings(kind: type) -> bool:
@@ -107,17 +119,33 @@ def _put_back(mapping: MutableMapping[Any, Any], before: dict[Any, Any]) -> None
 
 
 def _prepare_for_inference(modules: list[torch.nn.Module]) -> None:
-    """The modules get copies of their buffers, since some update those even in eval mode."""
-    copies: dict[int, torch.Tensor] = {}
+    """The modules get copies of their buffers and frozen vectors, which a pass may update."""
     for module in modules:
         # Not model.eval(), in which some layers do more than set this flag.
-        module.training = False
+        module.training = module.training and _switches_modes_itself(module)
         if vars(module).get("support_avx512bf16_for_cpu"):
             # In eval mode, bitsandbytes would repack a 4-bit weight into a form that cannot train.
             vars(module)["support_avx512bf16_for_cpu"] = False
-        for name, buffer in module._buffers.items():
-            if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_COPIED_BUFFER:
-                module._buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
+    copies: dict[int, Any] = {}
+    for module in modules:
+        for tensors in (module._buffers, module._parameters):
+            for name, tensor in tensors.items():
+                if _may_be_updated(tensor):
+                    tensors[name] = copy.deepcopy(tensor, copies)
+
+
+def _switches_modes_itself(module: torch.nn.Module) -> bool:
+    """Unsloth's `generate` switches to inference, and back only if it found the model training."""
+    origin = getattr(getattr(type(module), "generate", None), "__module__", "transformers.")
+    return "generate" in vars(module) or not origin.startswith(("transformers.", "peft."))
+
+
+def _may_be_updated(tensor: Any) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.requires_grad:
+        return False
+    if type(tensor) is torch.nn.Parameter:
+        return tensor.ndim < 2 and not hasattr(tensor, "ds_id")  # DeepSpeed has sharded that one.
+    return tensor.is_floating_point() or tensor.numel() <= _LARGEST_COPIED_INTEGERS
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:

@@ -1,0 +1,99 @@
+"""Generation settings under which the model cannot write what it is trained to write."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.experiments.generation import Departure, rehearsal
+from safepad.experiments.targets import Target, targets_of
+from safepad.model.objective import GENERATING
+from safepad.model.structure import task_of
+from safepad.model.tokens import Tokens
+from safepad.report.remedy import Remedy
+
+if TYPE_CHECKING:
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
+
+#: A rule against repeats or symbols is meant to catch a few texts.
+_MANY = 0.2
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.MODEL,
+    level="warning from a fifth of the rows that are tried, else info",
+    harm="""However well the model learns, `generate` makes it write something else: another
+        language, a start that it never saw, or an answer that is cut short or cannot end. The loss
+        does not show it, and the settings are saved with the model.""",
+    bad="model.generation_config.suppress_tokens = [tokenizer.eos_token_id]",
+    good="model.generation_config.suppress_tokens = None",
+    known_problems="""Up to 16 rows are tried. Settings that you pass to `generate` yourself are
+        not seen.""",
+)
+def generation_mismatch(evidence: Evidence) -> Verdict | None:
+    """The generation settings force another token than the labels have, forbid one of theirs, or
+    end an answer early.
+    """
+    task = task_of(evidence.model)
+    splits = [one for one in evidence.labelled_splits if one.context.task == task]
+    if task not in GENERATING or not splits:
+        return None
+    if Departure not in evidence.experiments:
+        evidence.experiments[Departure] = _verdict(evidence, splits[0])
+    verdict: Verdict | None = evidence.experiments[Departure]
+    return verdict
+
+
+def _verdict(evidence: Evidence, split: Split) -> Verdict | None:
+    settings, tokens = evidence.run.settings, evidence.tokens
+    targets = targets_of(split, evidence.model)
+    length = settings.generation_length if settings.generates_in_training else None
+    with rehearsal(evidence.model, tokens, length, settings.generates_in_training) as generation:
+        departures = [(one, found) for one in targets if (found := generation.departure(one))]
+        if not departures:
+            return None
+        target, departure = departures[0]
+        causes = generation.causes(target, departure)
+    named = ", ".join(f"{name}={value!r:.60}" for name, value in causes.items())
+    return Verdict(
+        "warning" if len(departures) >= _MANY * len(targets) else "info",
+        f"In {len(departures)} of {len(targets)} rows that were tried, generate cannot write what "
+        f"the model is trained to write. In row {target.index}, {_seen(tokens, target, departure)}."
+        + (f" That comes from {named} in the generation config." if causes else ""),
+        Remedy(_remedy(target, departure, causes, settings.generates_in_training)),
+        split=split.source.name,
+    )
+
+
+def _seen(tokens: Tokens, target: Target, departure: Departure) -> str:
+    place, written = departure.position, departure.written
+    if departure.kind == "ends":
+        return f"it ends after {place} of the answer's {len(target.ids)} tokens"
+    if written is None:
+        return f"it forbids the answer's token {place + 1}, {tokens.name(target.ids[place])}"
+    if departure.kind == "starts":
+        trained = tokens.name(target.prompt[0])
+        return f"it starts the decoder on {tokens.name(written)}, and training on {trained}"
+    return f"it forces {tokens.name(written)} where the labels have {tokens.name(target.ids[place])}"
+
+
+def _remedy(target: Target, departure: Departure, causes: dict[str, Any], evaluates: bool) -> str:
+    config, trained = "model.generation_config", target.ids[departure.position]
+    if departure.kind == "starts":
+        return f"{config}.decoder_start_token_id = {target.prompt[0]}"
+    is_cut = departure.kind == "ends" or (departure.position and departure.written is not None)
+    if is_cut and causes.keys() <= {"max_length", "max_new_tokens", "forced_eos_token_id"}:
+        stated = [name for name in ("max_new_tokens", "max_length") if name in causes]
+        if stated or evaluates:
+            setting = f"{config}.{stated[0]}" if stated else "generation_max_length"
+            return f"raise {setting} above the longest answer; this one has {len(target.ids)} tokens"
+    if forcing := [name for name, value in causes.items() if value == departure.written]:
+        return f"{config}.{forcing[0]} = {trained}  # or start the labels with the forced token"
+    if departure.written is not None:
+        return f"make the labels start with the tokens that {config} forces, or change it to match"
+    if "eos_token_id" in causes and len(causes) == 1:
+        return f"take the tokens that answers hold out of {config}.eos_token_id"
+    cleared = [f"{config}.{name} = None" for name in causes if name != "eos_token_id"]
+    return "; ".join(cleared) or f"remove that rule from {config}"

@@ -1,0 +1,166 @@
+"""Saved folders that stock code loads as something other than what was trained."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from safepad.checks.judge import judge_run, once_each
+from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import fix_command
+from safepad.experiments import shipped
+from safepad.model.objective import GENERATING
+from safepad.model.saved_model import SavedModel
+from safepad.model.structure import text_config
+from safepad.read.gather import unread_evidence
+from safepad.read.run import Run
+from safepad.report.console import counted
+from safepad.report.errors import Unavailable
+from safepad.report.findings import Finding
+from safepad.report.guard import Guard
+from safepad.report.remedy import Remedy
+from safepad.report.skip import Skip
+from safepad.saved.saved_files import saved_file
+
+if TYPE_CHECKING:
+    from safepad.read.evidence import Evidence
+
+_EXAMPLE = """
+    from tempfile import mkdtemp
+    folder = mkdtemp()
+    model.save_pretrained(folder, state_dict={%s + k: v for k, v in model.state_dict().items()})
+    tokenizer.save_pretrained(folder)  # Then: safepad check FOLDER"""
+_SAVE_AGAIN = (
+    "save it again with save_pretrained, from the model itself: unwrap torch.compile or DDP, "
+    "merge_and_unload() an adapter, and keep the config that it was trained with"
+)
+
+
+def judge_folder(
+    tokenizer: Any, structure: Any, saved: SavedModel, guard: Guard, *, on_command_line: bool
+) -> tuple[list[Finding], list[Skip]]:
+    """For `verify`. `structure` is the saved model without its weights."""
+    run = Run(tokenizer, structure, saved=saved, on_command_line=True)
+    codes = {"weights-mismatch", "tokenizer-mismatch"}
+    faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
+    return once_each(faults), skipped
+
+
+@check(
+    Reads.SAVED,
+    topic=Topic.MODEL,
+    level="error if weights are missing or an adapter is lost whole, else warning or info",
+    harm="""A loader skips a tensor whose name it does not expect, and fills a weight that it does
+        not find with random numbers. It only logs that, so the model that is served is not the one
+        that was trained.""",
+    bad=_EXAMPLE % '"_orig_mod."',
+    good=_EXAMPLE % '""',
+    known_problems="""Only `check` and `verify` look for it, and only in safetensors that are on
+        this disk and not quantised.""",
+)
+def weights_mismatch(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    """Stock code leaves saved tensors unused or weights unfilled, or an adapter changes nothing."""
+    # Inside a run, loading a model may have to wait for the other ranks.
+    if saved.name is None or not evidence.run.on_command_line:
+        return None
+    from safepad.saved.checkpoint import read_checkpoint  # These import torch.
+    from safepad.saved.weightless import skeleton
+
+    # By now a model with code of its own has been built, so the user has trusted it.
+    trusted = type(evidence.model).__module__.startswith("transformers_modules")
+    checkpoint = read_checkpoint(saved.name, trust_remote_code=trusted, offline=True)
+    model = skeleton(checkpoint)
+    if saved.is_adapter:
+        return _of_an_adapter(model, saved.name)
+    if type(model).__name__ not in (model.config.architectures or ()):
+        raise Unavailable("the config does not name the class that saved the weights")
+    files = set(checkpoint.tensor_files.values())
+    return _of_a_model(shipped.model_loading(model, saved.name, files), saved.name)
+
+
+def _of_a_model(loading: shipped.Loading, name: str) -> Verdict | None:
+    unused = f"does not use {_some(loading.unused, 'saved tensor')}" if loading.unused else ""
+    if loading.missing:
+        return Verdict(
+            "error",
+            f"In {name}, transformers finds nothing that fits {_some(loading.missing, 'weight')}, "
+            f"and fills that with random numbers.{f' It {unused}.' if unused else ''}",
+            Remedy(_SAVE_AGAIN),
+        )
+    if not unused:
+        return None
+    # One more layer or a bias is a part of the model. Another head or an old buffer is not.
+    layers = {_layer(key) for key in loading.names if key.endswith(".weight")}
+    is_lost = any(_layer(key) in layers for key in loading.unused)
+    message = f"When it loads {name}, transformers {unused}."
+    return Verdict("warning" if is_lost else "info", message, Remedy(_SAVE_AGAIN))
+
+
+def _of_an_adapter(base: Any, name: str) -> Verdict | None:
+    remedy = Remedy(
+        "load the adapter onto the class that it was trained on, and save it again from the "
+        "unwrapped PeftModel; or correct the names in its weights and adapter_config.json"
+    )
+    try:
+        loading = shipped.adapter_loading(base, name)
+    except (ValueError, RuntimeError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        return Verdict("error", f"PEFT cannot load the adapter {name}: {reason:.240}", remedy)
+    if loading.missing or loading.unused:
+        seen = [f"finds no place for {_some(loading.unused, 'saved tensor')}"] * bool(loading.unused)
+        seen += [f"finds nothing for {_some(loading.missing, 'weight')}"] * bool(loading.missing)
+        return Verdict(
+            "error" if loading.missing and loading.unused else "warning",
+            f"When it loads the adapter {name}, PEFT {', and '.join(seen)}. What those had "
+            "learnt is lost.",
+            remedy,
+        )
+    path = saved_file(name, "adapter_model.safetensors")
+    if path is None or not shipped.changes_nothing(path):
+        return None
+    return Verdict(
+        "warning",
+        f"Every lora_B of the adapter {name} is still zero, so it changes nothing.",
+        Remedy("save the adapter after training, and check that its weights require a gradient"),
+    )
+
+
+def _some(keys: list[str], noun: str) -> str:
+    return f"{counted(len(keys), noun)} ({keys[0]!r}{', …' * (len(keys) > 1)})"
+
+
+def _layer(key: str) -> str:
+    return re.sub(r"\.\d+\.", ".", key.partition(".lora_")[0] + ".x" * (".lora_" in key)).rpartition(".")[0]
+
+
+@rule("tokenizer-mismatch", Reads.SAVED)
+def tokenizer_json_encodes_otherwise(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    """Servers that are not written in Python read tokenizer.json alone."""
+    path = saved.name and saved_file(saved.name, "tokenizer.json")
+    # Where `check` is given data, the folder is only the start of a run that will save its own.
+    if not path or (evidence.run.on_command_line and evidence.splits):
+        return None
+    # A model that does not generate is meant to get its texts cut and padded as in training.
+    positions = getattr(text_config(evidence.model), "max_position_embeddings", None)
+    limit = positions if evidence.task in GENERATING else 0
+    found = shipped.library_disagreement(evidence.tokens, path, limit)
+    if found is None:
+        return None
+    harm = "So a server that reads only that file gives the model other ids than transformers does."
+    if found.setting is None:
+        tokens = evidence.tokens
+        expected, got = ([tokens.text(one) for one in ids[:24]] for ids in (found.expected, found.found))
+        return Verdict(
+            "warning",
+            f"The tokenizer.json of {saved.name} encodes {found.text!r} as {got}, and transformers "
+            f"as {expected}. {harm}",
+            Remedy("load the tokenizer that the model was trained with, and save_pretrained it there"),
+        )
+    call = f"tokenizer.backend_tokenizer.no_{found.setting}()"
+    command = fix_command(saved)
+    return Verdict(
+        "warning",
+        f"The tokenizer.json of {saved.name} keeps the {found.setting} of the tokenizer's last "
+        f"call: a text of {len(found.expected):,} tokens comes out with {len(found.found):,}. {harm}",
+        Remedy(f"call {call} before saving, or run: {command}", command),
+    )

@@ -1,0 +1,149 @@
+"""The law that generation starts and ends as the labels do.
+
+`generate` is run up to its first token, which gives the tokens that it starts with and the rules
+that it would apply. Those rules are then applied to a model that has learnt a target perfectly.
+No weight is read, so this costs no forward pass, and works on a model that is sharded or not loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Literal
+
+from safepad.experiments.targets import Target
+from safepad.model.late import torch, transformers
+from safepad.model.observing import observing
+from safepad.model.tokens import Tokens
+from safepad.report.errors import Unavailable
+
+#: How far the score of the token that was learnt is above all the others.
+_CERTAINTY = 30.0
+#: transformers 4 writes its default `max_length` into every config.
+_DEFAULT_LENGTH = 20
+_ROOM = 4
+#: These only choose among the tokens that are allowed, and the best token is always among them.
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+_NO_CACHE = {"use_cache": False, "cache_implementation": None}
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The first place at which `generate` does not write a target."""
+
+    kind: Literal["starts", "writes", "ends"]
+    #: The number of the target's tokens that come before it.
+    position: int
+    #: The token that is written in place of the target's. None where that one is only forbidden.
+    written: int | None = None
+
+
+class _Prepared(Exception):
+    """Carries what `generate` hands to its decoding loop."""
+
+
+@contextmanager
+def rehearsal(model: Any, tokens: Tokens, length: int | None, limits_length: bool) -> Iterator[Rehearsal]:
+    with observing(model, tokens.tokenizer):
+        yield Rehearsal(model, tokens, length, limits_length)
+
+
+class Rehearsal:
+    def __init__(self, model: Any, tokens: Tokens, length: int | None, limits_length: bool) -> None:
+        """`length` is a `max_length` that the run passes. With `limits_length` it passes no other,
+        so even the default counts.
+        """
+        self._model, self._tokens = model, tokens
+        self._length, self._limits_length = length, limits_length
+
+    def departure(self, target: Target) -> Departure | None:
+        start, processors, criteria = self._prepare(target)
+        ids, given = [*target.prompt, *target.ids], len(target.prompt)
+        for place, (forced, trained) in enumerate(zip(start, ids, strict=False)):
+            if forced != trained:
+                kind: Any = "starts" if place < given else "writes"
+                return Departure(kind, max(place - given, 0), forced)
+        row, scores = torch.tensor([ids]), None
+        for place in range(len(start), len(ids)):
+            if processors:
+                scores = processors(row[:, :place], self._scores(ids[place]))[0]
+                if scores.argmax() != ids[place]:
+                    is_forced = scores.isfinite().sum() == 1
+                    written = int(scores.argmax()) if is_forced else None
+                    return Departure("writes", place - given, written)
+            rest = ids[place + 1 :]
+            if target.is_answer and rest and criteria(row[:, : place + 1], scores).any():
+                return Departure("ends", place + 1 - given) if self._tokens.words(rest).strip() else None
+        return None
+
+    def causes(self, target: Target, departure: Departure) -> dict[str, Any]:
+        """The settings without which `generate` does not depart from `target` in that way."""
+        config, defaults = self._model.generation_config, vars(transformers.GenerationConfig())
+        found = {}
+        for name, value in list(vars(config).items()):
+            if name.startswith("_") or isinstance(value, dict) or value == defaults.get(name):
+                continue
+            setattr(config, name, defaults.get(name))
+            try:
+                if self.departure(target) != departure:
+                    found[name] = value
+            except Unavailable:  # `generate` cannot do without it.
+                pass
+            finally:
+                setattr(config, name, value)
+        return found
+
+    def _scores(self, token: int) -> torch.Tensor:
+        config = self._model.config.get_text_config(decoder=True)
+        scores = torch.zeros(1, max(getattr(config, "vocab_size", 0), self._tokens.size, token + 1))
+        scores[0, token] = _CERTAINTY
+        return scores
+
+    def _prepare(self, target: Target) -> tuple[list[int], Any, Any]:
+        model, config = self._model, self._model.generation_config
+
+        def decode(model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, **_: Any) -> None:
+            raise _Prepared(input_ids[0].tolist(), logits_processor, stopping_criteria)
+
+        @wraps(model.forward)
+        def forward(*_: Any, **__: Any) -> Any:
+            """Whisper asks the model for the language before it decodes."""
+            logits: Any = self._scores(target.ids[0])[None]
+            return transformers.modeling_outputs.CausalLMOutput(logits=logits)
+
+        inputs: dict[str, Any] = {"input_ids": torch.tensor([target.prompt])}
+        if model.config.is_encoder_decoder:
+            states: Any = torch.zeros(1, len(target.source) or 1, 1)
+            inputs = {"encoder_outputs": transformers.modeling_outputs.BaseModelOutput(states)}
+            if target.source:
+                inputs["input_ids"] = torch.tensor([target.source])
+        if "input_ids" in inputs:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if config.stop_strings:
+            inputs["tokenizer"] = self._tokens.tokenizer
+        vars(model).update(forward=forward, _compiled_call_impl=forward)
+        options = {**inputs, **_GREEDY, **_NO_CACHE, **self._length_for(target)}
+        try:
+            # The class's own, since a framework may have wrapped the model's in a change of mode.
+            type(model).generate(model, **options, synced_gpus=False, custom_generate=decode)
+        except _Prepared as prepared:
+            return prepared.args
+        except Exception as error:
+            raise Unavailable(f"generate fails on a row ({error!r:.120})") from error
+        raise Unavailable("the model has a decoding loop of its own")
+
+    def _length_for(self, target: Target) -> dict[str, int]:
+        """Whoever calls `generate` later passes a length, unless the settings state one."""
+        config, is_decoder = self._model.generation_config, not self._model.config.is_encoder_decoder
+        if self._length is not None:
+            return {"max_length": self._length}
+        is_stated = config.max_new_tokens or (
+            config.max_length not in (None, _DEFAULT_LENGTH) and not is_decoder
+        )
+        if target.is_answer and (is_stated or self._limits_length):
+            return {}
+        length = len(target.prompt) + len(target.ids) + _ROOM
+        unstated: Any = None
+        return {"max_length": length, "max_new_tokens": unstated}

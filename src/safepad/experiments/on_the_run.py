@@ -1,0 +1,130 @@
+"""Which batches of a run the experiments take, and whether they may be run at all."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from safepad.experiments.call import Call
+from safepad.experiments.harness import harness_for
+from safepad.experiments.leaks import Experiments, Leak, padding_of
+from safepad.model.late import torch
+from safepad.model.limits import limits_of
+from safepad.model.objective import GENERATING, Objective
+from safepad.model.structure import is_transformers_model, text_config, unreadable_weights
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
+from safepad.report.errors import Unavailable
+
+
+@dataclass
+class Results:
+    """For each experiment, what it found, or why it could not be run."""
+
+    split: Split
+    later_tokens: Leak | Unavailable | None = None
+    other_rows: Leak | Unavailable | None = None
+    misses_the_end: bool = False
+
+
+def results_of(evidence: Evidence) -> list[Results]:
+    """For the training set, and for each other split that is padded on another side."""
+    if evidence.run.settings.objective is Objective.ONLINE_RL:
+        return []
+    found: dict[object, Results] = {}
+    for split in evidence.splits:
+        live = getattr(evidence, "call", None) if split is evidence.splits[0] else None
+        if split.holds_prompts or (live is None and not split.sample.batches):
+            continue
+        if live is None and split.source.collator is None:
+            continue
+        batch = live or split.sample.batches[0].whole
+        if batch is None:
+            raise Unavailable("no whole batch could be kept")
+        call = _as_the_model_takes_it(evidence, Call.of(batch))
+        key = (Results, live is None, padding_of(call, slice(None)) == "left")
+        if key not in evidence.experiments:
+            evidence.experiments[key] = _run(evidence, split, call)
+        found[key] = evidence.experiments[key]
+    if not found:
+        raise Unavailable("no batch was read")
+    return list(found.values())
+
+
+def _as_the_model_takes_it(evidence: Evidence, call: Call) -> Call:
+    """Some trainers give the model the sides of a pair one at a time."""
+    if evidence.model is None or call.sides in ((), ("input_ids",)):
+        return call
+    takes = inspect.signature(evidence.model.forward).parameters
+    answers = [side for side in call.sides if not side.startswith("prompt_")] or call.sides
+    return call if call.sides[0] in takes else call.side(answers[-1])
+
+
+def _run(evidence: Evidence, split: Split, call: Call) -> Results:
+    results, task, tokens = Results(split), split.context.task, evidence.tokens
+    decodes = task == "causal" or (task == "seq2seq" and "labels" in call.columns)
+    settings = evidence.run.settings
+    try:
+        _require_safe(evidence, call)
+        assert evidence.run.model is not None
+        options = {"use_cache": False} if settings.disables_cache else {}
+        with harness_for(evidence.run.model, options) as harness:
+            if settings.will_align_ids and evidence.limits.pools_by_pad:
+                text_config(evidence.model).pad_token_id = tokens.pad
+            fixed = {*tokens.special, *evidence.limits.placeholders}
+            experiments = Experiments(harness, call, task, fixed)
+            if decodes:
+                try:
+                    results.later_tokens = experiments.later_tokens()
+                except Unavailable as reason:
+                    results.later_tokens = Unavailable(str(reason))
+            results.other_rows = experiments.other_rows()
+            if task not in GENERATING and (harness.precision < 2**-10 or _is_causal(evidence.model)):
+                results.misses_the_end = experiments.pooling_misses_the_end()
+    except Unavailable as reason:
+        # A new exception, since the traceback of this one would keep the outputs alive.
+        results.other_rows = results.other_rows or Unavailable(str(reason))
+        if decodes and results.later_tokens is None and isinstance(results.other_rows, Unavailable):
+            results.later_tokens = results.other_rows
+    return results
+
+
+def _is_causal(model: Any) -> bool:
+    """In an encoder, one word may move the output by less than half precision can show."""
+    return all(vars(module).get("is_causal", True) for module in model.modules()) and any(
+        vars(module).get("is_causal") for module in model.modules()
+    )
+
+
+def _require_safe(evidence: Evidence, call: Call) -> None:
+    """On a GPU, an index that is out of range would ruin the process."""
+    model = evidence.run.model
+    if evidence.run.settings.sharded:
+        raise Unavailable("the weights are sharded over processes")
+    if reason := unreadable_weights(model):
+        raise Unavailable(reason)
+    assert model is not None
+    limits = limits_of(next((one for one in model.modules() if is_transformers_model(one)), None))
+    tables = [one.num_embeddings for one in model.modules() if isinstance(one, torch.nn.Embedding)]
+    rows = limits.input_rows or max(tables, default=0)
+    for name in {*call.sides, "labels", "decoder_input_ids"} & set(call.columns):
+        ids, is_source = call.columns[name], name in call.sides
+        if not is_source and limits.decoder_start is None:
+            continue
+        highest = rows if is_source else limits.output_rows or rows
+        unknown = {one for one in ids.unique().tolist() if not 0 <= one < highest}
+        if unknown - limits.placeholders - ({-100} if name == "labels" else set()):
+            raise Unavailable("the rows hold ids that the model has no embedding for")
+        positions = (limits.source_positions if is_source else None) or limits.positions
+        if positions and _width(call, name, limits.padding_takes_positions) > positions:
+            raise Unavailable("the rows are longer than the model has positions")
+
+
+def _width(call: Call, name: str, with_padding: bool) -> int:
+    positions = call.columns.get("position_ids")
+    if name in call.sides and isinstance(positions, torch.Tensor):
+        return int(positions.max()) + 1
+    if name in call.sides and not with_padding:
+        return int(call.real(name).sum(1).max())
+    return int(call.columns[name].shape[1])

@@ -1,0 +1,104 @@
+"""The law that what is scored is what was sampled, and that a group's samples differ."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from safepad.model.tokens import Tokens
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompt: Ids
+    #: Up to the token at which generation stopped.
+    completion: Ids
+    #: How much better its reward was than the others' of its group. NaN if that is not known.
+    advantage: float = math.nan
+
+    @property
+    def ids(self) -> Ids:
+        return self.prompt + self.completion
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    part: Literal["prompt", "completion"]
+    sampled: Ids
+    scored: Ids
+    #: How many scored rows were never sampled.
+    count: int
+
+
+@dataclass
+class Rollouts:
+    """The first rollouts of a run."""
+
+    tokens: Tokens
+    #: What the generator was given, and what it wrote.
+    sampled: list[Rollout] = field(default_factory=list)
+    #: The real tokens of each row that the loss read.
+    scored: list[Ids] = field(default_factory=list)
+    #: The rewarded completions of each prompt, where it has several.
+    groups: list[list[Rollout]] = field(default_factory=list)
+
+    def add_groups(self, rollouts: list[Rollout]) -> None:
+        by_prompt = defaultdict(list)
+        for rollout in rollouts:
+            by_prompt[rollout.prompt].append(rollout)
+        self.groups += [group for group in by_prompt.values() if len(group) > 1]
+
+    @property
+    def completions_differ(self) -> bool:
+        return any(len({one.completion for one in group}) > 1 for group in self.groups)
+
+    @property
+    def rewards_differ(self) -> bool:
+        """Also true where they are not known. Equal rewards can leave a rounding error."""
+        advantages = ([one.advantage for one in group] for group in self.groups)
+        return any(not np.ptp(own) <= 1e-6 for own in advantages)
+
+    def mismatch(self) -> Mismatch | None:
+        """A row that was scored in place of one that was sampled.
+
+        Some methods drop samples, and some score another model's beside their own. So it takes
+        both a row that was not sampled and a sample that was not scored.
+        """
+        rows = [row for row in self.scored if not any(self._holds(row, s) for s in self.sampled)]
+        lost = [s for s in self.sampled if not any(self._holds(row, s) for row in self.scored)]
+        for row in rows:
+            for sample in lost:
+                size = len(sample.completion)
+                if size and row[-size:] == sample.completion and row[:-size] != sample.prompt:
+                    return Mismatch("prompt", sample.prompt, row[:-size], len(rows))
+        pairs = [(s, row) for row in rows for s in lost if row[: len(s.prompt)] == s.prompt]
+        if pairs:
+            sample, row = max(pairs, key=lambda pair: shared_start(pair[0].ids, pair[1]))
+            return Mismatch("completion", sample.completion, row[len(sample.prompt) :], len(rows))
+        if lost and len(rows) == len(self.scored) > 0:
+            return Mismatch("prompt", lost[0].ids, rows[0], len(rows))
+        return None
+
+    def _holds(self, row: Ids, sample: Rollout) -> bool:
+        """A trainer may mask a completion that was cut, or add a stop token or a tool's result."""
+        if row == sample.prompt:
+            return True
+        rest = row[len(sample.ids) :]
+        is_padded = len(rest) > 1 and set(rest) == {self.tokens.pad}
+        return row[: len(sample.ids)] == sample.ids and not is_padded
+
+
+def shared_start(one: Ids, other: Ids) -> int:
+    """How many ids two rows begin with alike.
+
+    >>> shared_start((1, 2, 3), (1, 2, 4, 5)), shared_start((1,), (1, 2))
+    (2, 1)
+    """
+    differing = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(one), len(other)))

@@ -1,0 +1,118 @@
+"""The law that what is shipped is what was trained: stock loaders are run on the saved files."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from safepad.model.encoding import encode_all
+from safepad.model.late import torch
+from safepad.model.observing import random_state_kept
+from safepad.model.tokens import Tokens
+from safepad.report.errors import Unavailable
+from safepad.saved.saved_files import saved_file
+
+_TEXTS = (
+    "Hello, world! It's 12345.67 o'clock; DON'T stop.",
+    " A space first,  two between, and a line.\n\n\tThen a tab.",
+    "Café naïve Straße 你好 Привет 🙂",
+)
+_ADDED_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    text: str
+    expected: list[int]
+    found: list[int]
+    #: The setting in tokenizer.json that causes it, if one does.
+    setting: str | None
+
+
+def library_disagreement(tokens: Tokens, path: str, limit: int | None) -> Disagreement | None:
+    """A text that the tokenizer.json at `path` encodes otherwise than `tokens` does.
+
+    No text is longer than `limit` tokens, since the model could not read it anyway.
+    """
+    library = Tokenizer.from_file(path)
+    added = [tokens.text(token) for token in sorted(tokens.added)[-_ADDED_TOKENS:]]
+    texts = [*_TEXTS, *(f"one{token}two" for token in added if token)]
+    cut = (library.truncation or {}).get("max_length")
+    if cut and cut < (limit or tokens.tokenizer.model_max_length) and limit != 0:
+        texts.append("a b " * cut)
+    for text, expected in zip(texts, encode_all(tokens.tokenizer, texts, specials=True), strict=True):
+        found = library.encode(text).ids
+        if found == expected or (limit == 0 and (library.truncation or library.padding)):
+            continue
+        if cut and len(found) == cut < len(expected):
+            return Disagreement(text, expected, found, "truncation")
+        is_padded = library.padding and len(found) > len(expected)
+        return Disagreement(text, expected, found, "padding" if is_padded else None)
+    return None
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What stock code makes of the saved tensors."""
+
+    #: Weights of the model that no saved tensor fills.
+    missing: list[str]
+    #: Saved tensors that fill no weight.
+    unused: list[str]
+    #: The names of the model's weights.
+    names: list[str]
+
+
+def model_loading(model: Any, name: str, files: set[str]) -> Loading:
+    """`from_pretrained` is given tensors of the saved names and shapes, with no values."""
+    if not files or getattr(model.config, "quantization_config", None):
+        raise Unavailable("the weights are quantised, or in no local safetensors")
+    tensors = {}
+    for filename in files:
+        if (path := saved_file(name, filename)) is None:
+            raise Unavailable(f"{filename} is not on this disk")
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                tensors[key] = torch.zeros(()).expand(file.get_slice(key).get_shape())
+    with random_state_kept():
+        loaded, info = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict={key: tensor.to("meta") for key, tensor in tensors.items()},
+            device_map="meta",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    misshapen = [one if isinstance(one, str) else one[0] for one in info["mismatched_keys"]]
+    missing = sorted({*info["missing_keys"], *misshapen})
+    return Loading(missing, sorted(info["unexpected_keys"]), list(loaded.state_dict()))
+
+
+def adapter_loading(base: Any, name: str) -> Loading:
+    """`base` has no weights, and PEFT loads the adapter onto it."""
+    try:
+        import peft
+    except ImportError:
+        raise Unavailable("an adapter needs PEFT, which is not installed") from None
+    config = peft.PeftConfig.from_pretrained(name)
+    if config.is_prompt_learning:
+        return Loading([], [], [])
+    if hasattr(config, "init_lora_weights"):
+        config.init_lora_weights = True  # Other ways read the base model's weights.
+    with random_state_kept():
+        model = peft.get_peft_model(base, config, low_cpu_mem_usage=True)
+        result = model.load_adapter(name, "default", torch_device="cpu", low_cpu_mem_usage=True)
+    return Loading(sorted(result.missing_keys), sorted(result.unexpected_keys), [])
+
+
+def changes_nothing(path: str) -> bool:
+    """Whether a LoRA adapter holds only its two factors, and one of each pair is still zero."""
+    with safe_open(path, "pt") as file:
+        keys = list(file.keys())
+        second = [key for key in keys if ".lora_B." in key]
+        is_all = 2 * len(second) == len(keys)
+        return is_all and not any(file.get_tensor(key).any() for key in second)
