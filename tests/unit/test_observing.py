@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import kit
 from safepad.model.observing import observing
+from safepad.report.errors import Unavailable
 
 IDS = torch.tensor([[1, 9, 10, 11]])
 
@@ -24,13 +25,12 @@ def test_observers_of_quantization_aware_training_keep_their_ranges(model):
     assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
 
 
-def test_weights_that_a_model_rescales_for_inference_are_put_back():
+def test_a_model_that_rescales_its_weights_for_inference_is_not_run():
     config = hf.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2, rescale_every=1)
     model = hf.RwkvForCausalLM(config).train()
     before = copy.deepcopy(model)
-    with observing(model):
+    with pytest.raises(Unavailable, match="rewrites its own weights"), observing(model):
         model(IDS)
-        assert not kit.same_weights(model, before)
     assert kit.same_weights(model, before) and not model.rwkv.layers_are_rescaled
 
 

@@ -37,7 +37,7 @@ _SAVE_AGAIN = (
 
 
 def judge_folder(
-    tokenizer: Any, structure: Any, saved: SavedModel, guard: Guard, *, on_command_line: bool
+    tokenizer: Any, structure: Any, saved: SavedModel, guard: Guard
 ) -> tuple[list[Finding], list[Skip]]:
     """For `verify`. `structure` is the saved model without its weights."""
     run = Run(tokenizer, structure, saved=saved, on_command_line=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from safepad.experiments.call import Call
@@ -43,6 +43,8 @@ def results_of(evidence: Evidence) -> list[Results]:
         if batch is None:
             raise Unavailable("no whole batch could be kept")
         call = _as_the_model_takes_it(evidence, Call.of(batch))
+        if live is None:
+            call = _with_a_plain_mask(call)
         key = (Results, live is None, padding_of(call, slice(None)) == "left")
         if key not in evidence.experiments:
             evidence.experiments[key] = _run(evidence, split, call)
@@ -61,11 +63,34 @@ def _as_the_model_takes_it(evidence: Evidence, call: Call) -> Call:
     return call if call.sides[0] in takes else call.side(answers[-1])
 
 
+def _with_a_plain_mask(call: Call) -> Call:
+    """A mask that numbers the documents is meant for code that may run between the collator and
+    the model. So only the model's real call can show whether it keeps them apart.
+    """
+    mask = call.columns.get("attention_mask")
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask.max() <= 1:
+        return call
+    kept = {name: value for name, value in call.columns.items() if name != "position_ids"}
+    return replace(call, columns={**kept, "attention_mask": mask.clamp(max=1)})
+
+
+def _without_idle_placeholders(call: Call, placeholders: frozenset[int]) -> Call:
+    """With no media in the batch, the model would look them up in its embedding."""
+    tensors = [one for one in call.columns.values() if isinstance(one, torch.Tensor)]
+    if not placeholders or any(one.is_floating_point() for one in tensors):
+        return call
+    for side in call.sides:
+        ids = call.columns[side].cpu()
+        call = call.altered(side, torch.isin(ids, torch.tensor([*placeholders])), 0)
+    return call
+
+
 def _run(evidence: Evidence, split: Split, call: Call) -> Results:
     results, task, tokens = Results(split), split.context.task, evidence.tokens
     decodes = task == "causal" or (task == "seq2seq" and "labels" in call.columns)
     settings = evidence.run.settings
     try:
+        call = _without_idle_placeholders(call, evidence.limits.placeholders)
         _require_safe(evidence, call)
         assert evidence.run.model is not None
         options = {"use_cache": False} if settings.disables_cache else {}

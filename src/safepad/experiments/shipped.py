@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from safepad.model.encoding import encode_all
-from safepad.model.late import torch
+from safepad.model.late import torch, transformers
 from safepad.model.observing import random_state_kept
 from safepad.model.tokens import Tokens
 from safepad.report.errors import Unavailable
@@ -77,13 +79,14 @@ def model_loading(model: Any, name: str, files: set[str]) -> Loading:
             raise Unavailable(f"{filename} is not on this disk")
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
-                tensors[key] = torch.zeros(()).expand(file.get_slice(key).get_shape())
-    with random_state_kept():
+                tensors[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
+    with _quietly():
         loaded, info = type(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),
-            state_dict={key: tensor.to("meta") for key, tensor in tensors.items()},
+            state_dict=tensors,
             device_map="meta",
+            use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
@@ -103,10 +106,23 @@ def adapter_loading(base: Any, name: str) -> Loading:
         return Loading([], [], [])
     if hasattr(config, "init_lora_weights"):
         config.init_lora_weights = True  # Other ways read the base model's weights.
-    with random_state_kept():
+    with _quietly():
         model = peft.get_peft_model(base, config, low_cpu_mem_usage=True)
         result = model.load_adapter(name, "default", torch_device="cpu", low_cpu_mem_usage=True)
     return Loading(sorted(result.missing_keys), sorted(result.unexpected_keys), [])
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A loader's own table of keys would say again what the finding says."""
+    logging = transformers.logging
+    with random_state_kept(), ExitStack() as stack:
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        logging.set_verbosity_error()
+        yield
 
 
 def changes_nothing(path: str) -> bool:

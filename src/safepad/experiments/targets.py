@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from safepad.model.late import torch
 from safepad.model.tokens import Tokens
 from safepad.read.split import Split
@@ -77,8 +75,9 @@ def _of_an_encoder_decoder(split: Split, marks: Marks, row: int, model: Any) -> 
 def _start(split: Split, labels: list[int], model: Any) -> int:
     """The token that the decoder reads first in training. mBART takes it from the labels' end."""
     given = split.sample.batches[0].collated.get("decoder_input_ids")
-    if given is not None and len(starts := np.unique(given.values[given.offsets[:-1]])) == 1:
-        return int(starts[0])
+    starts = set() if given is None else set(given.values[given.offsets[:-1]].tolist())
+    if len(starts) == 1 and starts != {labels[0]}:  # Unshifted labels are another finding.
+        return int(starts.pop())
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return int(model.prepare_decoder_input_ids_from_labels(torch.tensor([labels]))[0, 0])
     return int(model.config.decoder_start_token_id)
