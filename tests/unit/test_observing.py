@@ -97,3 +97,36 @@ def test_4_bit_weights_are_not_repacked_for_inference(model, tmp_path):
     with observing(model) as device:
         model(IDS.to(device))
     assert all(map(torch.equal, weights, model.parameters()))
+
+
+def test_copies_that_are_cached_for_inference_do_not_outlast_it(model):
+    """Unsloth's `generate` caches them on the weights, and clears them if the model was training."""
+    weight, found_training = model.lm_head.weight, []
+
+    def generate():
+        found_training.append(model.training)
+        weight.cached_copy = getattr(weight, "cached_copy", weight.half())
+
+    model.train().generate = generate
+    with observing(model):
+        assert not model.model.training
+        model.generate()
+    assert found_training == [True] and not hasattr(weight, "cached_copy")
+
+
+def test_inputs_do_not_go_to_the_device_of_an_offloaded_embedding(model):
+    from accelerate import cpu_offload
+
+    cpu_offload(model.get_input_embeddings(), torch.device("cpu"))
+    assert next(model.parameters()).is_meta
+    with observing(model) as device:
+        assert model.generate(IDS.to(device), max_new_tokens=1).shape == (1, 5)
+
+
+def test_a_frozen_vector_and_a_list_that_a_pass_updates_are_put_back(model):
+    norm = model.model.norm.requires_grad_(False)
+    model.losses = [1.0]
+    with observing(model):
+        norm.weight.data += 1
+        model.losses.append(2.0)
+    assert model.losses == [1.0] and (norm.weight == 1).all()

@@ -76,7 +76,9 @@ def _seen(tokens: Tokens, target: Target, departure: Departure) -> str:
     if departure.kind == "starts":
         trained = tokens.name(target.prompt[0])
         return f"it starts the decoder on {tokens.name(written)}, and training on {trained}"
-    return f"it forces {tokens.name(written)} where the labels have {tokens.name(target.ids[place])}"
+    return (
+        f"it forces {tokens.name(written)} where the labels have {tokens.name(target.ids[place])}"
+    )
 
 
 def _remedy(target: Target, departure: Departure, causes: dict[str, Any], evaluates: bool) -> str:
@@ -88,7 +90,9 @@ def _remedy(target: Target, departure: Departure, causes: dict[str, Any], evalua
         stated = [name for name in ("max_new_tokens", "max_length") if name in causes]
         if stated or evaluates:
             setting = f"{config}.{stated[0]}" if stated else "generation_max_length"
-            return f"raise {setting} above the longest answer; this one has {len(target.ids)} tokens"
+            return (
+                f"raise {setting} above the longest answer; this one has {len(target.ids)} tokens"
+            )
     if forcing := [name for name, value in causes.items() if value == departure.written]:
         return f"{config}.{forcing[0]} = {trained}  # or start the labels with the forced token"
     if departure.written is not None:

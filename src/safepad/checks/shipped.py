@@ -107,7 +107,9 @@ def _of_an_adapter(base: Any, name: str) -> Verdict | None:
         reason = " ".join(str(error).split())
         return Verdict("error", f"PEFT cannot load the adapter {name}: {reason:.240}", remedy)
     if loading.missing or loading.unused:
-        seen = [f"finds no place for {_some(loading.unused, 'saved tensor')}"] * bool(loading.unused)
+        seen = [f"finds no place for {_some(loading.unused, 'saved tensor')}"] * bool(
+            loading.unused
+        )
         seen += [f"finds nothing for {_some(loading.missing, 'weight')}"] * bool(loading.missing)
         return Verdict(
             "error" if loading.missing and loading.unused else "warning",
@@ -130,7 +132,9 @@ def _some(keys: list[str], noun: str) -> str:
 
 
 def _layer(key: str) -> str:
-    return re.sub(r"\.\d+\.", ".", key.partition(".lora_")[0] + ".x" * (".lora_" in key)).rpartition(".")[0]
+    return re.sub(
+        r"\.\d+\.", ".", key.partition(".lora_")[0] + ".x" * (".lora_" in key)
+    ).rpartition(".")[0]
 
 
 @rule("tokenizer-mismatch", Reads.SAVED)
@@ -149,12 +153,16 @@ def tokenizer_json_encodes_otherwise(evidence: Evidence, saved: SavedModel) -> V
     harm = "So a server that reads only that file gives the model other ids than transformers does."
     if found.setting is None:
         tokens = evidence.tokens
-        expected, got = ([tokens.text(one) for one in ids[:24]] for ids in (found.expected, found.found))
+        expected, got = (
+            [tokens.text(one) for one in ids[:24]] for ids in (found.expected, found.found)
+        )
         return Verdict(
             "warning",
             f"The tokenizer.json of {saved.name} encodes {found.text!r} as {got}, and transformers "
             f"as {expected}. {harm}",
-            Remedy("load the tokenizer that the model was trained with, and save_pretrained it there"),
+            Remedy(
+                "load the tokenizer that the model was trained with, and save_pretrained it there"
+            ),
         )
     call = f"tokenizer.backend_tokenizer.no_{found.setting}()"
     command = fix_command(saved)

@@ -118,6 +118,8 @@ def _prefix(side: str) -> str:
 
 
 def _holds_integers(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim in (2, 3) and (
-        value.dtype in (torch.int64, torch.int32)
+    return (
+        isinstance(value, torch.Tensor)
+        and value.ndim in (2, 3)
+        and (value.dtype in (torch.int64, torch.int32))
     )

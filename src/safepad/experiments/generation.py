@@ -45,7 +45,9 @@ class _Prepared(Exception):
 
 
 @contextmanager
-def rehearsal(model: Any, tokens: Tokens, length: int | None, limits_length: bool) -> Iterator[Rehearsal]:
+def rehearsal(
+    model: Any, tokens: Tokens, length: int | None, limits_length: bool
+) -> Iterator[Rehearsal]:
     with observing(model, tokens.tokenizer):
         yield Rehearsal(model, tokens, length, limits_length)
 
@@ -75,12 +77,17 @@ class Rehearsal:
                     return Departure("writes", place - given, written)
             rest = ids[place + 1 :]
             if target.is_answer and rest and criteria(row[:, : place + 1], scores).any():
-                return Departure("ends", place + 1 - given) if self._tokens.words(rest).strip() else None
+                return (
+                    Departure("ends", place + 1 - given)
+                    if self._tokens.words(rest).strip()
+                    else None
+                )
         return None
 
     def causes(self, target: Target, departure: Departure) -> dict[str, Any]:
         """The settings without which `generate` does not depart from `target` in that way."""
-        config, defaults = self._model.generation_config, vars(transformers.GenerationConfig())
+        config = self._model.generation_config
+        defaults = vars(type(config)())
         found = {}
         for name, value in list(vars(config).items()):
             if name.startswith("_") or isinstance(value, dict) or value == defaults.get(name):
@@ -104,7 +111,9 @@ class Rehearsal:
     def _prepare(self, target: Target) -> tuple[list[int], Any, Any]:
         model, config = self._model, self._model.generation_config
 
-        def decode(model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, **_: Any) -> None:
+        def decode(
+            model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, **_: Any
+        ) -> None:
             raise _Prepared(input_ids[0].tolist(), logits_processor, stopping_criteria)
 
         @wraps(model.forward)
@@ -136,7 +145,10 @@ class Rehearsal:
 
     def _length_for(self, target: Target) -> dict[str, int]:
         """Whoever calls `generate` later passes a length, unless the settings state one."""
-        config, is_decoder = self._model.generation_config, not self._model.config.is_encoder_decoder
+        config, is_decoder = (
+            self._model.generation_config,
+            not self._model.config.is_encoder_decoder,
+        )
         if self._length is not None:
             return {"max_length": self._length}
         is_stated = config.max_new_tokens or (

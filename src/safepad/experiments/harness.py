@@ -209,7 +209,9 @@ def _change(reference: torch.Tensor, other: torch.Tensor) -> float:
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
-    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    on_device = (
+        [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    )
     return torch.cat([torch.get_rng_state(), *on_device])
 
 

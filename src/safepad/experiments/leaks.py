@@ -122,7 +122,9 @@ class Experiments:
         for place in dict.fromkeys(places[int(share * len(places))] for share in _PLACES):
             where = torch.zeros_like(text)
             where[row] = text[row] & (index > place)
-            views = (View(one, row, index == place) for one in (call, self._replaced(call, name, where)))
+            views = (
+                View(one, row, index == place) for one in (call, self._replaced(call, name, where))
+            )
             if (leak := self._leak(source, *views)) is None:
                 return None
             leaks.append(leak)

@@ -105,7 +105,9 @@ def _run(evidence: Evidence, split: Split, call: Call) -> Results:
                 except Unavailable as reason:
                     results.later_tokens = Unavailable(str(reason))
             results.other_rows = experiments.other_rows()
-            if task not in GENERATING and (harness.precision < 2**-10 or _is_causal(evidence.model)):
+            if task not in GENERATING and (
+                harness.precision < 2**-10 or _is_causal(evidence.model)
+            ):
                 results.misses_the_end = experiments.pooling_misses_the_end()
     except Unavailable as reason:
         # A new exception, since the traceback of this one would keep the outputs alive.

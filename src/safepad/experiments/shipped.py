@@ -46,7 +46,9 @@ def library_disagreement(tokens: Tokens, path: str, limit: int | None) -> Disagr
     cut = (library.truncation or {}).get("max_length")
     if cut and cut < (limit or tokens.tokenizer.model_max_length) and limit != 0:
         texts.append("a b " * cut)
-    for text, expected in zip(texts, encode_all(tokens.tokenizer, texts, specials=True), strict=True):
+    for text, expected in zip(
+        texts, encode_all(tokens.tokenizer, texts, specials=True), strict=True
+    ):
         found = library.encode(text).ids
         if found == expected or (limit == 0 and (library.truncation or library.padding)):
             continue
@@ -115,7 +117,7 @@ def adapter_loading(base: Any, name: str) -> Loading:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """A loader's own table of keys would say again what the finding says."""
-    logging = transformers.logging
+    logging: Any = transformers.logging
     with random_state_kept(), ExitStack() as stack:
         stack.callback(logging.set_verbosity, logging.get_verbosity())
         if logging.is_progress_bar_enabled():

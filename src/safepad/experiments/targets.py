@@ -47,7 +47,9 @@ def targets_of(split: Split, model: Any) -> list[Target]:
 def _of_a_decoder(marks: Marks, row: int, tokens: Tokens) -> Target | None:
     ids = _real(marks, row, marks.rows.ids)
     labels = ids if marks.rows.labels is None else _real(marks, row, marks.rows.labels)
-    words = [at for at in range(1, len(ids)) if labels[at] != IGNORE and ids[at] not in tokens.special]
+    words = [
+        at for at in range(1, len(ids)) if labels[at] != IGNORE and ids[at] not in tokens.special
+    ]
     if not words:
         return None
     stops = tokens.stops & tokens.special
@@ -57,7 +59,9 @@ def _of_a_decoder(marks: Marks, row: int, tokens: Tokens) -> Target | None:
         start -= 1
     is_answer = start > 1 and labels[start - 1] == IGNORE
     if not is_answer:  # The turn's header was given, and not written.
-        start = max((at + 1 for at in range(start, last) if tokens.is_marker(ids[at])), default=start)
+        start = max(
+            (at + 1 for at in range(start, last) if tokens.is_marker(ids[at])), default=start
+        )
     while end + 1 < len(ids) and labels[end + 1] != IGNORE and labels[end] not in stops:
         end += 1
     index = int(marks.rows.index[row])

@@ -76,7 +76,10 @@ class RolloutReader:
             written = getattr(output, "sequences", output)[:, ids.shape[1] :].tolist()
             prompts = _real(ids, given.get("attention_mask"))
             configs = (given.get("generation_config"), self._model.generation_config)
-            named = [given.get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
+            named = [
+                given.get("eos_token_id"),
+                *(getattr(c, "eos_token_id", None) for c in configs),
+            ]
             stops = next(filter(None, map(as_ids, named)), [])
             for number, row in enumerate(written):
                 end = next((at + 1 for at, token in enumerate(row) if token in stops), len(row))

@@ -128,7 +128,8 @@ def _prepare_for_inference(modules: list[torch.nn.Module]) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
     copies: dict[int, Any] = {}
     for module in modules:
-        for tensors in (module._buffers, module._parameters):
+        held: list[dict[str, Any]] = [module._buffers, module._parameters]
+        for tensors in held:
             for name, tensor in tensors.items():
                 if _may_be_updated(tensor):
                     tensors[name] = copy.deepcopy(tensor, copies)
@@ -145,7 +146,7 @@ def _may_be_updated(tensor: Any) -> bool:
         return False
     if type(tensor) is torch.nn.Parameter:
         return tensor.ndim < 2 and not hasattr(tensor, "ds_id")  # DeepSpeed has sharded that one.
-    return tensor.is_floating_point() or tensor.numel() <= _LARGEST_COPIED_INTEGERS
+    return bool(tensor.is_floating_point() or tensor.numel() <= _LARGEST_COPIED_INTEGERS)
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:

@@ -1,0 +1,174 @@
+"""A row reads only itself, and all of itself: each way to break that, beside its sound twin."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from kit_architectures import tiny
+from peft import PromptTuningConfig, get_peft_model
+
+import kit
+import safepad
+from kit import audit, faults, finding
+
+FUTURE, LEAKS = {"attention-leak": "warning"}, {"padding-leaks": "warning"}
+PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+def with_attention(tokenizer, name, sees, **settings):
+    """A Llama whose attention is `sees(module, the given mask or None, a causal mask)`."""
+
+    def attend(module, query, key, value, attention_mask, **_):
+        causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+        allowed = sees(module, attention_mask, causal)
+        states = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed)
+        return states.transpose(1, 2), None
+
+    hf.AttentionInterface.register(name, attend)
+    hf.AttentionMaskInterface.register(name, hf.masking_utils.sdpa_mask)
+    return kit.make_model(tokenizer, attn_implementation=name, initializer_range=0.1, **settings)
+
+
+ATTENTIONS = {
+    "sound": lambda module, mask, causal: causal if mask is None else mask,
+    "both_ways": lambda module, mask, causal: causal | True,
+    "one_ahead": lambda module, mask, causal: (causal | True).tril(1),
+    "only_with_no_padding": lambda module, mask, causal: mask,
+    "only_in_training": lambda module, mask, causal: causal | module.training,
+}
+
+
+@PRECISIONS
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_that_sees_later_tokens(tokenizer, name, dtype):
+    model = with_attention(tokenizer, name, ATTENTIONS[name]).to(dtype)
+    report = audit(tokenizer, model, kit.ended(tokenizer))
+    assert (faults(report), report.skipped) == ({} if name == "sound" else FUTURE, [])
+    if name == "only_with_no_padding":
+        assert "needs no padding" in finding(report, "attention-leak").message
+
+
+@pytest.mark.parametrize(("masked", "expected"), [(6, {}), (0, FUTURE)])
+def test_a_prefix_may_be_read_both_ways_unless_it_is_trained(tokenizer, masked, expected):
+    def prefix_lm(module, mask, causal):
+        return causal | (torch.arange(len(causal)) < (6 if masked else 64))
+
+    rows = kit.ended(tokenizer)
+    rows = [{**row, "labels": [-100] * masked + row["input_ids"][masked:]} for row in rows]
+    model = with_attention(tokenizer, f"prefix_{masked}", prefix_lm)
+    assert faults(audit(tokenizer, model, rows)) == expected
+
+
+@pytest.mark.parametrize(("is_causal", "expected"), [(True, {}), (False, FUTURE)])
+def test_the_decoder_of_an_encoder_decoder(tokenizer, is_causal, expected):
+    model = tiny("bart", "Seq2SeqLM", tokenizer, init_std=0.2)
+    if not is_causal:
+        layer = model.model.decoder.layers[0]
+        layer.fc1.register_forward_hook(lambda _, inputs, states: states + states.roll(-1, 1))
+    rows = [{**row, "labels": row["input_ids"][1:]} for row in kit.ended(tokenizer)]
+    assert faults(audit(tokenizer, model, rows)) == expected
+
+
+def test_dropout_and_prompt_tuning_are_no_leak():
+    tokenizer = kit.make_tokenizer(padding_side="left")
+    model = kit.make_model(tokenizer, attention_dropout=0.5)
+    tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    for side, one in (("left", model), ("right", get_peft_model(copy.deepcopy(model), tuning))):
+        tokenizer.padding_side = side
+        report = audit(tokenizer, one, kit.ended(tokenizer))
+        assert (faults(report), report.skipped) == ({}, [])
+
+
+class Pooling(torch.nn.Module):
+    def __init__(self, backbone, pool):
+        super().__init__()
+        self.backbone, self.pool, self.head = backbone, pool, torch.nn.Linear(32, 3)
+
+    def forward(self, input_ids, attention_mask, labels):
+        states = self.backbone(input_ids, attention_mask).last_hidden_state
+        logits = self.head(self.pool(states, attention_mask[..., None].to(states.dtype)))
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+def last_token(states, mask):
+    return states[range(len(states)), mask.sum(1)[:, 0].long() - 1]
+
+
+POOLS = {
+    "the mean of the real tokens": ("bert", lambda s, m: (s * m).sum(1) / m.sum(1), {}),
+    "the last real token": ("llama", last_token, {}),
+    "the mean of the padding too": ("bert", lambda s, m: s.mean(1), LEAKS),
+    "the last position": ("llama", lambda s, m: s[:, -1], LEAKS),
+    "a decoder's first token": ("llama", lambda s, m: s[:, 0], {"pooling-pad-mismatch": "warning"}),
+    "over the wrong axis": ("llama", lambda s, m: last_token(s, m) + s[:, 4].mean(0), LEAKS),
+}
+
+
+@PRECISIONS
+@pytest.mark.parametrize("name", POOLS)
+def test_pooling_of_the_users_own(tokenizer, name, dtype):
+    kind, pool, expected = POOLS[name]
+    model = Pooling(kit.make_model(tokenizer, kind, ""), pool).to(dtype)
+    rows = [{**row, "label": 1} for row in kit.ended(tokenizer)]
+    assert faults(audit(tokenizer, model, rows, hf.DataCollatorWithPadding(tokenizer))) == expected
+
+
+@pytest.mark.parametrize(("side", "expected"), [("left", LEAKS), ("right", {})])
+def test_a_model_that_is_called_as_sentence_transformers_does(side, expected):
+    class Embedder(torch.nn.Sequential):
+        def forward(self, input, **_):
+            states = self[0](input["input_ids"], input["attention_mask"]).last_hidden_state
+            return {**input, "token_embeddings": states, "sentence_embedding": states[:, 0]}
+
+    def collate(rows):
+        sides = {n: tokenizer([r[n] for r in rows], padding=True, return_tensors="pt") for n in "ab"}
+        return {f"{n}_{key}": value for n, one in sides.items() for key, value in one.items()}
+
+    tokenizer = kit.make_tokenizer(padding_side=side)
+    model = Embedder(kit.make_model(tokenizer, "bert", ""))
+    report = audit(tokenizer, model, [{"a": a, "b": b} for a, b in kit.PAIRS], collate)
+    assert faults(report) == expected and report.summary.startswith("32 rows")
+
+
+@pytest.mark.parametrize(("with_mask", "expected"), [(True, LEAKS), (False, {})])
+def test_a_mask_of_ones_joins_packed_documents(tokenizer, model, with_mask, expected):
+    def collate(rows):
+        batch = hf.DataCollatorWithFlattening()(rows)
+        return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])} if with_mask else batch
+
+    model.config.use_cache = False
+    report = audit(tokenizer, model, kit.ended(tokenizer), collate)
+    assert faults(report) == expected
+    assert all("leave attention_mask out" in one.fix for one in report.findings if with_mask)
+
+
+class LikeUnsloth(hf.LlamaForCausalLM):
+    """It tells documents apart by their lengths alone, and ignores the mask in training."""
+
+    def forward(self, input_ids, attention_mask=None, packed_seq_lengths=None, **others):
+        mask = None if self.training else attention_mask
+        if packed_seq_lengths is not None:
+            documents = torch.repeat_interleave(packed_seq_lengths.long())
+            mask = (documents[:, None] == documents).tril()[None, None]
+        others.pop("position_ids", None)
+        return super().forward(input_ids, mask, **others)
+
+
+@pytest.mark.parametrize(("has_lengths", "expected"), [(True, {}), (False, LEAKS)])
+def test_a_packed_batch_keeps_its_own_columns(tokenizer, model, has_lengths, expected):
+    def collate(rows):
+        lengths = torch.tensor([len(row["input_ids"]) for row in rows], dtype=torch.int32)
+        batch = hf.DataCollatorWithFlattening()(rows)
+        return {**batch, "packed_seq_lengths": lengths if has_lengths else None}
+
+    report = audit(tokenizer, LikeUnsloth(model.config), kit.ended(tokenizer), collate)
+    assert (faults(report), report.skipped) == (expected, [])
+
+
+@pytest.mark.parametrize(("side", "expected"), [("left", LEAKS), ("right", {})])
+def test_a_mask_that_is_ignored_only_in_training(tokenizer, model, side, expected):
+    collator = safepad.SafePadCollator(tokenizer, padding_side=side)
+    model = LikeUnsloth(model.config).eval()
+    assert faults(audit(tokenizer, model, kit.ended(tokenizer), collator)) == expected
+    assert not model.training
