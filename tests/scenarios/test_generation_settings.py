@@ -89,7 +89,7 @@ def test_the_length_to_which_a_run_evaluates(tokenizer, length, expected):
     )
     report = safepad.audit(trainer)
     assert faults(report) == expected
-    assert all("generation_max_length" in one.fix for one in report.findings if expected)
+    assert not expected or "generation_max_length" in finding(report, "generation-mismatch").fix
 
 
 @pytest.mark.downloads

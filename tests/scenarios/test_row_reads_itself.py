@@ -80,6 +80,10 @@ def test_dropout_and_prompt_tuning_are_no_leak():
         assert (faults(report), report.skipped) == ({}, [])
 
 
+def backbone(tokenizer, kind):
+    return kit.make_model(tokenizer, kind, "TokenClassification", initializer_range=0.1).base_model
+
+
 class Pooling(torch.nn.Module):
     def __init__(self, backbone, pool):
         super().__init__()
@@ -109,7 +113,7 @@ POOLS = {
 @pytest.mark.parametrize("name", POOLS)
 def test_pooling_of_the_users_own(tokenizer, name, dtype):
     kind, pool, expected = POOLS[name]
-    model = Pooling(kit.make_model(tokenizer, kind, ""), pool).to(dtype)
+    model = Pooling(backbone(tokenizer, kind), pool).to(dtype)
     rows = [{**row, "label": 1} for row in kit.ended(tokenizer)]
     assert faults(audit(tokenizer, model, rows, hf.DataCollatorWithPadding(tokenizer))) == expected
 
@@ -126,7 +130,7 @@ def test_a_model_that_is_called_as_sentence_transformers_does(side, expected):
         return {f"{n}_{key}": value for n, one in sides.items() for key, value in one.items()}
 
     tokenizer = kit.make_tokenizer(padding_side=side)
-    model = Embedder(kit.make_model(tokenizer, "bert", ""))
+    model = Embedder(backbone(tokenizer, "bert"))
     report = audit(tokenizer, model, [{"a": a, "b": b} for a, b in kit.PAIRS], collate)
     assert faults(report) == expected and report.summary.startswith("32 rows")
 
@@ -140,7 +144,7 @@ def test_a_mask_of_ones_joins_packed_documents(tokenizer, model, with_mask, expe
     model.config.use_cache = False
     report = audit(tokenizer, model, kit.ended(tokenizer), collate)
     assert faults(report) == expected
-    assert all("leave attention_mask out" in one.fix for one in report.findings if with_mask)
+    assert not with_mask or "leave attention_mask out" in finding(report, "padding-leaks").fix
 
 
 class LikeUnsloth(hf.LlamaForCausalLM):

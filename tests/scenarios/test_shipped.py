@@ -83,6 +83,21 @@ def test_a_sound_adapter(tmp_path, tokenizer, model, settings):
 
 
 @pytest.mark.parametrize(
+    ("cls", "task", "settings"),
+    [
+        (hf.AutoModelForSequenceClassification, "SEQ_CLS", {"num_labels": 5}),
+        (hf.AutoModel, "FEATURE_EXTRACTION", {}),
+        (hf.AutoModel, None, {}),
+    ],
+)
+def test_an_adapter_for_another_head_is_sound(tmp_path, tokenizer, model, cls, task, settings):
+    base = cls.from_pretrained(saved(tmp_path / "base", model, tokenizer), **settings)
+    tuned = peft.get_peft_model(base, peft.LoraConfig(task_type=task, init_lora_weights=False))
+    report = checked(saved(tmp_path / "adapter", tuned, tokenizer))
+    assert faults(report) == {} and report.complete
+
+
+@pytest.mark.parametrize(
     ("edit", "config", "severity"),
     [
         (renamed(".layers.", ".language_model.layers."), {}, "error"),

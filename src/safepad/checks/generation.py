@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 #: A rule against repeats or symbols is meant to catch a few texts.
 _MANY = 0.2
+_ABOUT_LENGTH = {"max_length", "max_new_tokens", "forced_eos_token_id"}
 
 
 @check(
@@ -86,7 +87,7 @@ def _remedy(target: Target, departure: Departure, causes: dict[str, Any], evalua
     if departure.kind == "starts":
         return f"{config}.decoder_start_token_id = {target.prompt[0]}"
     is_cut = departure.kind == "ends" or (departure.position and departure.written is not None)
-    if is_cut and causes.keys() <= {"max_length", "max_new_tokens", "forced_eos_token_id"}:
+    if is_cut and causes.keys() <= _ABOUT_LENGTH:
         stated = [name for name in ("max_new_tokens", "max_length") if name in causes]
         if stated or evaluates:
             setting = f"{config}.{stated[0]}" if stated else "generation_max_length"
@@ -97,7 +98,7 @@ def _remedy(target: Target, departure: Departure, causes: dict[str, Any], evalua
         return f"{config}.{forcing[0]} = {trained}  # or start the labels with the forced token"
     if departure.written is not None:
         return f"make the labels start with the tokens that {config} forces, or change it to match"
-    if "eos_token_id" in causes and len(causes) == 1:
+    if "eos_token_id" in causes:
         return f"take the tokens that answers hold out of {config}.eos_token_id"
-    cleared = [f"{config}.{name} = None" for name in causes if name != "eos_token_id"]
+    cleared = [f"{config}.{name} = None" for name in causes]
     return "; ".join(cleared) or f"remove that rule from {config}"

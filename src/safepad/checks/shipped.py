@@ -16,7 +16,7 @@ from safepad.read.gather import unread_evidence
 from safepad.read.run import Run
 from safepad.report.console import counted
 from safepad.report.errors import Unavailable
-from safepad.report.findings import Finding
+from safepad.report.findings import Report, merge
 from safepad.report.guard import Guard
 from safepad.report.remedy import Remedy
 from safepad.report.skip import Skip
@@ -36,14 +36,14 @@ _SAVE_AGAIN = (
 )
 
 
-def judge_folder(
-    tokenizer: Any, structure: Any, saved: SavedModel, guard: Guard
-) -> tuple[list[Finding], list[Skip]]:
+def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
     """For `verify`. `structure` is the saved model without its weights."""
-    run = Run(tokenizer, structure, saved=saved, on_command_line=True)
+    run, guard, report = Run(tokenizer, structure, saved=saved, on_command_line=True), Guard(), Report()
     codes = {"weights-mismatch", "tokenizer-mismatch"}
     faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
-    return once_each(faults), skipped
+    merge(report, once_each(faults), [*skipped, *guard.skipped])
+    guard.warn()
+    return report
 
 
 @check(
@@ -106,11 +106,12 @@ def _of_an_adapter(base: Any, name: str) -> Verdict | None:
     except (ValueError, RuntimeError, KeyError) as error:
         reason = " ".join(str(error).split())
         return Verdict("error", f"PEFT cannot load the adapter {name}: {reason:.240}", remedy)
-    if loading.missing or loading.unused:
-        seen = [f"finds no place for {_some(loading.unused, 'saved tensor')}"] * bool(
-            loading.unused
-        )
-        seen += [f"finds nothing for {_some(loading.missing, 'weight')}"] * bool(loading.missing)
+    if loading.is_faulty:
+        seen = []
+        if loading.unused:
+            seen.append(f"finds no place for {_some(loading.unused, 'saved tensor')}")
+        if loading.missing:
+            seen.append(f"finds nothing for {_some(loading.missing, 'weight')}")
         return Verdict(
             "error" if loading.missing and loading.unused else "warning",
             f"When it loads the adapter {name}, PEFT {', and '.join(seen)}. What those had "
@@ -132,9 +133,12 @@ def _some(keys: list[str], noun: str) -> str:
 
 
 def _layer(key: str) -> str:
-    return re.sub(
-        r"\.\d+\.", ".", key.partition(".lora_")[0] + ".x" * (".lora_" in key)
-    ).rpartition(".")[0]
+    """The kind of layer that a tensor belongs to.
+
+    >>> _layer("layers.7.q_proj.bias"), _layer("layers.0.q_proj.lora_A.weight")
+    ('layers.q_proj', 'layers.q_proj')
+    """
+    return re.sub(r"\.\d+(?=\.)|(\.lora_.*)?\.\w+$", "", key)
 
 
 @rule("tokenizer-mismatch", Reads.SAVED)

@@ -39,6 +39,10 @@ class Departure:
     #: The token that is written in place of the target's. None where that one is only forbidden.
     written: int | None = None
 
+    @property
+    def place(self) -> int:
+        return -1 if self.kind == "starts" else self.position
+
 
 class _Prepared(Exception):
     """Carries what `generate` hands to its decoding loop."""
@@ -49,6 +53,8 @@ def rehearsal(
     model: Any, tokens: Tokens, length: int | None, limits_length: bool
 ) -> Iterator[Rehearsal]:
     with observing(model, tokens.tokenizer):
+        # `generate` makes its tensors on the device of the model's first weight.
+        model._parameters = {"on_cpu": torch.nn.Parameter(torch.zeros(0)), **model._parameters}
         yield Rehearsal(model, tokens, length, limits_length)
 
 
@@ -94,13 +100,16 @@ class Rehearsal:
                 continue
             setattr(config, name, defaults.get(name))
             try:
-                if self.departure(target) != departure:
+                other = self.departure(target)
+                # Without some settings `generate` goes wrong sooner, and they are no cause.
+                if other is None or (other != departure and other.place >= departure.place):
                     found[name] = value
             except Unavailable:  # `generate` cannot do without it.
                 pass
             finally:
                 setattr(config, name, value)
-        return found
+        # Rules about the end, such as a minimum length, also go when the stop ids do.
+        return {name: found[name] for name in found if name != "eos_token_id"} or found
 
     def _scores(self, token: int) -> torch.Tensor:
         config = self._model.config.get_text_config(decoder=True)
@@ -131,7 +140,9 @@ class Rehearsal:
         if "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if config.stop_strings:
-            inputs["tokenizer"] = self._tokens.tokenizer
+            criterion = transformers.StopStringCriteria(self._tokens.tokenizer, config.stop_strings)
+            # `generate` keeps its tokenizer from a loop that it is given, so it cannot make this.
+            inputs |= {"stop_strings": None, "stopping_criteria": [criterion]}
         vars(model).update(forward=forward, _compiled_call_impl=forward)
         options = {**inputs, **_GREEDY, **_NO_CACHE, **self._length_for(target)}
         try:

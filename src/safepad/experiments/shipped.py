@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from safetensors import safe_open
@@ -24,6 +25,15 @@ _TEXTS = (
     "Café naïve Straße 你好 Привет 🙂",
 )
 _ADDED_TOKENS = 512
+#: The class onto which PEFT's own loaders put an adapter for each task.
+_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,10 @@ class Loading:
     #: The names of the model's weights.
     names: list[str]
 
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self.missing or self.unused)
+
 
 def model_loading(model: Any, name: str, files: set[str]) -> Loading:
     """`from_pretrained` is given tensors of the saved names and shapes, with no values."""
@@ -98,19 +112,39 @@ def model_loading(model: Any, name: str, files: set[str]) -> Loading:
 
 
 def adapter_loading(base: Any, name: str) -> Loading:
-    """`base` has no weights, and PEFT loads the adapter onto it."""
-    try:
-        import peft
-    except ImportError:
-        raise Unavailable("an adapter needs PEFT, which is not installed") from None
-    config = peft.PeftConfig.from_pretrained(name)
-    if config.is_prompt_learning:
+    """PEFT loads the adapter onto `base`, which has no weights, or onto the class of its task."""
+    if find_spec("peft") is None:
+        raise Unavailable("an adapter needs PEFT, which is not installed")
+    from peft import PeftConfig
+
+    config: Any = PeftConfig.from_pretrained(name)
+    if config.is_prompt_learning:  # It has one tensor, and PEFT fails if that is not there.
         return Loading([], [], [])
     if hasattr(config, "init_lora_weights"):
         config.init_lora_weights = True  # Other ways read the base model's weights.
+    stated = _CLASSES.get(config.task_type) or (config.auto_mapping or {}).get("base_model_class")
+    cls: Any = getattr(transformers, stated or "", None)
+    with suppress(Exception), _quietly():  # If this fails too, the other way gives the reason.
+        with torch.device("meta"):
+            other = getattr(cls, "from_config", cls)(copy.deepcopy(base.config))
+        if type(other) is not type(base) and not (found := _onto(other, config, name)).is_faulty:
+            return found
     with _quietly():
-        model = peft.get_peft_model(base, config, low_cpu_mem_usage=True)
-        result = model.load_adapter(name, "default", torch_device="cpu", low_cpu_mem_usage=True)
+        return _onto(base, config, name)
+
+
+def _onto(base: Any, config: Any, name: str) -> Loading:
+    from peft import get_peft_model
+
+    model = get_peft_model(base, copy.deepcopy(config), low_cpu_mem_usage=True)
+    result = model.load_adapter(
+        name,
+        "default",
+        torch_device="cpu",
+        low_cpu_mem_usage=True,
+        # Whoever loads a classifier gives the number of its labels.
+        ignore_mismatched_sizes=config.task_type in ("SEQ_CLS", "TOKEN_CLS"),
+    )
     return Loading(sorted(result.missing_keys), sorted(result.unexpected_keys), [])
 
 
