@@ -126,7 +126,9 @@ def test_a_model_that_is_called_as_sentence_transformers_does(side, expected):
             return {**input, "token_embeddings": states, "sentence_embedding": states[:, 0]}
 
     def collate(rows):
-        sides = {n: tokenizer([r[n] for r in rows], padding=True, return_tensors="pt") for n in "ab"}
+        sides = {
+            n: tokenizer([r[n] for r in rows], padding=True, return_tensors="pt") for n in "ab"
+        }
         return {f"{n}_{key}": value for n, one in sides.items() for key, value in one.items()}
 
     tokenizer = kit.make_tokenizer(padding_side=side)
@@ -139,7 +141,9 @@ def test_a_model_that_is_called_as_sentence_transformers_does(side, expected):
 def test_a_mask_of_ones_joins_packed_documents(tokenizer, model, with_mask, expected):
     def collate(rows):
         batch = hf.DataCollatorWithFlattening()(rows)
-        return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])} if with_mask else batch
+        return (
+            {**batch, "attention_mask": torch.ones_like(batch["input_ids"])} if with_mask else batch
+        )
 
     model.config.use_cache = False
     report = audit(tokenizer, model, kit.ended(tokenizer), collate)

@@ -100,7 +100,7 @@ def test_4_bit_weights_are_not_repacked_for_inference(model, tmp_path):
 
 
 def test_copies_that_are_cached_for_inference_do_not_outlast_it(model):
-    """Unsloth's `generate` caches them on the weights, and clears them if the model was training."""
+    """Unsloth's `generate` caches them on the weights, to clear them only in training."""
     weight, found_training = model.lm_head.weight, []
 
     def generate():

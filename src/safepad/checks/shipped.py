@@ -11,7 +11,7 @@ from safepad.checks.remedies import fix_command
 from safepad.experiments import shipped
 from safepad.model.objective import GENERATING
 from safepad.model.saved_model import SavedModel
-from safepad.model.structure import text_config
+from safepad.model.structure import task_of, text_config
 from safepad.read.gather import unread_evidence
 from safepad.read.run import Run
 from safepad.report.console import counted
@@ -19,7 +19,6 @@ from safepad.report.errors import Unavailable
 from safepad.report.findings import Report, merge
 from safepad.report.guard import Guard
 from safepad.report.remedy import Remedy
-from safepad.report.skip import Skip
 from safepad.saved.saved_files import saved_file
 
 if TYPE_CHECKING:
@@ -38,7 +37,11 @@ _SAVE_AGAIN = (
 
 def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
     """For `verify`. `structure` is the saved model without its weights."""
-    run, guard, report = Run(tokenizer, structure, saved=saved, on_command_line=True), Guard(), Report()
+    run, guard, report = (
+        Run(tokenizer, structure, saved=saved, on_command_line=True),
+        Guard(),
+        Report(),
+    )
     codes = {"weights-mismatch", "tokenizer-mismatch"}
     faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
     merge(report, once_each(faults), [*skipped, *guard.skipped])
@@ -149,8 +152,10 @@ def tokenizer_json_encodes_otherwise(evidence: Evidence, saved: SavedModel) -> V
     if not path or (evidence.run.on_command_line and evidence.splits):
         return None
     # A model that does not generate is meant to get its texts cut and padded as in training.
-    positions = getattr(text_config(evidence.model), "max_position_embeddings", None)
-    limit = positions if evidence.task in GENERATING else 0
+    limit = None
+    if task_of(evidence.model) in GENERATING:
+        positions = getattr(text_config(evidence.model), "max_position_embeddings", None)
+        limit = positions or evidence.tokens.tokenizer.model_max_length
     found = shipped.library_disagreement(evidence.tokens, path, limit)
     if found is None:
         return None

@@ -140,7 +140,8 @@ class Rehearsal:
         if "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if config.stop_strings:
-            criterion = transformers.StopStringCriteria(self._tokens.tokenizer, config.stop_strings)
+            tokenizer: Any = self._tokens.tokenizer
+            criterion = transformers.StopStringCriteria(tokenizer, config.stop_strings)
             # `generate` keeps its tokenizer from a loop that it is given, so it cannot make this.
             inputs |= {"stop_strings": None, "stopping_criteria": [criterion]}
         vars(model).update(forward=forward, _compiled_call_impl=forward)

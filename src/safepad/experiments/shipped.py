@@ -20,10 +20,10 @@ from safepad.report.errors import Unavailable
 from safepad.saved.saved_files import saved_file
 
 _TEXTS = (
-    "Hello, world! It's 12345.67 o'clock; DON'T stop.",
-    " A space first,  two between, and a line.\n\n\tThen a tab.",
+    "Hello, world! It's 12345.67 o'clock;  DON'T stop.\n\n    An indented line.",
     "Café naïve Straße 你好 Привет 🙂",
 )
+_CHAT = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": "Hello."}]
 _ADDED_TOKENS = 512
 #: The class onto which PEFT's own loaders put an adapter for each task.
 _CLASSES = {
@@ -48,24 +48,29 @@ class Disagreement:
 def library_disagreement(tokens: Tokens, path: str, limit: int | None) -> Disagreement | None:
     """A text that the tokenizer.json at `path` encodes otherwise than `tokens` does.
 
-    No text is longer than `limit` tokens, since the model could not read it anyway.
+    Cutting a text to `limit` tokens or more is no difference, since the model could not read more.
+    With no `limit`, cutting and padding are both as intended.
     """
-    library = Tokenizer.from_file(path)
-    added = [tokens.text(token) for token in sorted(tokens.added)[-_ADDED_TOKENS:]]
-    texts = [*_TEXTS, *(f"one{token}two" for token in added if token)]
-    cut = (library.truncation or {}).get("max_length")
-    if cut and cut < (limit or tokens.tokenizer.model_max_length) and limit != 0:
+    library, tokenizer = Tokenizer.from_file(path), tokens.tokenizer
+    texts, cut = list(_TEXTS), (library.truncation or {}).get("max_length", 0)
+    if limit is None or cut >= limit:
+        library.no_truncation()
+    elif cut:
         texts.append("a b " * cut)
-    for text, expected in zip(
-        texts, encode_all(tokens.tokenizer, texts, specials=True), strict=True
-    ):
+    if limit is None:
+        library.no_padding()
+    with suppress(Exception):  # There may be no template, or it may want other turns.
+        texts.append(tokenizer.apply_chat_template(_CHAT, tokenize=False))
+    texts += filter(None, map(tokens.text, sorted(tokens.added)[-_ADDED_TOKENS:]))
+    for text, expected in zip(texts, encode_all(tokenizer, texts, specials=True), strict=True):
         found = library.encode(text).ids
-        if found == expected or (limit == 0 and (library.truncation or library.padding)):
-            continue
-        if cut and len(found) == cut < len(expected):
+        if library.truncation and len(found) == cut < len(expected):
             return Disagreement(text, expected, found, "truncation")
-        is_padded = library.padding and len(found) > len(expected)
-        return Disagreement(text, expected, found, "padding" if is_padded else None)
+        if library.padding and len(found) > len(expected):
+            return Disagreement(text, expected, found, "padding")
+        # Loaders differ in what they make of a character that the vocabulary lacks.
+        if found != expected and (text.isascii() or tokens.unk not in (*found, *expected)):
+            return Disagreement(text, expected, found, None)
     return None
 
 

@@ -24,7 +24,10 @@ _MOST_SAMPLES = 1024
 class RolloutReader:
     """It makes no collective call, so each rank reads its own rollouts."""
 
-    def __init__(self, trainer: Any, evidence: Evidence, guard: Guard) -> None:
+    def __init__(
+        self, trainer: Any, evidence: Evidence, guard: Guard, skip: Callable[[Skip], None]
+    ) -> None:
+        self._skip = skip
         self._trainer, self._guard, self._steps = trainer, guard, 0
         self._rollouts = Rollouts(evidence.tokens)
         self._model, self._buffer = evidence.model, None
@@ -40,9 +43,10 @@ class RolloutReader:
         if self._spies and ids is not None and mask is not None and mask.shape == ids.shape:
             self._scored += _real(ids, mask)
 
-    def end_step(self) -> tuple[list[Finding], list[Skip]]:
+    def findings(self) -> list[Finding]:
+        """Call this at the end of each step."""
         if not self._spies:
-            return [], []
+            return []
         rollouts, self._steps = self._rollouts, self._steps + 1
         sampled, scored, self._sampled, self._scored = self._sampled, self._scored, [], []
         rewarded = sampled if getattr(self._trainer, "reward_funcs", None) else []
@@ -59,9 +63,9 @@ class RolloutReader:
         findings = judge_subject(Reads.ROLLOUTS, rollouts, self._guard)
         if findings or len(rollouts.groups) >= GROUPS_OF_EQUAL_REWARDS or self._steps >= _STEPS:
             self.close()
-        if self._steps > 1 or (rollouts.sampled and rollouts.scored):
-            return findings, []
-        return findings, [Skip("rollout-mismatch", "what the generator reads could not be seen")]
+        if self._steps == 1 and not (rollouts.sampled and rollouts.scored):
+            self._skip(Skip("rollout-mismatch", "what the generator reads could not be seen"))
+        return findings
 
     def close(self) -> None:
         while self._spies:
