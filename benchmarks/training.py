@@ -8,14 +8,11 @@ import tempfile
 import time
 import warnings
 
-import torch
 import transformers as hf
 from datasets import Dataset
 
 from safepad import SafePadCallback, SafePadCollator
-from safepad.experiments.leak_probe import measure_leak
 from safepad.experiments.output_rows import OutputRows, distinctness
-from safepad.model.limits import limits_of
 
 MODEL, WIDTH, STEPS, ROUNDS = "EleutherAI/pythia-70m", 256, 2, 3
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -83,22 +80,16 @@ def steps(folder):
 
 
 def probes():
-    print("\n| Model | Left padding, float32 | bfloat16 | Stop token | Distinctness |")
-    print("|---|---|---|---|---|")
+    print("\n| Model | Stop token | Distinctness |")
+    print("|---|---|---|")
     for name in ("distilbert/distilgpt2", MODEL, SMOL, f"{SMOL}-Instruct"):
-        tokenizer, cells = hf.AutoTokenizer.from_pretrained(name), []
-        ids = tokenizer("The old boat by the door is a pale and dusty yellow today.")["input_ids"]
-        for dtype in (torch.float32, torch.bfloat16):
-            model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-            change, limit = measure_leak(
-                model, ids, tokenizer.eos_token_id, "left", [], False, limits_of(model)
-            )
-            cells.append(f"{change:.1e} (limit {limit:.1e})")
+        tokenizer = hf.AutoTokenizer.from_pretrained(name)
+        model = hf.AutoModelForCausalLM.from_pretrained(name)
         stop = "<|im_end|>" if name.startswith(SMOL) else tokenizer.eos_token
         token, special = tokenizer.convert_tokens_to_ids(stop), list(tokenizer.added_tokens_decoder)
         ratio = distinctness(OutputRows(model), len(tokenizer), [token], special)[token]
         escaped = stop.replace("|", "\\|")
-        print(f"| {name.partition('/')[2]} | {' | '.join(cells)} | `{escaped}` | {ratio:.2f} |")
+        print(f"| {name.partition('/')[2]} | `{escaped}` | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Running the bad and the good example of a check."""
 
 import functools
+import json
 
 import kit_check
 import kit_verify
@@ -77,6 +78,8 @@ def report_of(scope):
     """The example's own report, or else the callback's after training."""
     if "report" in scope:
         return scope["report"]
+    if scope["code"] == "weights-mismatch":
+        return safepad.Report.from_dict(json.loads(kit.run("check", scope["folder"], "--json")[1]))
     if scope["code"] in ("trainer-fails", "rows-dropped"):  # Only `safepad check` makes these.
         return kit_check.report_of_example(scope)
     fail_on = None if scope["code"] in LONGER else "error"

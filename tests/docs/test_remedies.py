@@ -86,6 +86,16 @@ rows = [tokenizer(text + " ʻā" + tokenizer.eos_token) for text in texts]""",
     "rows-dropped": (r"max_length=(\d+) keeps", r'args["max_length"] = \1'),
     "trainer-fails": (r"remove the (\w+) column", r'for row in rows: del row["\1"]'),
     "padding-leaks": (r"give SafePadCollator (padding_side=\S+)", r"collator.\1"),
+    "attention-leak": (
+        r"set (is_decoder=True) for an encoder",
+        r"model = BertLMHeadModel(BertConfig(vocab_size=len(tokenizer), \1, **sizes))",
+    ),
+    "rollout-mismatch": (
+        r"raise temperature",
+        "args.temperature = 1.0; trainer = GRPOTrainer(model, trainer.reward_funcs, args, "
+        "trainer.train_dataset, processing_class=tokenizer)",
+    ),
+    "weights-mismatch": (r"again with (save_pretrained), from the model", r"model.\1(folder)"),
     "stops-at-once": (r"train again", RETRAINED),
     "special-in-output": (r"tokenize each answer with add_special_tokens=False", RETRAINED),
     "not-learning": (r"set learning_rate above 0", 'args["learning_rate"] = 1e-3'),

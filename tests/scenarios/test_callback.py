@@ -164,6 +164,7 @@ def test_offloaded_weights_are_not_probed(tokenizer, model):
     collator = safepad.SafePadCollator(tokenizer, padding_side="left")
     report = kit.audit(tokenizer, model.to("meta"), kit.ended(tokenizer), collator)
     assert [entry.partition(":")[0] for entry in report.skipped] == [
+        "attention-leak",
         "padding-leaks",
         "token-untrained",
     ]

@@ -54,7 +54,7 @@ def test_the_run_is_unchanged_and_reports_once(ranks, name):
 def test_sharded_weights_are_never_probed(ranks):
     assert ranks["sharded"][0]["skipped"] == [
         f"{what}: the weights are sharded over processes"
-        for what in ("padding-leaks", "token-untrained", "safepad/stop_rate")
+        for what in ("attention-leak", "padding-leaks", "token-untrained", "safepad/stop_rate")
     ]
 
 

@@ -155,6 +155,7 @@ def test_gptjs_fixed_position_table(tokenizer):
 @pytest.mark.parametrize("by_id", [False, True])
 def test_whisper(by_id):
     tokenizer = kit.real_tokenizer("openai/whisper-tiny")
+    tokenizer.set_prefix_tokens(language="en", task="transcribe")  # As the config forces.
     parts = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
     sizes = {f"{side}_{name}": parts[name] for side in ("encoder", "decoder") for name in parts}
     config = hf.AutoConfig.from_pretrained(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from safepad.checks.judge import judge_subject
@@ -15,7 +16,7 @@ from safepad.model.saved_model import SavedModel
 from safepad.model.structure import is_transformers_model, task_of, unwrap
 from safepad.model.tokens import Tokens
 from safepad.report.errors import BadInput
-from safepad.report.findings import Report, merge
+from safepad.report.findings import Report, merge, skips_of
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.saved.gguf_file import is_gguf
@@ -84,6 +85,7 @@ def ask_model(
     trust_remote_code: bool = False,
 ) -> Generations:
     # These import torch, which asking a server does not need.
+    from safepad.checks.shipped import report_on_folder
     from safepad.saved.checkpoint import adapter_once_saved
     from safepad.saved.loading import load_to_generate
     from safepad.saved.weightless import open_checkpoint, skeleton
@@ -118,9 +120,11 @@ def ask_model(
             "the format that it was trained on, with --prompt or --data (in Python, prompts= or "
             "dataset=)."
         )
-    if checkpoint is not None:
+    of_folder = None
+    if checkpoint is not None and saved is not None:
+        of_folder = report_on_folder(tokenizer, structure, saved)
         model = load_to_generate(checkpoint, tokenizer)
-    return interview(model, tokenizer, saved, request, rows)
+    return replace(interview(model, tokenizer, saved, request, rows), of_folder=of_folder)
 
 
 def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
@@ -138,6 +142,8 @@ def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
     if seen.stop_prob is not None:
         report.measures["stop_prob"] = seen.stop_prob
     merge(report, findings, [*(_FROM_OUTSIDE if seen.tokens is None else ()), *guard.skipped])
+    if seen.of_folder is not None:
+        merge(report, seen.of_folder.findings, skips_of(seen.of_folder))
     guard.warn()
     return report
 

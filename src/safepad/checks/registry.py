@@ -46,6 +46,8 @@ class Reads(Enum):
     SAVED = auto()
     #: `(history)`, at each log.
     HISTORY = auto()
+    #: `(rollouts)`, after each of the first steps of online RL.
+    ROLLOUTS = auto()
     #: `(generations)`, for what a model or a server wrote when it was asked.
     GENERATIONS = auto()
     #: `(export)`, for a model that was converted for another runtime.

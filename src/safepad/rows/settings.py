@@ -35,6 +35,8 @@ class Settings:
     completion_limit: tuple[str, int] | None = None
     #: The run evaluates with `generate` between its steps.
     generates_in_training: bool = False
+    #: The `max_length` that it then passes to `generate`.
+    generation_length: int | None = None
     #: The trainer has yet to copy the tokenizer's pad and EOS to the model's configs.
     will_align_ids: bool = False
     #: The trainer calls the model with `use_cache=False`.

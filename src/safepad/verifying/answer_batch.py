@@ -120,14 +120,10 @@ class AnswerBatch:
             self._cache = cache
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, **options: Any) -> Any:
-        from safepad.model.weight_writes import weights_unwatched  # It imports torch.
-
         options |= {"input_ids": ids, "attention_mask": mask, **self._settings}
         if self._cache is None:
             return self._model.generate(**options)
-        # The model has run already, so each weight that its forward pass writes to has been copied.
-        with weights_unwatched():
-            return self._model.generate(**options, **{self._cache_name: self._cache})
+        return self._model.generate(**options, **{self._cache_name: self._cache})
 
 
 class _Watcher:

@@ -7,6 +7,7 @@ from enum import Enum
 
 from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
+from safepad.report.findings import Report
 
 #: Samples are drawn at this temperature. Greedy decoding would hide a weak stop token.
 TEMPERATURE = 0.7
@@ -67,6 +68,8 @@ class Generations:
     stop_is_untrained: bool = False
     #: The name of a setting in the generation config that keeps the model from stopping.
     blocking_setting: str | None = None
+    #: What was found in the saved folder that the model came from.
+    of_folder: Report | None = None
 
     def that(self, *ends: End) -> list[Generation]:
         """The samples that ended in one of these ways."""

@@ -34,6 +34,7 @@ def settings_of(trainer: Any) -> Settings:
         keeps_end=getattr(args, "truncation_mode", None) == "keep_end",
         groups_by_length=_groups_by_length(args),
         generates_in_training=_generates_in_training(trainer),
+        generation_length=getattr(args, "generation_max_length", None),
         chat_template=template if isinstance(template, str) else None,
         has_reference_scores=bool(getattr(args, "precompute_ref_log_probs", False)),
         has_optimizer=trainer.optimizer is not None,
