@@ -1,7 +1,10 @@
 """SafePadCollator beside the stock collators, on the same batches in one run."""
 
+import contextlib
+import io
 import random
 import statistics
+import tempfile
 import time
 import warnings
 
@@ -9,7 +12,7 @@ import numpy as np
 import transformers as hf
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TRLCollator
 
-from safepad import SafePadCollator
+from safepad import SafePadCollator, repair
 
 SHAPES = [(8, 128), (32, 512), (16, 4096), (256, 64)]
 ROUNDS, BATCHES = 15, 8
@@ -65,6 +68,24 @@ def best_times(entrants, batches):
     return best
 
 
+def repaired_beside_stock(tokenizer, tokens=20_000):
+    """One packed row of short documents, whose stop tokens the stock collator masks by id."""
+    rows = make_rows(random.Random(0), 16, 20, "ids")
+    packed = [token for row in rows for token in row["input_ids"]] * tokens
+    stock = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_layer=1, n_head=1))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        arguments = hf.TrainingArguments(folder, use_cpu=True, report_to=[])
+        trainer = hf.Trainer(model, arguments, stock, rows, processing_class=tokenizer)
+        assert repair(trainer)
+    entrants = {"repaired": (trainer.data_collator, dict), "stock": (stock, dict)}
+    times = best_times(entrants, [[{"input_ids": packed[:tokens]}]])
+    ratio = times["repaired"] / times["stock"]
+    return (
+        f"A repaired collator takes {ratio:.1f}× the time of its own on {tokens:,} packed tokens."
+    )
+
+
 def main():
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
@@ -83,6 +104,7 @@ def main():
             ratios.append(times[fastest] / own_time)
             cells.append(f"{ratios[-1]:.1f}× {fastest} ({own_time * 1e6:,.0f} µs)")
         print(f"| {kind} | {' | '.join(cells)} | **{statistics.geometric_mean(ratios):.1f}×** |")
+    print(f"\n{repaired_beside_stock(tokenizer)}")
 
 
 if __name__ == "__main__":

@@ -155,3 +155,11 @@ def test_pad_as_eos_is_not_called_safe_under_the_fault_that_it_caused():
     )
     assert [one.code for one in masked.findings] == ["stop-masked"]
     assert "attention_mask is 0" in kit.finding(sound, "pad-is-unk").fix
+
+
+def test_text_that_was_all_cut_is_offered_no_stop_token(tokenizer):
+    rows = [dict(tokenizer(f"{text} The sky is")) for text in kit.TEXTS]
+    trainer = trainer_of(tokenizer, rows)
+    fix = kit.finding(safepad.audit(trainer), "stop-absent").fix
+    assert fix == "tokenize text + tokenizer.eos_token, and do so before any text is cut"
+    assert repair(trainer) == []

@@ -9,7 +9,7 @@ import pytest
 import kit
 from safepad.model.limits import ModelLimits
 from safepad.model.tokens import Tokens
-from safepad.repairing.whole_rows import stopless_rows, whole_rows_of
+from safepad.read.whole_rows import stopless_rows, whole_rows_of
 from safepad.rows.layouts import read_rows, token_columns
 from safepad.rows.marking import RowContext, mark
 from safepad.rows.settings import Settings

@@ -22,6 +22,7 @@ from safepad.read.open_answers import (
     template_forgets_stop,
     template_leaves_answers_open,
 )
+from safepad.read.whole_rows import stopless_rows, whole_rows_of
 from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
@@ -134,7 +135,7 @@ def _spelled_out(split: Split, text: str) -> tuple[str, Remedy]:
 
 
 def _left_out(split: Split) -> tuple[str, Remedy]:
-    """A cure is given only where nothing suggests that the shorter rows were cut."""
+    """A cure is given only where some rows show that they are whole."""
     tokens = split.context.tokens
     if template_leaves_answers_open(split):
         cause = "The chat template ends an answer only by opening the next turn."
@@ -147,7 +148,13 @@ def _left_out(split: Split) -> tuple[str, Remedy]:
         fix = "tokenize with add_special_tokens=True, and keep the last token"
     else:
         cause, fix = "This tokenizer adds no EOS by itself.", APPEND_EOS
-    return cause, Remedy(fix, cure=Cure.APPEND_STOP)
+    assert split.marks is not None
+    whole, rows = whole_rows_of([split.marks], tokens), stopless_rows(split.marks).values()
+    are_whole = [whole.includes(row, tokens) for row in rows]
+    if are_whole.count(False) > len(are_whole) / 5:
+        cause += " Many rows end in mid-text, and a stop token there would teach it to break off."
+        fix += ", and do so before any text is cut"
+    return cause, Remedy(fix, cure=Cure.APPEND_STOP if any(are_whole) else None)
 
 
 def _append_stop(split: Split) -> str:

@@ -1,6 +1,6 @@
 """Cures that correct each batch, and putting them around the user's collator."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +14,12 @@ from safepad.read.gather import unread_evidence
 from safepad.read.isolation import is_stream, isolated
 from safepad.read.run import Source
 from safepad.read.upstream.copies import forget_dataloaders, keeping_columns
+from safepad.read.whole_rows import whole_rows_of
 from safepad.repairing.attempt import Attempt
 from safepad.repairing.change import Change
 from safepad.repairing.correcting import CorrectingCollator, Corrections
 from safepad.repairing.row_layout import Row, RowLayout
 from safepad.repairing.token_edits import TokenEdits
-from safepad.repairing.whole_rows import whole_rows_of
-from safepad.report.errors import Unavailable
 from safepad.report.remedy import MOVING_CURES, Cure
 from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
 
@@ -113,15 +112,13 @@ def _with_token_edit(attempt: Attempt, cure: Cure) -> TokenEdits | None:
 
 
 def _layout(evidence: Evidence) -> RowLayout | None:
+    """None where the rows are no dicts, or cannot be read."""
     layout = RowLayout()
-    for split in evidence.read_splits:
-        try:
-            rows = list(isolated(split.source, _some_rows))
-        except Unavailable:
-            return None
-        if not rows:
-            return None
-        layout.learn(rows, evidence.task)
+    try:
+        for split in evidence.read_splits:
+            layout.learn(list(isolated(split.source, _some_rows)), evidence.task)
+    except Exception:  # The user's dataset may raise anything, and the audit reports that.
+        return None
     return layout
 
 
@@ -129,6 +126,9 @@ def _some_rows(source: Source) -> Iterator[Row]:
     """Rows from all over the dataset, with the columns that reach the user's collator."""
     kept = getattr(source.collator, "signature_columns", None)
     for index in np.unique(np.linspace(0, len(source.dataset) - 1, _ROWS_FOR_LAYOUT).astype(int)):
-        if isinstance(row := source.dataset[int(index)], Mapping):
-            names = [name for name in row if kept is None or name in kept]
-            yield {name: row[name] for name in names if name not in MEDIA_COLUMNS}
+        row = source.dataset[int(index)]
+        yield {
+            name: value
+            for name, value in row.items()
+            if name not in MEDIA_COLUMNS and (kept is None or name in kept)
+        }

@@ -20,8 +20,8 @@ from safepad.repairing.change import Change
 from safepad.repairing.correcting import CorrectingCollator, Corrections
 from safepad.repairing.edits import Edits
 from safepad.repairing.lost_cures import LostCureCallback
+from safepad.repairing.setting_cures import pad_prompts_left, set_pooling_pad, set_special_tokens
 from safepad.repairing.stop_cure import make_stop_work
-from safepad.repairing.token_cures import pad_prompts_left, set_pooling_pad, set_special_tokens
 from safepad.report.findings import Report
 from safepad.report.guard import Guard
 from safepad.report.remedy import SETTING_CURES, Cure

@@ -79,7 +79,7 @@ class WholeRows:
         return self.cut_sizes.isdisjoint((unit, row.size(unit, tokens)) for unit in units)
 
 
-def whole_rows_of(samples: Sequence[Marks], tokens: Tokens, is_stream: bool) -> WholeRows:
+def whole_rows_of(samples: Sequence[Marks], tokens: Tokens, is_stream: bool = False) -> WholeRows:
     """`samples` has one entry for each split, since each may have been cut at a size of its own."""
     splits = [list(dict.fromkeys(stopless_rows(marks).values())) for marks in samples]
     last = {row: row.last_word(tokens) for split in splits for row in split}
@@ -98,7 +98,7 @@ def whole_rows_of(samples: Sequence[Marks], tokens: Tokens, is_stream: bool) -> 
     # Rows that were cut at one place often end on one word, which must not pass for an ending.
     piles = cut_sizes({"."}, [unit for unit in _UNITS if unit[0] == "row"])
     spread = {row: word for row, word in last.items() if piles.isdisjoint(sizes[row].items())}
-    endings = frozenset({".", *_fixed_endings(spread, inner)})
+    endings = frozenset({".", *_fixed_endings(spread, inner, len(last))})
     whole = WholeRows(cut_sizes(endings, _UNITS), endings)
     by_length = sorted(last, key=lambda row: len(row.ids))
     uncut = [row for row in by_length if whole.cut_sizes.isdisjoint(sizes[row].items())]
@@ -117,14 +117,17 @@ def whole_rows_of(samples: Sequence[Marks], tokens: Tokens, is_stream: bool) -> 
     return replace(whole, never_last=linking)
 
 
-def _fixed_endings(last: dict[StoplessRow, str], inner: Counter[str]) -> set[str]:
+def _fixed_endings(last: dict[StoplessRow, str], inner: Counter[str], rows: int) -> set[str]:
     """The few words, such as class names or a closing brace, on which all other texts end."""
     counts = Counter(word for word in last.values() if word != ".")
     lengths = Counter(word for word, _ in {(word, len(row.ids)) for row, word in last.items()})
     fixed = {
         word
         for word, count in counts.items()
-        if lengths[word] > 1 and count / counts.total() >= 4 * inner[word] / (inner.total() or 1)
+        if lengths[word] > 1
+        and count / counts.total() >= 4 * inner[word] / (inner.total() or 1)
+        # A prompt may list each class once. A word that every text repeats is no class.
+        and not (word.isalpha() and inner[word] > 1.5 * rows)
     }
     return fixed if sum(counts[word] for word in fixed) >= 0.9 * counts.total() else set()
 
