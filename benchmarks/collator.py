@@ -81,9 +81,7 @@ def repaired_beside_stock(tokenizer, tokens=20_000):
     entrants = {"repaired": (trainer.data_collator, dict), "stock": (stock, dict)}
     times = best_times(entrants, [[{"input_ids": packed[:tokens]}]])
     ratio = times["repaired"] / times["stock"]
-    return (
-        f"A repaired collator takes {ratio:.1f}× the time of its own on {tokens:,} packed tokens."
-    )
+    return f"On {tokens:,} packed tokens, a repaired collator takes {ratio:.1f}× the stock time."
 
 
 def main():
