@@ -51,7 +51,9 @@ def with_runtimes(report: Report, run: Run) -> Report:
 def _described(
     stops: Mapping[str, frozenset[int]], tokens: Tokens, without_template: int | None
 ) -> dict[str, dict[str, Any]]:
-    end_of_turn = tokens.template.end_of_turn if tokens.has_template else without_template
+    end_of_turn = without_template
+    if tokens.has_template:
+        end_of_turn = None if tokens.template.end_of_turn is None else tokens.reply_end
     return {
         name: {
             "stop_ids": sorted(ids),

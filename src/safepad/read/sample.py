@@ -19,7 +19,6 @@ from safepad.rows.attention_masks import keeps_documents_apart
 from safepad.rows.layouts import (
     TOKEN_COLUMNS,
     Columns,
-    can_move_tokens,
     column_names,
     token_columns,
 )
@@ -40,9 +39,8 @@ class Batch:
     collated: Columns
     #: Every key of the rows that the collator got. Empty for a live batch.
     row_names: tuple[str, ...] = ()
-    #: These two say which corrections `repair` could make to it.
+    #: Its attention mask keeps packed documents apart, so `repair` must not edit that mask.
     has_packing_mask: bool = False
-    can_move_tokens: bool = True
     #: All that the collator returned. Only a sample's first batch keeps it, and only if it pickles.
     whole: Mapping[str, Any] | None = None
 
@@ -50,10 +48,9 @@ class Batch:
     def of(index: list[int], stored: Columns, made: Any, row_names: tuple[str, ...] = ()) -> Batch:
         """`made` is what the collator returned."""
         names = column_names(made)
-        given = {name: made[name] for name in names}
-        packs, can_move = keeps_documents_apart(given.get("attention_mask")), can_move_tokens(given)
+        packs = "attention_mask" in names and keeps_documents_apart(made["attention_mask"])
         whole = dict(made) if isinstance(made, Mapping) else None
-        return Batch(index, stored, names, token_columns(made), row_names, packs, can_move, whole)
+        return Batch(index, stored, names, token_columns(made), row_names, packs, whole)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safepad.model.objective import Task
-from safepad.rows.attention_masks import document_numbers, document_starts, keeps_documents_apart
+from safepad.rows.attention_masks import document_numbers, document_starts
 from safepad.rows.ragged import (
     Flags,
     Ints,
@@ -44,16 +44,6 @@ TOKEN_COLUMNS = frozenset(
 def column_names(batch: object) -> list[str]:
     """A column of None is left out: DataCollatorForSeq2Seq gives one to rows with no labels."""
     return [name for name in batch if batch[name] is not None] if isinstance(batch, Mapping) else []
-
-
-def can_move_tokens(batch: Mapping[str, Any], prefix: str = "") -> bool:
-    """False where the batch has a column that could not be kept in line if a token were added.
-
-    Qwen2-VL's positions, for one, have an axis of their own for time, height and width.
-    """
-    has_other_positions = getattr(batch.get(f"{prefix}position_ids"), "ndim", 2) != 2
-    is_packed = keeps_documents_apart(batch.get(f"{prefix}attention_mask"))
-    return not (has_other_positions or is_packed or f"{prefix}shift_labels" in batch)
 
 
 def token_columns(batch: Any) -> Columns:
