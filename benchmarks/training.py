@@ -1,4 +1,4 @@
-"""What safepad costs and saves in whole training steps, and what its probes measure."""
+"""What safepad costs and saves in whole training steps."""
 
 import contextlib
 import io
@@ -12,10 +12,8 @@ import transformers as hf
 from datasets import Dataset
 
 from safepad import SafePadCallback, SafePadCollator
-from safepad.experiments.output_rows import OutputRows, distinctness
 
 MODEL, WIDTH, STEPS, ROUNDS = "EleutherAI/pythia-70m", 256, 2, 3
-SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
 class Clock(hf.TrainerCallback):
@@ -79,23 +77,9 @@ def steps(folder):
         print(f"| {name} | {start:.2f} s | {step:.2f} s | {first / step:.2f}× |")
 
 
-def probes():
-    print("\n| Model | Stop token | Distinctness |")
-    print("|---|---|---|")
-    for name in ("distilbert/distilgpt2", MODEL, SMOL, f"{SMOL}-Instruct"):
-        tokenizer = hf.AutoTokenizer.from_pretrained(name)
-        model = hf.AutoModelForCausalLM.from_pretrained(name)
-        stop = "<|im_end|>" if name.startswith(SMOL) else tokenizer.eos_token
-        token, special = tokenizer.convert_tokens_to_ids(stop), list(tokenizer.added_tokens_decoder)
-        ratio = distinctness(OutputRows(model), len(tokenizer), [token], special)[token]
-        escaped = stop.replace("|", "\\|")
-        print(f"| {name.partition('/')[2]} | `{escaped}` | {ratio:.2f} |")
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         steps(scratch)
-    probes()

@@ -12,6 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import kit
 from kit import faults, logged
 from safepad import SafePadCallback, SafePadCollator, SafePadWarning
+from safepad.checks.history import History, Log
+from safepad.live.closing import closing_line
+from safepad.read.gather import unread_evidence
+from safepad.read.run import Run
 
 PROB, PADS, RATE = "safepad/stop_prob", "safepad/pad_fraction", "safepad/stop_rate"
 QUESTIONS = [question for question, _ in kit.PAIRS[:4]]
@@ -143,7 +147,9 @@ def test_a_masked_stop_shows_its_flat_curve_early(capsys):
     assert len(logged(trainer, PROB)) == 20
     assert max(logged(trainer, PROB)) < 0.05
     assert logged(trainer, RATE) == [0]
-    assert "does this model stop? No: 0% of 8 generations ended" in capsys.readouterr().out
+    closing = capsys.readouterr().out.splitlines()[-1]
+    assert "does this model stop? No: 0% of 8 generations ended" in closing
+    assert "Fix: end each row" in closing and "not-stopping" not in closing
 
 
 def test_a_frozen_twin_row_is_not_stopping(tokenizer):
@@ -177,11 +183,12 @@ def test_healthy_runs_raise_nothing(tokenizer, model, settings, repeats):
 
 def test_a_nan_loss_is_seen_although_trainer_logs_zero(tokenizer, model):
     model.model.norm.weight.data[0] = math.nan
-    trainer = kit.make_trainer(
-        tokenizer, model, kit.ended(tokenizer), callbacks=[SafePadCallback()]
-    )
+    callback = SafePadCallback(prompts=QUESTIONS)
+    trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), callbacks=[callback])
     with pytest.warns(SafePadWarning, match="not-learning: The loss is NaN"):
         trainer.train()
+    skipped = dict(entry.split(": ", 1) for entry in callback.report.skipped)
+    assert "not finite" in skipped[PROB] and "not finite" in skipped[RATE]
     assert logged(trainer, "loss")[-1] == 0
 
 
@@ -235,6 +242,25 @@ def test_grpo_completions_that_hit_the_cap(tokenizer, model, stops):
     assert faults(callback.report) == ({} if stops else {"not-stopping": "warning"})
     clipped = logged(trainer, "completions/clipped_ratio")
     assert logged(trainer, RATE) == [1 - share for share in clipped]
+
+
+def test_completions_that_were_cut_are_not_scored(tokenizer, model, capsys):
+    options = {"generation_kwargs": {"sequence_bias": [[[2], -20.0]]}, "max_steps": 1}
+    trainer = kit.trl_trainer("GRPO", tokenizer, model, callbacks=[SafePadCallback()], **options)
+    trainer.train()
+    assert logged(trainer, PROB) == []
+    closing = "It cannot be told: 0% of the last completions ended within max_completion_length=6."
+    assert closing in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("rate", "chance", "answer"),
+    [(1, 0.45, "Yes"), (0.875, 0.2, "Yes"), (0.75, 0.9, "Not reliably"), (None, 0.04, "No")],
+)
+def test_the_closing_line_has_the_limits_of_verify(tokenizer, model, rate, chance, answer):
+    evidence = unread_evidence(Run(tokenizer, model))
+    history = History(1, logs=(Log(1, stop_prob=chance),))
+    assert f"stop? {answer}: " in closing_line(evidence, history, [], rate, 8)
 
 
 def test_conversations_as_prompts():

@@ -101,6 +101,15 @@ def test_a_dataloader_brings_its_collator_and_tokenizer(masked):
     assert (finding(report, "stop-masked").split, report.ok) == ("valid", True)
 
 
+def test_a_loop_may_make_the_labels_of_its_loader(tokenizer, model):
+    collator = hf.DataCollatorWithPadding(tokenizer)
+    loader = DataLoader(kit.ended(tokenizer), 4, collate_fn=collator)
+    report = safepad.audit(model=model, dataset=loader)
+    assert faults(report) == {} and any("stop-masked" in entry for entry in report.skipped)
+    trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), collator)
+    assert faults(safepad.audit(trainer)) == {"no-labels": "error"}
+
+
 @pytest.mark.parametrize(
     ("names", "trained"),
     [(["test_sft", "train_sft"], "train_sft"), (["validation", "english"], "english")],

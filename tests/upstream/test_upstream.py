@@ -3,7 +3,6 @@ fails, that internal has moved: fix read/upstream/, saved/checkpoint.py or read/
 """
 
 import pytest
-import torch
 import transformers as hf
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
@@ -117,19 +116,10 @@ def test_trls_settings(tokenizer, model, kind, options, expected):
     assert not settings.own_loss
 
 
-def test_sft_gives_logits_log_probs_or_hidden_states(tokenizer, model):
-    trainer, passes = kit.trl_trainer("SFT", tokenizer, model, max_steps=1), []
-    model.register_forward_hook(
-        lambda _, __, given, out: passes.append((given, out)), with_kwargs=True
-    )
-    model.base_model.register_forward_hook(lambda _, __, out: passes.append(out.last_hidden_state))
-    trainer.train()
-    hidden, (given, output) = passes[:2]
-    if not (1, 6) <= kit.TRL < (1, 15):  # Those may default to a chunked loss, which has neither.
-        assert "logits" in output or "log_probs" in output
-    scores = output.get("log_probs", output.get("logits", hidden)[:, 1:, 0])
-    assert isinstance(scores, torch.Tensor)
-    assert scores.shape == given["labels"][:, 1:].shape
+def test_a_temperature_does_not_make_dpo_online(tokenizer, model):
+    trainer = kit.trl_trainer("DPO", tokenizer, model)
+    trainer.args.temperature = 1.0
+    assert upstream.settings_of(trainer).objective is Objective.PREFERENCE
 
 
 def test_grpo_logs_the_share_of_clipped_completions(tokenizer, model):

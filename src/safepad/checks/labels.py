@@ -114,7 +114,8 @@ def no_labels(evidence: Evidence, split: Split) -> Verdict | None:
 def _lacks_labels(evidence: Evidence, split: Split) -> bool:
     """Whether the model is to compute the loss, and gets nothing to compute it from."""
     settings = evidence.run.settings
-    if split.source.collator is None or settings.own_loss or settings.objective.compares_answers:
+    is_own = settings.own_loss or split.source.in_own_loop
+    if split.source.collator is None or is_own or settings.objective.compares_answers:
         return False
     named = {"labels", "shift_labels"}.intersection(split.batch_names)
     return is_transformers_model(evidence.model) and not named

@@ -1,7 +1,7 @@
 """A model's output layer, applied at a few positions: their logits, and the tokens they learn."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +15,12 @@ UNKNOWN = -1
 SURE = 0.9
 #: The cosines at which a gradient fits a token that was expected, and any other token.
 _FITS_EXPECTED, _FITS_ANY = 0.5, 0.95
-_AS_GOOD = 0.05
+_AS_GOOD, _PARALLEL = 0.05, 0.999
 #: The output layer is turned into float32 this many rows at a time.
 _BLOCK = 4096
 
 
-@dataclass(frozen=True)
-class Targets:
+class Targets(NamedTuple):
     """For each of some positions."""
 
     #: The token that the gradient pushes towards, or away from. It may be `UNKNOWN`.
@@ -29,6 +28,8 @@ class Targets:
     is_pushed_away: Tensor
     top: Tensor
     is_sure: Tensor
+    #: The gradient moves all logits alike, as a z-loss does, so it trains no token.
+    is_flat: Tensor
     #: The cross-entropy of `token`, and how many tokens have a higher score.
     loss: Tensor
     rank: Tensor
@@ -63,12 +64,12 @@ class Head:
         logits = self.logits(hidden)
         chances, expected = logits.softmax(-1), expected.to(logits.device)
         with torch.autocast(logits.device.type, enabled=False):
-            cosines = self._cosines(chances, gradient.to(logits))
+            cosines, is_flat = self._cosines(chances, gradient.to(logits))
         top_chance, top = chances.max(-1, keepdim=True)
-        is_sure = top_chance > SURE
+        is_sure = (top_chance > SURE) & ~is_flat
         # A negative advantage turns the sign. But if the model is sure, pushing its best token up
         # looks just like pushing its second best down.
-        fits = torch.where(is_sure, cosines.scatter(1, top, 0), cosines.abs())
+        fits = torch.where(is_sure, cosines.scatter(1, top, 0), cosines.abs()) * ~is_flat
         best, token = fits.max(-1, keepdim=True)
         token = token.where((best >= _FITS_ANY) & ~(is_sure & (top == expected[:, :1])), UNKNOWN)
         for one in reversed(torch.split(expected, 1, 1)):
@@ -80,10 +81,11 @@ class Head:
         own = logits.gather(1, place)
         is_pushed_away = (cosines.gather(1, place) < 0) & (token != UNKNOWN)
         loss, rank = logits.logsumexp(1, keepdim=True) - own, (logits > own).sum(1, keepdim=True)
-        columns = token, is_pushed_away, top, is_sure, loss, rank
+        columns = token, is_pushed_away, top, is_sure, is_flat, loss, rank
         return Targets(*(column.squeeze(1).cpu() for column in columns))
 
-    def _cosines(self, chances: Tensor, gradient: Tensor) -> Tensor:
+    def _cosines(self, chances: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """How well each token fits each gradient, and which gradients lie along the mean row."""
         # In some models all rows share a large part, which would drown their differences.
         blocks, centre = torch.split(self.weight, _BLOCK), self.weight[:_BLOCK].float().mean(0)
         parts = zip(torch.split(chances, _BLOCK, 1), blocks, strict=True)
@@ -94,7 +96,8 @@ class Head:
         for block in blocks:
             rows = block - centre
             cosines.append((along - direction @ rows.T) / torch.cdist(mean, rows))
-        return torch.cat(cosines, 1).nan_to_num(0, 0, 0).clamp(-1, 1)
+        is_flat = torch.cosine_similarity(direction, mean + centre)[:, None] > _PARALLEL
+        return torch.cat(cosines, 1).nan_to_num(0, 0, 0).clamp(-1, 1), is_flat
 
 
 def head_of(parts: Parts, width: int, may_gather: bool) -> Head | None:

@@ -1,7 +1,7 @@
 """From the gradient of a pass to the token that each of its positions is trained to predict."""
 
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,13 +13,11 @@ from safepad.model.tokens import Tokens
 from safepad.report.errors import Unavailable
 from safepad.rows.schema import IGNORE
 
-#: Targets are named at this many positions spread over the batch, and at those that learn most.
-_SPREAD, _STRONGEST = 16, 8
+#: Targets are named at this many positions, spread over the batch.
+_SAMPLE = 16
 #: Logits are made for this many positions at a time.
 _CHUNK = 16
 _PADDING_SAMPLE = 4
-#: A term that is this many times weaker than the loss on the tokens only regularises.
-_WEAKER = 10
 #: In float16, and under cut-cross-entropy, a token this likely may get no gradient at all.
 _SURE_ENOUGH_TO_VANISH = 0.999
 _LONGEST_GAP = 64
@@ -79,43 +77,34 @@ class _Reader:
             self.is_end |= ahead(positions.cpu() == positions.min().item(), True)
 
     def read(self) -> Reading:
-        targets, sample = self.next.clone(), None
-        inner = self.trained & ~self.is_end & self.sizes.isfinite()
-        if self.head is not None and inner.any():
-            spread = _spread(inner, _SPREAD)
-            strongest = self.sizes.where(inner, 0).flatten().topk(min(_STRONGEST, len(spread)))
-            sample = self._name(spread)
-            places = torch.cat([spread, strongest.indices])
-            if not self._learns_next_tokens(
-                places, _joined([sample, self._name(strongest.indices)])
-            ):
-                places = _places(self.trained & (self.sizes.isfinite()))
-                targets.view(-1)[places] = self._name_or_guess(places)
-                return Reading(targets.where(self.trained & (targets >= 0), IGNORE), sample)
-        elif self.trained.any() and not self.sizes[self.trained].isfinite().any():
+        targets, sample, is_next = self.next.clone(), None, True
+        if self.trained.any() and not self.sizes[self.trained].isfinite().any():
             raise Unavailable("the gradient is not finite")
-        self._read_ends(targets)
+        if self.head is not None:
+            self._mend_mask()
+            inner = self.trained & ~self.is_end & self.sizes.isfinite()
+            if inner.any():
+                places = _spread(inner, _SAMPLE)
+                sample = self._name(places)
+                is_next = _learn_next_tokens(sample, self.next.flatten()[places])
+        if is_next:
+            self._read_ends(targets)
+        else:
+            places = _places(self.trained & self.sizes.isfinite())
+            targets.view(-1)[places] = self._name_or_guess(places)
         return Reading(targets.where(self.trained & (targets >= 0), IGNORE), sample)
 
-    def _learns_next_tokens(self, places: Tensor, named: Targets) -> bool:
-        is_next = named.token == self.next.flatten()[places]
-        is_other = (named.token != UNKNOWN) & ~is_next
-        fits_nothing = (named.token == UNKNOWN) & ~named.is_sure
-        nexts, others, unfit = (int(one.sum()) for one in (is_next, is_other, fits_nothing))
-        if unfit > 3 * (nexts + others):
-            raise Unavailable("the loss does not push each position towards one token")
-        if others > nexts + 1:
-            return False
-        sizes = self.sizes.flatten()[places]
-        if unfit > 1 and nexts and _WEAKER * sizes[fits_nothing].max() < sizes[is_next].median():
-            # A z-loss or an entropy bonus may reach the positions that are masked.
-            self.trained &= (
-                self.sizes > (sizes[fits_nothing].max() * sizes[is_next].median()).sqrt()
-            )
+    def _mend_mask(self) -> None:
+        """A z-loss may reach masked positions, where the gradient is then weakest. And a trained
+        token that the model is sure of may leave no trace in the gradient.
+        """
+        weakest = self.sizes.where(self.trained, torch.inf).flatten().topk(1, largest=False)
+        if self.trained.any() and self._name(weakest.indices).is_flat.all():
+            for places in torch.split(_places(self.trained), _CHUNK):
+                self.trained.view(-1)[places] = ~self._name(places).is_flat
             self._fill_gaps(SURE)
         elif self.in_float16 or "cut_cross_entropy" in sys.modules:
             self._fill_gaps(_SURE_ENOUGH_TO_VANISH)
-        return True
 
     def _fill_gaps(self, chance: float) -> None:
         """Extend each trained passage, up to its stop token, over tokens that are this likely."""
@@ -170,16 +159,23 @@ class _Reader:
             shifts = self.next, ahead(self.ids, UNKNOWN, 2), self.ids
             expected = torch.stack([one.flatten()[places] for one in shifts], 1)
         chunks = zip(torch.split(places, _CHUNK), torch.split(expected, _CHUNK), strict=True)
-        return _joined(
-            [
-                self.head.targets(self._at(self.hidden, at), self._at(self.gradient, at), wanted)
-                for at, wanted in chunks
-            ]
-        )
+        parts = [
+            self.head.targets(self._at(self.hidden, at), self._at(self.gradient, at), wanted)
+            for at, wanted in chunks
+        ]
+        return Targets(*map(torch.cat, zip(*parts, strict=True)))
 
     def _at(self, values: Tensor, places: Tensor) -> Tensor:
         width = self.ids.shape[1]
         return values[places // width, places % width]
+
+
+def _learn_next_tokens(named: Targets, following: Tensor) -> bool:
+    nexts = int((named.token == following).sum())
+    others = int((named.token != UNKNOWN).sum()) - nexts
+    if ((named.token == UNKNOWN) & ~named.is_sure).sum() > 3 * (nexts + others):
+        raise Unavailable("the loss does not push each position towards one token")
+    return others <= nexts + 1
 
 
 def _places(flags: Tensor) -> Tensor:
@@ -189,8 +185,3 @@ def _places(flags: Tensor) -> Tensor:
 def _spread(flags: Tensor, count: int) -> Tensor:
     places = _places(flags)
     return places[np.unique(np.linspace(0, len(places) - 1, count).astype(int))]
-
-
-def _joined(parts: list[Targets]) -> Targets:
-    names = [field.name for field in fields(Targets)]
-    return Targets(*(torch.cat([getattr(part, name) for part in parts]) for name in names))

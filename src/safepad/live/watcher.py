@@ -111,10 +111,8 @@ class Watcher:
         self.judge(together=True)
         awaits = any(self.ranks.gather(self.awaits_first_step))
         # A warning about rows may be an error that the loss has yet to confirm or to correct.
-        is_certain = not awaits or any(
-            one.split is None and one.reaches(self.fail_on)
-            for one in self.announcer.report.findings
-        )
+        of_model = [one for one in self.announcer.report.findings if one.split is None]
+        is_certain = not awaits or any(one.reaches(self.fail_on) for one in of_model)
         self._enforce(self.fail_on if is_certain else self.fail_on and "error")
         if not awaits:
             self.announcer.announce()

@@ -1,0 +1,96 @@
+"""What `watch` adds to a plain training step, the largest tensor that it makes, and the weights.
+
+Whole steps differ by more than 1% from run to run. So the time is taken inside safepad's hooks,
+and set against the rest of the same steps.
+"""
+
+import contextlib
+import functools
+import io
+import time
+
+import torch
+import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import safepad
+from safepad.live import loops, tap, watcher
+
+MODEL, BATCH, LENGTH, STEPS = "EleutherAI/pythia-70m", 4, 256, 3
+HOOKS = {
+    tap.Tap: ("_enter", "_leave", "_embed", "_start", "_finish", "_receive"),
+    loops.Watch: ("_after_optimizer_step",),
+}
+
+
+class Meter(TorchDispatchMode):
+    seconds, largest, sees_tensors = 0.0, 0, False
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not operation.is_view:
+            self.largest = max(self.largest, result.numel())
+        return result
+
+    def around(self, hook):
+        @functools.wraps(hook)
+        def metered(*args):
+            start = time.perf_counter()
+            with self if self.sees_tensors else contextlib.nullcontext():
+                hook(*args)
+            self.seconds += time.perf_counter() - start
+
+        return metered
+
+
+def train(tokenizer, meter=None):
+    """The model, and for each phase the seconds of a step and of safepad's part in it."""
+    model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").train()
+    optimizer, times = torch.optim.AdamW(model.parameters(), 1e-5), {}
+    text = tokenizer("The old boat by the door is a pale and dusty yellow. " * LENGTH).input_ids
+    rows = [[*text[: LENGTH - 1], tokenizer.eos_token_id]] * BATCH
+    watch = meter and safepad.watch(model, tokenizer)
+
+    def steps(ids, count, name=None):
+        start, before = time.perf_counter(), meter.seconds if meter else 0
+        for _ in range(count):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if watch:
+                meter.around(watch.metrics)()
+        if meter and name:
+            times[name] = (time.perf_counter() - start) / count, (meter.seconds - before) / count
+
+    ids = torch.tensor(rows)
+    steps(ids, 1, "The first step")
+    if meter:
+        meter.sees_tensors = True
+    steps(ids, 1)
+    if meter:
+        meter.sees_tensors = False
+    steps(ids, 1, "Another of the first steps")
+    steps(ids, STEPS, "A later step")
+    return model, times
+
+
+if __name__ == "__main__":
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    watcher.LIVE_BATCHES = 3  # In place of 32, to reach the later steps sooner.
+    meter, tokenizer = Meter(), hf.AutoTokenizer.from_pretrained(MODEL)
+    for owner, names in HOOKS.items():
+        for name in names:
+            setattr(owner, name, meter.around(getattr(owner, name)))
+    with contextlib.redirect_stdout(io.StringIO()):
+        watched, times = train(tokenizer, meter)
+    plain, _ = train(tokenizer)
+    print("| Step | Without safepad | safepad | Share |\n|---|---|---|---|")
+    for name, (whole, ours) in times.items():
+        print(
+            f"| {name} | {whole - ours:.2f} s | {ours * 1000:.0f} ms | {ours / (whole - ours):.2%} |"
+        )
+    logits = BATCH * LENGTH * watched.config.vocab_size
+    print(f"\nThe largest tensor is {meter.largest / logits:.1%} of batch × length × vocabulary.")
+    same = all(map(torch.equal, watched.parameters(), plain.parameters()))
+    print(f"The weights are {'bit-identical' if same else 'DIFFERENT'}.")
