@@ -87,9 +87,8 @@ if __name__ == "__main__":
     plain, _ = train(tokenizer)
     print("| Step | Without safepad | safepad | Share |\n|---|---|---|---|")
     for name, (whole, ours) in times.items():
-        print(
-            f"| {name} | {whole - ours:.2f} s | {ours * 1000:.0f} ms | {ours / (whole - ours):.2%} |"
-        )
+        rest = whole - ours
+        print(f"| {name} | {rest:.2f} s | {ours * 1000:.0f} ms | {ours / rest:.2%} |")
     logits = BATCH * LENGTH * watched.config.vocab_size
     print(f"\nThe largest tensor is {meter.largest / logits:.1%} of batch × length × vocabulary.")
     same = all(map(torch.equal, watched.parameters(), plain.parameters()))

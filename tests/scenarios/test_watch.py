@@ -133,6 +133,29 @@ def test_a_model_that_is_sure_of_most_tokens(tokenizer, model, loss_of, expected
     assert faults(watched(model, tokenizer, loss_of, steps=1)) == expected
 
 
+@pytest.mark.parametrize(
+    ("trains_stop", "expected"), [(True, {}), (False, {"stop-masked": "error"})]
+)
+def test_a_loop_that_samples_its_own_answers(trains_stop, expected):
+    tokenizer = kit.make_tokenizer("qwen")
+    model, stop = kit.make_model(tokenizer), tokenizer.eos_token_id
+    asked = tokenizer.apply_chat_template(
+        kit.CHATS[0][:1], add_generation_prompt=True, tokenize=False
+    )
+    prompts = tokenizer([asked] * 8, return_tensors="pt").input_ids
+
+    def loss_of(model):
+        options = {"do_sample": True, "max_new_tokens": 6, "min_new_tokens": 2}
+        ids = model.generate(prompts, sequence_bias=[[[stop], 3.0]], **options)
+        is_stop = ids[:, prompts.shape[1] :] == stop
+        kept = is_stop.cumsum(1) - is_stop.long() == 0
+        logits = model(ids, torch.cat([torch.ones_like(prompts), kept], 1)).logits
+        weights = (kept & (trains_stop | ~is_stop)) * torch.linspace(-1, 1, 8)[:, None]
+        return weighted(logits[:, prompts.shape[1] - 1 : -1], ids[:, prompts.shape[1] :], weights)
+
+    assert faults(watched(model, tokenizer, loss_of, [()] * 3)) == expected
+
+
 def lora(model):
     return get_peft_model(
         model,

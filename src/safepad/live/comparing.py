@@ -1,5 +1,6 @@
 """One report from the rows that were read ahead and the rows that were seen to be trained."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from safepad.checks.judge import judge_run, once_each
@@ -22,8 +23,7 @@ _SHOWN_BY_STEPS = _INPUTS | {
 _FROM_LIVE = {"padding-leaks", "attention-leak"}
 #: A stored fault is cleared once trained rows would be this unlikely to miss it by chance.
 _UNLIKELY = 0.01
-#: Fewer rows than this may be a rare case that the first batch happens to hold.
-_FEWEST_ROWS = 3
+IsChance = Callable[[Finding], bool]
 
 
 class Comparison:
@@ -43,15 +43,15 @@ class Comparison:
     def has_stored_rows(self) -> bool:
         return any(split.source.name == TRAIN for split in self._stored.read_splits)
 
-    def report(self, live: Evidence | None, crashes: list[Finding]) -> Report:
+    def report(self, live: Evidence | None, crashes: list[Finding], is_chance: IsChance) -> Report:
         """`crashes` were found in what the model was about to get."""
         shown = {finding.code for finding in crashes}
         if live is None:
             report = self._stored_report(shown)
         elif not self.has_stored_rows:
-            report = self._live_report(live)
+            report = self._live_report(live, is_chance)
         elif self._stored.run.settings.own_loss and live.doubted is not None:
-            report = self._compared(live, shown)
+            report = self._compared(live, self._live_report(live, is_chance), shown)
         else:
             report = self._stored_report(shown)
             codes = {"labels-shifted", *_FROM_LIVE} - self._ignore
@@ -69,16 +69,15 @@ class Comparison:
             self._reports[doubted] = report_on(evidence, evidence.run, self._ignore, self._guard)
         return replace(self._reports[doubted])
 
-    def _live_report(self, live: Evidence) -> Report:
+    def _live_report(self, live: Evidence, is_chance: IsChance) -> Report:
         report = report_on(live, live.run, self._ignore | CRASHES, self._guard)
-        report.findings = [one for one in report.findings if not _may_be_chance(one)]
+        report.findings = [one for one in report.findings if not is_chance(one)]
         if live.run.settings.own_loss:  # No collator stands between its mask and the gradient.
             report.skipped = [str(one) for one in skips_of(report) if one.what != "mask-lost"]
         return report
 
-    def _compared(self, live: Evidence, shown: set[str]) -> Report:
+    def _compared(self, live: Evidence, seen: Report, shown: set[str]) -> Report:
         """The stored rows cover the whole dataset, and the live ones show what the loss does."""
-        seen = self._live_report(live)
         shown = shown | {one.code for one in seen.findings if one.reaches("warning")}
         if live.task == "seq2seq" and "stop-absent" in shown:
             shown.add("stop-masked")  # A decoder is never given a target that is masked.
@@ -106,9 +105,3 @@ class Comparison:
 
 def _share(finding: Finding) -> float:
     return finding.count / finding.out_of if finding.count and finding.out_of else 1.0
-
-
-def _may_be_chance(finding: Finding) -> bool:
-    count, total = finding.count, finding.out_of
-    is_few = count is not None and total is not None and count < min(_FEWEST_ROWS, total)
-    return is_few and finding.severity == "warning" and finding.code.startswith(("stop-", "no-"))

@@ -11,9 +11,11 @@ from transformers import TrainerCallback
 
 from safepad.checks.registry import known_codes
 from safepad.live.checkpoints import Checkpoints
+from safepad.live.rollouts import RolloutReader
 from safepad.live.trainer_logs import TrainerLogs
 from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
+from safepad.model.objective import Objective
 from safepad.model.structure import special_ids
 from safepad.read import upstream
 from safepad.read.run import Run
@@ -99,6 +101,10 @@ class SafePadCallback(TrainerCallback):
         watcher.announcer.after_printing = self._after_first_audit
         if trainer is not None:
             watcher.on_call = partial(self._leave_if_over, watcher, threading.current_thread())
+        if trainer is not None and watcher.stored and run.settings.objective is Objective.ONLINE_RL:
+            with guard("rollout-mismatch"):
+                note = lambda skip: watcher.announcer.add([], [skip])  # noqa: E731
+                watcher.companions.append(RolloutReader(trainer, watcher.stored, guard, note))
         self.report = watcher.announcer.report
         logs = TrainerLogs(self, trainer, watcher, self.prompts)
         self._training = _Training(state, watcher, logs, Checkpoints(watcher))

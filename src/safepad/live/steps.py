@@ -14,11 +14,14 @@ from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
 from safepad.read.sample import Batch
 from safepad.report.errors import Unavailable
+from safepad.report.findings import Finding
 from safepad.rows.schema import IGNORE
 
 #: A label is likely if at most this share of the vocabulary has a higher score.
 _LIKELY_RANK = 0.05
-NO_GRADIENT = (
+#: Fewer rows than this may be a rare case that the first batch happens to hold.
+_FEWEST_ROWS = 3
+_NO_GRADIENT = (
     "no gradient has reached the model's last hidden states. They are hidden by "
     "torch.compile(fullgraph=True), by compiling first, and by a call with no token ids"
 )
@@ -35,9 +38,10 @@ class FirstSteps:
         self.first_call: Call | None = None
         self.first_loss: FirstLoss | None = None
         #: Why the labels of a step could not be read, or their targets not be named.
-        self.problem: str | None = NO_GRADIENT
+        self.problem: str | None = _NO_GRADIENT
         #: Some tokens are made less likely, as in DPO and online RL.
         self.has_negative_weights = False
+        self.has_generated = False
         #: Rows are trained to end on a stop token that is not among their inputs.
         self.stops_are_cut_off = False
         self._passes: list[tuple[Pass, Tensor]] = []
@@ -56,6 +60,21 @@ class FirstSteps:
         batches = self.labelled or self.given
         evidence = trained_rows.evidence_of(batches, self.stored, bool(self.labelled))
         return replace(evidence, call=self.first_call)
+
+    def may_be_chance(self, finding: Finding) -> bool:
+        """Whether so few rows, or rows that the model wrote itself, could show this by accident."""
+        if finding.count is None or finding.out_of is None or finding.severity == "info":
+            return False
+        is_warning, is_few = (
+            finding.severity == "warning",
+            finding.count < min(_FEWEST_ROWS, finding.out_of),
+        )
+        if not self.has_negative_weights:
+            return is_warning and is_few and finding.code.startswith(("stop-", "no-"))
+        # Completions may be cut, and may hold any token.
+        if is_warning:
+            return self.has_generated or finding.count < 0.9 * finding.out_of
+        return is_few and finding.code == "pad-in-loss"
 
     def add_call(self, call: Call, with_labels: bool) -> None:
         self.given.append(trained_rows.given_batch(call, with_labels))

@@ -53,6 +53,8 @@ class Tap:
         # DataParallel runs its replicas in threads.
         self._thread, self._lock = threading.local(), threading.RLock()
         self._is_off = self._is_queued = False
+        #: The model was called with a cache, as `generate` does.
+        self.has_generated = False
         self._awaited = 0
         entry, backbone = parts.entry, parts.backbone
         self._handles = [
@@ -83,9 +85,12 @@ class Tap:
                 self._thread.is_busy = False
 
     @property
+    def _is_busy(self) -> bool:
+        return getattr(self._thread, "is_busy", False)
+
+    @property
     def _listens(self) -> bool:
-        is_busy = getattr(self._thread, "is_busy", False)
-        return torch.is_grad_enabled() and not (self._is_off or is_busy)
+        return torch.is_grad_enabled() and not (self._is_off or self._is_busy)
 
     def _enter(self, module: Any, args: Any, kwargs: Any) -> None:
         call = _by_name(module, args, kwargs) if self._listens else {}
@@ -106,6 +111,8 @@ class Tap:
             self._thread.embedded = args[0]
 
     def _start(self, module: Any, args: Any, kwargs: Any) -> None:
+        if kwargs.get("past_key_values") is not None and not self._is_busy:
+            self.has_generated = True
         if not self._listens:
             return
         noted = vars(self._thread)

@@ -167,6 +167,7 @@ class Watcher:
         """Some optimizers change weights during the backward pass, so errors are raised here."""
         with self.guard("reading the steps"):
             if self.steps is not None:
+                self.steps.has_generated = self._tap is not None and self._tap.has_generated
                 self.steps.end_backward()
         together = self._any_rank_reads and not self._has_met_in_backward
         self._has_met_in_backward = True
@@ -273,7 +274,9 @@ class Watcher:
         report, steps = Report(summary="nothing was checked."), self.steps
         with self.guard("all checks"):
             live = steps.evidence() if steps else None
-            report = self._comparison.report(live, self._crashes)
+            report = self._comparison.report(
+                live, self._crashes, lambda one: steps is not None and steps.may_be_chance(one)
+            )
             if live is not None and not self._comparison.has_stored_rows:
                 self.evidence = live
         # A classifier's gradient names no token, and nobody expects it to.
