@@ -38,6 +38,12 @@ def test_an_example_is_audited_and_monitored(run, name):
     assert "does this model stop?" in printed
 
 
+def test_the_plain_loop(run):
+    printed = run("plain_loop.py", "tiny")
+    assert "safepad: the first 8 rows checked, all end on a supervised" in printed
+    assert printed.count("safepad/stop_prob") == 8
+
+
 def test_the_demo(run):
     printed = run("demo.py", "--model", "tiny", "--steps", "3")
     assert "error  stop-masked" in printed

@@ -58,7 +58,8 @@ def _task_of(split: Split) -> Task | None:
         return None
     # With no labels, a loss of the user's own need not be about the next token at all.
     unlabelled = names.isdisjoint(("labels", *LOSS_MASKS))
-    is_unknown = settings.own_loss and unlabelled and not settings.objective.compares_answers
+    is_own = settings.own_loss or split.source.in_own_loop
+    is_unknown = is_own and unlabelled and not settings.objective.compares_answers
     return None if is_unknown else task
 
 

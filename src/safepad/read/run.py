@@ -37,6 +37,8 @@ class Source:
     fetches_batches: bool = False
     #: The trainer seems to make these batches without its `data_collator`.
     bypasses_data_collator: bool = False
+    #: A loop of the user's own takes these batches, and may make their labels itself.
+    in_own_loop: bool = False
     #: The model generates from these batches.
     generates: bool = False
     #: Training is starting, so batches that cannot be read ahead can be read as they are used.

@@ -146,7 +146,7 @@ def _given_sources(dataset: Any, like: Source) -> list[Source]:
         raise TypeError("dataset must hold rows. For a file, run: safepad check MODEL --data FILE")
     named = dataset if isinstance(dataset, Mapping) else {TRAIN: dataset}
     sources = [
-        source_of_loader(str(name), rows)
+        replace(source_of_loader(str(name), rows), in_own_loop=like.dataset is None)
         if isinstance(rows, DataLoader)
         else _without_text(replace(like, name=str(name), dataset=rows, original=None))
         for name, rows in named.items()
