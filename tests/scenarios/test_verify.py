@@ -4,6 +4,7 @@ import copy
 import json
 import shlex
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -15,9 +16,9 @@ import kit
 import safepad
 from safepad.model.tokens import Tokens
 from safepad.read.text import encode_prompt
-from safepad.verifying.answers import Answer, read_signs
 from safepad.verifying.generating import generate
 from safepad.verifying.generations import End
+from safepad.verifying.stop_markers import StopMarkers
 
 pytestmark = pytest.mark.xdist_group("verify")
 
@@ -74,18 +75,15 @@ def test_a_plain_word_is_no_header_where_bos_opens_each_turn():
     """SmolLM2's BOS is <|im_start|>, which leaves only "user" of its header."""
     tokenizer = kit.make_tokenizer("qwen", bos_token="<|im_start|>")
     tokens = Tokens(tokenizer, tokenizer.family_stops)
-    signs, prompt = (
-        read_signs(tokens, tokens.configured, (), False),
-        encode_prompt(tokens, kit.CHATS[0][:1]),
-    )
+    markers, prompt = StopMarkers(tokens, tokens.configured), encode_prompt(tokens, kit.CHATS[0][:1])
     for text, end in [
         ("The user is red.<|im_end|>", End.STOPPED),
         ("Red.<|im_start|>", End.NEXT_TURN),
     ]:
-        answer = Answer(signs, prompt, 99, 99)
+        answer = markers.answer_to(prompt)
         for token in tokenizer(text)["input_ids"]:
             assert answer.end is None
-            answer.add(token)
+            answer.add(markers.token(token))
         assert (answer.end, answer.result().stray_tokens) == (end, ())
 
 
@@ -138,7 +136,7 @@ def test_an_adapter_is_judged_as_it_is_loaded(unconfigured, sound, tmp_path, mon
     assert safepad.verify(fixed, prompts=QUESTIONS).findings == []
 
 
-def test_masked_eos_needs_training_and_repair_cures_it():
+def test_masked_eos_is_named_and_repair_cures_it():
     reports = []
     for repairs in (False, True):
         tokenizer = kit.make_tokenizer("llama2", pad_token="</s>")
@@ -154,7 +152,8 @@ def test_masked_eos_needs_training_and_repair_cures_it():
         ]
     for report in reports[:2]:
         assert kit.faults(report) == {"not-stopping": "error"}
-        assert "(stop-masked). It must be trained again" in report.findings[0].message
+        assert "(stop-masked). It can be taught to stop" in report.findings[0].message
+        assert report.findings[0].fix.startswith("save the model, then run: safepad fix MODEL --data")
         assert "safepad.repair(trainer)" in report.findings[0].fix
     assert reports[1].measures["stop_prob"] < 0.01 < 0.9 < reports[3].measures["stop_prob"]
     assert reports[2].findings == reports[3].findings == []
@@ -191,7 +190,7 @@ def test_a_generation_config_that_forbids_the_stop_needs_no_training(sound):
     tokenizer, model = copy.deepcopy(sound)
     model.generation_config.suppress_tokens = model.generation_config.eos_token_id
     found = kit.finding(verified((tokenizer, model)), "not-stopping")
-    assert (found.severity, "trained again" in found.message) == ("error", False)
+    assert (found.severity, "taught" in found.message) == ("error", False)
     exec(found.fix, {"model": model})
     assert verified((tokenizer, model)).findings == []
 
@@ -225,8 +224,9 @@ def test_a_long_winded_answer_cannot_be_told_until_the_limit_is_raised():
     report = verified(pair, max_new_tokens=16)
     (note,) = report.findings
     assert (report.ok, note.severity, "cannot be told" in note.message) == (True, "info", True)
-    assert note.fix.startswith("pass max_new_tokens=64")
-    assert verified(pair, max_new_tokens=64).findings == []
+    assert note.fix.startswith("pass max_new_tokens=64") and not report.complete
+    report = verified(pair, max_new_tokens=64)
+    assert (report.findings, report.complete) == ([], True)
 
 
 def test_a_reasoning_model_gets_room_to_think(monkeypatch):
@@ -292,13 +292,18 @@ def test_the_command_reads_data_and_writes_a_page(sound, tmp_path):
     assert page.read_text("utf-8").count("stopped (") == 3
 
 
+@pytest.fixture
+def greedy(monkeypatch):
+    monkeypatch.setattr("safepad.verifying.generating._TOP_K", 1)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
-def test_a_batch_that_shrinks_writes_what_single_rows_do(tokenizer, kind):
+def test_a_batch_that_shrinks_writes_what_single_rows_do(tokenizer, kind, greedy):
     model, tokens = kit.make_model(tokenizer, kind), Tokens(tokenizer)
     for weight in model.parameters():
         weight.data *= 8
     prompts = [encode_prompt(tokens, question) for question in QUESTIONS]
-    options = {"stops": range(2, 200, 9), "max_new_tokens": 20, "sample": False}
+    options = {"stops": range(2, 200, 9), "max_new_tokens": 20}
     alone = [generate(model, tokens, [prompt], **options)[0] for prompt in prompts]
     sizes = []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(len(ids[0])))
@@ -311,18 +316,43 @@ def test_a_batch_that_shrinks_writes_what_single_rows_do(tokenizer, kind):
 @pytest.mark.parametrize(
     ("kind", "is_shared"), [("llama", True), ("gpt2", True), ("bloom", False), ("gemma2", False)]
 )
-def test_a_start_that_prompts_share_is_read_once(tokenizer, kind, is_shared, copies):
+def test_a_start_that_prompts_share_is_read_once(tokenizer, kind, is_shared, copies, greedy):
     model, tokens = kit.make_model(tokenizer, kind, num_key_value_heads=2), Tokens(tokenizer)
     for weight in model.parameters():
         weight.data *= 8
     prompts = [encode_prompt(tokens, f"{kit.TEXTS[0] * 2} {question}") for question in QUESTIONS]
-    options = {"stops": range(2, 200, 9), "max_new_tokens": 12, "sample": False}
+    options = {"stops": range(2, 200, 9), "max_new_tokens": 12}
     alone = [generate(model, tokens, [prompt], **options)[0] for prompt in prompts]
     read = []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape))
     assert generate(model, tokens, prompts * copies, **options) == alone * copies
     first_of_several = next(width for rows, width in read if rows > 1)
     assert (first_of_several < 16) is is_shared
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_never_drawn_from(tokenizer, model, value, monkeypatch):
+    monkeypatch.delattr(torch, "multinomial")
+    model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor([9]), value)
+    )
+    with pytest.raises(ValueError, match="logits are not finite"):
+        verified((tokenizer, model))
+
+
+def test_offloaded_weights_give_the_same_answers(sound, tmp_path):
+    tokenizer, model = copy.deepcopy(sound)
+    accelerate.disk_offload(model, tmp_path, execution_device=torch.device("cpu"))
+    assert model.get_input_embeddings().weight.is_meta
+    rows = [{"messages": chat} for chat in kit.CHATS]
+    here, there = (safepad.verify(one, tokenizer, dataset=rows) for one in (sound[1], model))
+    assert (there.samples, there.measures) == (here.samples, here.measures)
+
+
+def test_sharded_weights_are_refused_before_a_forward_pass(tokenizer, model):
+    model.lm_head.weight.ds_id = 0  # ZeRO-3 marks each weight that it has split in this way.
+    with pytest.raises(ValueError, match="Save the model, and verify its folder"):
+        verified((tokenizer, model))
 
 
 def test_bad_input_names_its_cause(tokenizer, model, tmp_path):

@@ -6,6 +6,8 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -105,7 +107,12 @@ def test_a_sound_server_passes_and_the_report_says_what_it_could_not_see(serve):
         ),
         (reply("Paris.\nuser\nAnd Italy?"), {"not-stopping": "error"}),
         (reply("It is Paris. " * 40, "length"), {"not-stopping": "error"}),
-        (reply(kit.__doc__, "length", length=12), {"not-stopping": "info"}),
+        (reply("Paris.<turn|>Rome is", "length"), {"stop-not-configured": "error"}),
+        (reply("Paris.<|end|>Rome is"), {"stop-not-configured": "error"}),
+        (reply("Paris.", tokens=["<|channel|>", "analysis", "<|end|>", "Paris", "."]), {}),
+        (reply("Paris.<|im_end|>\n<|endoftext|>"), {}),
+        (reply("| City |\n|" + "-" * 99 + "|\n| Paris |"), {}),
+        (reply(kit.__doc__ + " the" * 31, None), {"not-stopping": "error"}),
         (reply("It is Paris. " * 64, "stop", length=256), {"not-stopping": "error"}),
         (reply(""), {"stops-at-once": "error"}),
         (reply("Paris <unk>"), {"special-in-output": "error"}),
@@ -116,6 +123,77 @@ def test_a_sound_server_passes_and_the_report_says_what_it_could_not_see(serve):
 def test_what_a_reply_shows(serve, answer, expected):
     status, report = asked("verify", serve(answer).url, "--samples", 2)
     assert (status, codes(report)) == (int("error" in expected.values()), expected)
+
+
+WORDS = [f" word{number}" for number in range(60)]
+
+
+def scored(entries):
+    status, body = reply("".join(WORDS), "length", length=60)
+    body["choices"][0]["logprobs"] = {"content": entries}
+    return status, body
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        reply("".join(WORDS), "length", length=60),
+        # vLLM gives no text for the first bytes of a character, and mlx-lm gives only ids.
+        scored([{"token": one, "bytes": []} for one in [*WORDS, "", "", "🙂", " Yes", ""]]),
+        scored([{"id": number, "logprob": -1.0} for number in range(60)]),
+    ],
+)
+def test_a_long_answer_is_neither_a_fault_nor_a_pass(serve, answer):
+    status, report = asked("verify", serve(answer).url, "--samples", 2)
+    assert (status, report["complete"], codes(report)) == (3, False, {"not-stopping": "info"})
+
+
+@pytest.mark.parametrize("other", [reply("Paris is", "length"), (500, {}), reply("Paris", None)])
+@pytest.mark.parametrize(("others", "status"), [(1, 0), (2, 3)])
+def test_over_three_quarters_must_be_seen_to_stop(serve, other, others, status):
+    server = serve(lambda body: other if body["seed"] < others else reply("Paris."))
+    assert asked("verify", server.url, "--samples", 8)[0] == status
+    assert server.requests[-1][2]["logprobs"]
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_one_failed_request_is_made_again(serve, status):
+    replies = iter([(status, {}, [("Retry-After", "0")])])
+    server = serve(lambda body: next(replies, reply("Paris.")))
+    assert safepad.verify(server.url, samples=2).measures == {"stop_rate": 1}
+
+
+def counting(fixed, each_question, each_answer, around_text=0):
+    """A server whose template adds that many tokens to the words, which are one token each."""
+
+    def answer(body):
+        status, whole = reply("Paris.")
+        count = len(body.get("prompt", "").split()) + around_text
+        for turn in body.get("messages", ()):
+            count += len(turn["content"].split())
+            count += each_question if turn["role"] == "user" else each_answer
+        whole["usage"]["prompt_tokens"] = fixed + count
+        return status, whole
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("template", "is_missing"),
+    [((0, 0, 0), True), ((1, 0, 0), True), ((0, 1, 1), False), ((0, 0, 1), False)],
+)
+def test_a_server_that_applies_no_chat_template(serve, template, is_missing):
+    url = serve(counting(*template)).url
+    assert kit.faults(safepad.verify(url, samples=2)) == (
+        {"prompt-mismatch": "error"} if is_missing else {}
+    )
+    assert safepad.verify(url, prompts="Question: Why?\nAnswer:", samples=2).findings == []
+
+
+@pytest.mark.parametrize(("around", "faults"), [(0, {}), (8, {"prompt-mismatch": "warning"})])
+def test_a_server_that_puts_its_template_around_plain_text(serve, around, faults):
+    url = serve(counting(1, 4, 4, around)).url
+    assert kit.faults(safepad.verify(url, dataset=kit.COMPLETIONS, samples=2)) == faults
 
 
 @pytest.mark.parametrize(
@@ -163,6 +241,7 @@ def test_plain_rows_go_to_the_completions_endpoint(serve, tmp_path):
     ("answer", "cause"),
     [
         ((500, {"error": {"message": "out of memory\x1b[2J"}}), "HTTP 500"),
+        ((503, {}, [("Retry-After", "0")]), "HTTP 503"),
         ((401, {}), "Set OPENAI_API_KEY"),
         ((404, "<html>"), "Check --model"),
         ((200, "<html>"), "malformed"),
@@ -187,6 +266,22 @@ def test_a_refused_connection_and_a_timeout():
         assert "did not answer within 0.1 s" in refused(url, "--timeout", 0.1)
 
 
+def test_the_timeout_is_for_the_whole_reply(serve, monkeypatch):
+    def send_blanks(handler, *_):
+        handler.send_response(200)
+        handler.end_headers()
+        with suppress(OSError):
+            for _ in range(600):
+                handler.wfile.write(b" ")
+                time.sleep(0.05)
+            finished.append(True)
+
+    finished = []
+    monkeypatch.setattr(Handler, "send", send_blanks)
+    assert "did not answer within 0.3 s" in refused(serve(reply("")).url, "--timeout", 0.3)
+    assert not finished
+
+
 def test_several_models_need_a_name(serve):
     server = serve(reply("Paris."), models=["a", "b"])
     assert "2 models: 'a', 'b'. Name one with --model" in refused(server.url)
@@ -205,15 +300,19 @@ def test_only_the_given_url_is_contacted(serve, monkeypatch):
     assert (len(server.requests), other.requests) == (2, [])
 
 
-def test_no_key_but_openai_api_key_is_sent_and_none_is_printed(serve, monkeypatch):
+def test_a_key_goes_only_to_a_server_that_asks_and_is_never_printed(serve, monkeypatch):
     for name in ("HF_TOKEN", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, "another-secret")
-    server = serve(reply(f"Your key is {KEY}"))
-    safepad.verify(server.url, samples=1)
-    assert "secret" not in str(server.requests) and "Bearer" not in str(server.requests)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server = serve(reply(f"Your key is {KEY}"))
     assert KEY not in str(asked("verify", server.url, "--samples", 1))
-    assert server.requests[-1][1]["Authorization"] == f"Bearer {KEY}"
+    assert "secret" not in str(server.requests) and "Bearer" not in str(server.requests)
+    for asking in [(401, {}), (400, {"error": "Missing Authorization header"})]:
+        replies = iter([asking])
+        server = serve(lambda body, replies=replies: next(replies, reply("Paris.")))
+        assert asked("verify", server.url, "--samples", 2)[0] == 0
+        sent = [headers.get("Authorization") for _, headers, _ in server.requests]
+        assert sent == [None, None, f"Bearer {KEY}", f"Bearer {KEY}"]
     url = serve((401, {"error": f"{KEY} is wrong"})).url
     assert KEY not in refused(url)
     assert KEY not in refused(url.replace("//", f"//me:{KEY}@")) + refused(f"{url}?key={KEY}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +12,16 @@ from safepad.checks.registry import Reads
 from safepad.model.encoding import require_tokenizer
 from safepad.model.objective import GENERATING
 from safepad.model.saved_model import SavedModel
-from safepad.model.structure import is_transformers_model, task_of, unwrap
+from safepad.model.structure import is_sharded, is_transformers_model, task_of, unwrap
 from safepad.model.tokens import Tokens
 from safepad.report.errors import BadInput
-from safepad.report.findings import Report, merge, skips_of
+from safepad.report.findings import Report, mark_incomplete, merge, skips_of
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.saved.gguf_file import is_gguf
-from safepad.verifying.generations import End, Generations
+from safepad.verifying.generations import FAULTY_SHARE, End, Generations, Templating
 from safepad.verifying.questions import Request, as_prompts, questions_in
-from safepad.verifying.served import interview_server
+from safepad.verifying.served import sample_server
 from safepad.verifying.server import TIMEOUT_SECONDS, Server, is_url
 
 _FROM_OUTSIDE = (
@@ -45,13 +44,14 @@ def verify(
 
     `model` is a hub id, a folder, an adapter, a server's URL, or a model in memory, which is left
     as it was. A chat model needs no `prompts`. With `dataset`, the stop probability at the end of
-    its reference answers is measured too. Bad input raises `ValueError`.
+    its reference answers is measured too. Bad input raises `ValueError`. The model was seen to stop
+    if the report is both `ok` and `complete`.
 
     This model has random weights, so after four tokens it has neither stopped nor gone astray:
 
     >>> report = verify(model, tokenizer, prompts=["Hi"], samples=2, max_new_tokens=4)
-    >>> report.ok, report.measures
-    (True, {'stop_rate': 0.0})
+    >>> report.ok, report.complete, report.measures
+    (True, False, {'stop_rate': 0.0})
     """
 
     for name, value in (("samples", samples), ("max_new_tokens", max_new_tokens)):
@@ -74,8 +74,7 @@ def ask_server(
     timeout: float = TIMEOUT_SECONDS,
 ) -> Generations:
     rows = request.read_rows(True)
-    with closing(Server(url, name, timeout)) as server:
-        return interview_server(server, request, rows)
+    return sample_server(Server(url, name, timeout), request, rows)
 
 
 def ask_model(
@@ -89,7 +88,7 @@ def ask_model(
     from safepad.saved.checkpoint import adapter_once_saved
     from safepad.saved.loading import load_to_generate
     from safepad.saved.weightless import open_checkpoint, skeleton
-    from safepad.verifying.interview import interview
+    from safepad.verifying.loaded import sample_model
 
     if tokenizer is not None:
         require_tokenizer(tokenizer)
@@ -106,6 +105,11 @@ def ask_model(
         checkpoint, saved, structure = None, adapter_once_saved(model), model
         if tokenizer is None:
             raise BadInput("A model in memory needs its tokenizer: verify(model, tokenizer).")
+        if is_sharded(model):
+            raise BadInput(
+                "The weights are sharded over processes, so generating would wait for the others. "
+                "Save the model, and verify its folder."
+            )
     else:
         raise TypeError(f"model must be a name, a URL or a transformers model, not {model!r:.60}.")
     # Bad input is refused before the weights are loaded, which can take minutes.
@@ -124,7 +128,7 @@ def ask_model(
     if checkpoint is not None and saved is not None:
         of_folder = report_on_folder(tokenizer, structure, saved)
         model = load_to_generate(checkpoint, tokenizer)
-    return replace(interview(model, tokenizer, saved, request, rows), of_folder=of_folder)
+    return replace(sample_model(model, tokenizer, saved, request, rows), of_folder=of_folder)
 
 
 def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
@@ -141,7 +145,12 @@ def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
     )
     if seen.stop_prob is not None:
         report.measures["stop_prob"] = seen.stop_prob
-    merge(report, findings, [*(_FROM_OUTSIDE if seen.tokens is None else ()), *guard.skipped])
+    skips = [*(_FROM_OUTSIDE if seen.tokens is None else ()), *guard.skipped]
+    if seen.templating is Templating.UNKNOWN:
+        skips.append(Skip("prompt-mismatch", "the server did not count a prompt's tokens"))
+    merge(report, findings, skips)
+    if report.ok and 1 - seen.stop_rate >= FAULTY_SHARE:
+        mark_incomplete(report, "too few samples were seen to stop")
     if seen.of_folder is not None:
         merge(report, seen.of_folder.findings, skips_of(seen.of_folder))
     guard.warn()
@@ -155,6 +164,8 @@ def _summary(seen: Generations) -> str:
         summary += f", on {' or '.join(map(repr, stops))}"
     if cut:
         summary += f"; {len(cut)} reached the token limit"
+    if failed := seen.that(End.FAILED):
+        summary += f"; the server failed on {len(failed)}"
     if seen.stop_prob is not None:
         summary += f"; the stop probability where the references end is {seen.stop_prob:.2g}"
     return f"{summary}."

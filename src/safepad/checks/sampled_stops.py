@@ -12,11 +12,8 @@ from safepad.checks.stop_ids import ADAPTERS_HAVE_NO_CONFIG, add_stop, runs_past
 from safepad.model.tokens import Tokens, as_ids
 from safepad.report.findings import Severity
 from safepad.report.remedy import Remedy
-from safepad.verifying.generations import End, Generation, Generations
+from safepad.verifying.generations import FAULTY_SHARE, LOW_STOP_PROB, End, Generation, Generations
 
-#: A sound model that samples goes astray now and then. From this share of samples, it is a fault.
-FAULTY_SHARE = 0.25
-_LOW_STOP_PROB = 0.05
 TRAIN_AGAIN = "train again, with safepad.repair(trainer) before trainer.train()"
 
 
@@ -109,7 +106,7 @@ def writes_no_stop(seen: Generations) -> Verdict | None:
     counts = Counter(one.end for one in astray)
     signs = " and ".join(f"{count} {end.value}" for end, count in counts.most_common())
     opening = f"Of {len(seen.samples)} samples, {signs}." if astray else ""
-    is_unlikely = seen.stop_prob is not None and seen.stop_prob < _LOW_STOP_PROB
+    is_unlikely = seen.stop_prob is not None and seen.stop_prob < LOW_STOP_PROB
     if is_unlikely:
         chance = (
             f"Where the reference answers end, a stop token has probability {seen.stop_prob:.2g}."
@@ -129,7 +126,7 @@ def writes_no_stop(seen: Generations) -> Verdict | None:
             f"{opening} The model does stop, but after {length:.0f} tokens on average, and the "
             f"references have {seen.reference_length:.0f}. If it was trained on such rows, it has "
             "not learned where they end.",
-            Remedy(TRAIN_AGAIN),
+            _teach_or_train(seen),
         )
     if not (astray or cut) or is_unconfigured:
         return None
@@ -158,11 +155,11 @@ def _look_further(seen: Generations, cut: list[Generation]) -> Remedy:
 
 def _cause(seen: Generations) -> tuple[str, Remedy]:
     """Why the model writes no stop token, where that shows, and whether to train it again."""
-    tokens, again = seen.tokens, "It must be trained again."
+    tokens = seen.tokens
     if tokens is None:
         return (
             "From outside, it cannot be told whether the server hides a stop token and ignores it.",
-            Remedy("run safepad verify on the model's folder, which tells whether to train again"),
+            Remedy("run safepad verify on the model's folder, which names the cause"),
         )
     if setting := seen.blocking_setting:
         return (
@@ -192,7 +189,22 @@ def _cause(seen: Generations) -> tuple[str, Remedy]:
             f"In training, {tokens.name(stop)} was probably missing from the rows "
             "(stop-absent), cut off (stop-truncated) or masked (stop-masked)."
         )
-    return f"{cause} {again}", Remedy(TRAIN_AGAIN)
+    if stop is None or seen.is_seq2seq:
+        return f"{cause} It must be trained again.", Remedy(TRAIN_AGAIN)
+    return f"{cause} It can be taught to stop from its training rows.", _teach_or_train(seen)
+
+
+def _teach_or_train(seen: Generations) -> Remedy:
+    """`fix --data` needs only forward passes, so it comes first. It takes no encoder-decoder."""
+    if seen.is_seq2seq:
+        return Remedy(TRAIN_AGAIN)
+    saved = seen.saved
+    name = shlex.quote(saved.name) if saved is not None and saved.name else None
+    command = f"safepad fix {name or 'MODEL'} --data FILE --out fixed"
+    if saved is not None and saved.is_adapter:
+        command += " --merge"
+    first = command if name else f"save the model, then run: {command}"
+    return Remedy(f"{first}; or {TRAIN_AGAIN}")
 
 
 def ended_prompts(token: int, tokens: Tokens, seen: Generations) -> tuple[str, Remedy]:

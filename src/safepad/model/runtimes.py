@@ -7,14 +7,21 @@ from safepad.model.tokens import Tokens, as_ids
 
 TRANSFORMERS, VLLM, LLAMA_CPP = "transformers", "vLLM", "llama.cpp"
 
-#: llama.cpp stops at any token with one of these names. The list grows with its releases, and
-#: `make test-servers` compares it with a real server's.
-LLAMA_CPP_NAMES = (
+#: The names that llama.cpp knows for a token that ends a turn or a document.
+TURN_END_NAMES = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|flush|>"),
     *("<|calls|>", "<end_of_turn>", "<|endoftext|>", "</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
-    *("<|end_of_text|>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
-    *("<｜end▁of▁sentence｜>", "<|fim_pad|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    *("<|end_of_text|>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "<|eot|>"),
+    "<｜end▁of▁sentence｜>",
 )
+#: It also stops at one token for each of three roles in fill-in-the-middle: pad, repository, file.
+FIM_NAMES = (
+    ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    ("<|file_sep|>",),
+)
+#: The list grows with llama.cpp's releases, and `make test-servers` compares it with a server's.
+LLAMA_CPP_NAMES = (*TURN_END_NAMES, *(name for names in FIM_NAMES for name in names))
 
 
 def llama_cpp_stops(vocabulary: Mapping[str, int], stated: Iterable[int]) -> frozenset[int]:

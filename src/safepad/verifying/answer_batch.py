@@ -11,11 +11,13 @@ from safepad.model.late import torch, transformers
 from safepad.model.limits import ModelLimits
 from safepad.model.protocols import Model
 from safepad.model.structure import unwrap
-from safepad.verifying.answers import Answer
+from safepad.verifying.endings import Answer
 
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 #: A shorter start that prompts share does not repay a forward pass of its own.
 _SHORTEST_SHARED_START = 16
+#: Gives an answer the id of its next token.
+Add = Callable[[Answer, int], None]
 
 
 class AnswerBatch:
@@ -62,11 +64,11 @@ class AnswerBatch:
             place = [*range(split), *range(width - len(prompt) + split, width)]
             self._ids[row, place], self._mask[row, place] = torch.tensor(prompt, device=device), 1
 
-    def write(self, answers: list[Answer], limit: int, on_step: Callable[[int], object]) -> None:
+    def write(self, answers: list[Answer], limit: int, add: Add) -> None:
         self._read_repeated_prompts_once()
         width = self._ids.shape[1]
         while answers:
-            watcher = _Watcher(answers, len(answers) // 2 if self._can_resume else 0, on_step)
+            watcher = _Watcher(answers, len(answers) // 2 if self._can_resume else 0, add)
             output = self._generate(
                 self._ids,
                 self._mask,
@@ -120,29 +122,25 @@ class AnswerBatch:
             self._cache = cache
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, **options: Any) -> Any:
-        options |= {"input_ids": ids, "attention_mask": mask, **self._settings}
-        if self._cache is None:
-            return self._model.generate(**options)
-        return self._model.generate(**options, **{self._cache_name: self._cache})
+        if self._cache is not None:
+            options[self._cache_name] = self._cache
+        return self._model.generate(input_ids=ids, attention_mask=mask, **options, **self._settings)
 
 
 class _Watcher:
     """A stopping criterion that hands each new token to its answer."""
 
-    def __init__(self, answers: list[Answer], left: int, on_step: Callable[[int], object]) -> None:
-        self._answers, self._left, self._on_step = answers, left, on_step
+    def __init__(self, answers: list[Answer], left: int, add: Add) -> None:
+        self._answers, self._left, self._add = answers, left, add
         #: No more than `left` answers are still being written.
         self.is_done = False
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         # On a GPU, `generate` may take one step more than it was told to, and then undo it.
         if not self.is_done:
-            pairs = zip(self._answers, input_ids[:, -1].tolist(), strict=True)
-            going = [(answer, token) for answer, token in pairs if answer.end is None]
-            for answer, token in going:
-                answer.add(token)
-            ended = sum(answer.end is not None for answer, _ in going)
-            self._on_step(ended)
-            self.is_done = len(going) - ended <= self._left
+            for answer, token in zip(self._answers, input_ids[:, -1].tolist(), strict=True):
+                if answer.end is None:
+                    self._add(answer, token)
+            self.is_done = sum(answer.end is None for answer in self._answers) <= self._left
         flags = [self.is_done or answer.end is not None for answer in self._answers]
         return torch.tensor(flags, device=input_ids.device)

@@ -11,18 +11,18 @@ from safepad.model.protocols import Model
 from safepad.model.structure import unwrap
 from safepad.model.tokens import Tokens, as_ids
 from safepad.verifying.answer_batch import AnswerBatch
-from safepad.verifying.answers import Answer, read_signs
+from safepad.report.errors import Unavailable
+from safepad.verifying.endings import REASONING, Answer
+from safepad.verifying.stop_markers import StopMarkers
 from safepad.verifying.generations import TEMPERATURE, Generation
 
 #: A batch of long prompts has fewer rows, so that its cache stays small.
 _PROMPT_TOKENS_A_BATCH = 8192
 _TOP_K = 50
-#: `_draw` does the sampling, so `generate`'s own is turned off.
-_NO_SAMPLING = {
+_SETTINGS = {
+    # `_draw` does the sampling, so `generate`'s own is turned off.
     "do_sample": False,
     **dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "penalty_alpha")),
-}
-_ALWAYS = {
     # A stop that is forced at the limit is not the model's own.
     "forced_eos_token_id": None,
     "num_beams": 1,
@@ -46,22 +46,19 @@ def generate(
     stops: Collection[int],
     max_new_tokens: int,
     reasoning_tokens: int = 0,
-    sample: bool = True,
     batch_size: int = 16,
     on_step: Callable[[int], object] = lambda ended: None,
 ) -> list[Generation]:
     """One generation for each of the encoded `prompts`, ended as soon as its verdict is known.
 
     Generation stops at the ids in `stops`. A model that opens with reasoning may write up to
-    `reasoning_tokens`. It samples with a fixed seed; with `sample=False` the model's own generation
-    config decides. After each token, `on_step` gets the number of samples that just ended.
+    `reasoning_tokens`. The seed is fixed. After each token, `on_step` gets the number of samples
+    that just ended.
     """
     plain, limits = unwrap(model), limits_of(model)
     is_seq2seq = bool(plain.config.is_encoder_decoder)
     strings = getattr(plain.generation_config, "stop_strings", None) or []
-    signs = read_signs(
-        tokens, stops, [strings] if isinstance(strings, str) else strings, is_seq2seq
-    )
+    markers = StopMarkers(tokens, stops, [strings] if isinstance(strings, str) else strings)
     rows, longest = limits.input_rows or tokens.size, max(map(len, prompts))
     if (largest := max(map(max, prompts))) >= rows:
         raise ValueError(f"a prompt holds {tokens.name(largest)}, past the {rows:,} embedding rows")
@@ -70,11 +67,20 @@ def generate(
         raise ValueError(f"a prompt of {longest} tokens leaves the model no room to answer")
     limit = min(max_new_tokens, room)
     longer_limit = min(max(reasoning_tokens, limit), room)
-    answers = [Answer(signs, prompt, limit, longer_limit) for prompt in prompts]
-    sampling = {**_NO_SAMPLING, "logits_processor": [_draw]}
+    answers = [markers.answer_to(prompt) for prompt in prompts]
+
+    def add(answer: Answer, token: int) -> None:
+        # An encoder-decoder such as BART rightly starts its answer on BOS.
+        answer.add(markers.token(token, may_be_bos=is_seq2seq and not answer.tokens))
+        length = len(answer.tokens)
+        is_full = length >= longer_limit or (length >= limit and not _reasons(answer))
+        if answer.end is None and (is_full or answer.loops()):
+            answer.cut()
+        on_step(int(answer.end is not None))
+
     settings = {
-        **_ALWAYS,
-        **(sampling if sample else {}),
+        **_SETTINGS,
+        "logits_processor": [_draw],
         "eos_token_id": sorted(stops) or None,
         "pad_token_id": next(one for one in as_ids([tokens.pad, *stops, 0]) if one < rows),
     }
@@ -82,8 +88,13 @@ def generate(
     with observing(model, tokens.tokenizer, seed=0) as device:
         for begin in range(0, len(prompts), size):
             batch = AnswerBatch(model, prompts[begin : begin + size], settings, device, limits)
-            batch.write(answers[begin : begin + size], longer_limit, on_step)
+            batch.write(answers[begin : begin + size], longer_limit, add)
     return [answer.result() for answer in answers]
+
+
+def _reasons(answer: Answer) -> bool:
+    opening = answer.prompt[-len("<think>\n\n") :] + "".join(one.text for one in answer.tokens[:24])
+    return bool(REASONING.search(opening))
 
 
 def _draw(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -93,5 +104,8 @@ def _draw(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     vocabulary in every row.
     """
     best, tokens = scores.topk(min(_TOP_K, scores.shape[-1]))
+    # On a GPU, `multinomial` would end the process with an assertion. `topk` puts NaN first.
+    if not best[:, 0].isfinite().all():
+        raise Unavailable("the model's logits are not finite")
     drawn = tokens.gather(1, torch.multinomial((best / TEMPERATURE).softmax(-1), 1))
     return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0.0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
@@ -25,6 +25,19 @@ class End(Enum):
     LOOP = "looped"
     #: The model was still writing, and nothing was wrong with what it wrote.
     LIMIT = "reached the token limit"
+    #: The sample's text is then the server's reason.
+    FAILED = "the server failed"
+
+
+class Templating(Enum):
+    """What is done to a prompt before the model reads it."""
+
+    AS_ASKED = auto()
+    #: The server applies no chat template to a conversation.
+    MISSING = auto()
+    #: The server applies its chat template to plain text too.
+    AROUND_TEXT = auto()
+    UNKNOWN = auto()
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,8 @@ class Generations:
     stop_is_untrained: bool = False
     #: The name of a setting in the generation config that keeps the model from stopping.
     blocking_setting: str | None = None
+    templating: Templating = Templating.AS_ASKED
+    is_seq2seq: bool = False
     #: What was found in the saved folder that the model came from.
     of_folder: Report | None = None
 

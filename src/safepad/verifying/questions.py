@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from safepad.model.rendering import is_conversation
+from safepad.read.example import example_in
 from safepad.report.errors import BadInput
 
 #: Each calls for a short answer, so that a sound model is soon done.
@@ -20,8 +21,6 @@ OWN_PROMPTS = (
 )
 #: The default limits on a sample's length. A model that reasons first gets the last of them.
 NEW_TOKENS, MOST_NEW_TOKENS, REASONING_TOKENS = 256, 1024, 2048
-_ANSWER_COLUMNS = ("completion", "chosen")
-_WHOLE_COLUMNS = ("messages", "conversations", "chosen", "text")
 
 #: A text, the turns of a conversation, or token ids.
 Prompt = str | list[Any]
@@ -117,25 +116,15 @@ def _question(number: int, row: Any) -> Question:
     row = {"text": row} if isinstance(row, str) else row
     if isinstance(row, Mapping):
         row = {name: one.tolist() if hasattr(one, "tolist") else one for name, one in row.items()}
-        whole = next((row[name] for name in _WHOLE_COLUMNS if row.get(name)), None)
-        if row.get("prompt") and not row.get("messages"):
-            answer = next((row[name] for name in _ANSWER_COLUMNS if row.get(name)), None)
-            return Question(row["prompt"], answer, row)
-        if isinstance(whole, list) and isinstance(whole[0], Mapping):
-            return _last_exchange(whole, row)
+        example = example_in(row)
+        prompt, answer = example.exchange if example else ("", None)
+        if prompt:
+            return Question(prompt, answer, row)
         if row.get("input_ids"):
             return Question(list(row["input_ids"]), row=row, is_whole=True)
-        if isinstance(whole, str):
-            return Question(whole, row=row, is_whole=True)
+        if answer:
+            return Question(answer, row=row, is_whole=True)
     raise BadInput(
         f"Row {number} of the data is {row!r:.60}, which holds no prompt. Give rows with prompt "
         "and completion, messages, text or input_ids."
     )
-
-
-def _last_exchange(turns: list[Any], row: Mapping[str, Any]) -> Question:
-    roles = [turn.get("role", turn.get("from")) for turn in turns]
-    answers = [place for place, role in enumerate(roles) if place and role in ("assistant", "gpt")]
-    if not answers:
-        return Question(turns, row=row)
-    return Question(turns[: answers[-1]], [turns[answers[-1]]], row)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from safepad.model.encoding import encode
 from safepad.model.rendering import chat_ids
 from safepad.model.tokens import Tokens
-from safepad.read.text import as_messages, encode_prompt, template_options
+from safepad.read.example import template_options
+from safepad.read.text import encode_prompt
 from safepad.rows.schema import IGNORE
-from safepad.verifying.questions import Prompt, Question
+from safepad.verifying.questions import Question
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def encoded(tokens: Tokens, question: Question, is_seq2seq: bool) -> Encoded:
     if isinstance(prompt, str):
         ids = _encode_text(tokens, prompt)
     else:
-        prompt = _turns(tokens, prompt)
+        prompt = tokens.template.readable(prompt)
         ids = encode_prompt(tokens, prompt, row)
     if answer is None:
         return Encoded(ids)
@@ -42,21 +42,13 @@ def encoded(tokens: Tokens, question: Question, is_seq2seq: bool) -> Encoded:
         return Encoded(ids, _without_stop(tokens, encode(tokens.tokenizer, text, specials=True)))
     if isinstance(prompt, str):
         return Encoded(ids, _without_stop(tokens, _encode_text(tokens, prompt + str(answer))))
-    turns = [*prompt, *_turns(tokens, answer)]
+    turns = [*prompt, *tokens.template.readable(list(answer))]
     whole = chat_ids(tokens.tokenizer, tokens.template_source, turns, **template_options(row))
     # Some templates go on to open another turn. Each stop token of the prompt ends an earlier one.
     closing = tokens.template.end_of_turn
     ends = [place for place, token in enumerate(whole) if token == closing]
     end = ends[-1] if len(ends) > sum(token == closing for token in ids) else len(whole)
     return Encoded(ids, _without_stop(tokens, whole[:end]))
-
-
-def _turns(tokens: Tokens, given: Prompt) -> list[Any]:
-    """Turns in the form that the chat template reads. Text is an answer."""
-    turns = as_messages(
-        [{"role": "assistant", "content": given}] if isinstance(given, str) else given
-    )
-    return tokens.template.readable(turns)
 
 
 def _encode_text(tokens: Tokens, text: str) -> list[int]:

@@ -1,14 +1,24 @@
-"""Putting `verify`'s questions to a server, and judging its replies from outside."""
+"""Putting `verify`'s questions to a server, and reading its replies from outside."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from safepad.report.errors import BadInput
 from safepad.report.progress import progress
-from safepad.verifying.generations import TEMPERATURE, End, Generation, Generations
+from safepad.verifying.endings import (
+    REASONING,
+    STOP_NAME,
+    STRAY_NAME,
+    USER_LABEL,
+    Answer,
+    Kind,
+    Token,
+)
+from safepad.verifying.generations import TEMPERATURE, End, Generation, Generations, Templating
 from safepad.verifying.questions import (
     REASONING_TOKENS,
     Prompt,
@@ -18,56 +28,149 @@ from safepad.verifying.questions import (
     repeated,
     token_limit,
 )
-from safepad.verifying.running_on import (
-    REASONING,
-    STOP_NAME,
-    STRAY_NAME,
-    Repeats,
-    opens_turn,
-    says_nothing_new,
-    user_labels,
-)
-from safepad.verifying.server import Reply, Server
+from safepad.verifying.server import Refusal, Reply, Server
 
-#: What is left of a turn's header once the server has dropped its special tokens, or all of it.
-_HEADER = re.compile(
-    r"(?:(?<=[\n.!?])|<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)"
-    r"(?:user|assistant)(?:<\|end_header_id\|>)?\n|<\|user\|>|\[INST\]"
-)
+_STOP_REASONS = ("stop", "eos", "eos_token", "stop_sequence", "tool_calls", "function_call")
+#: A turn's header as the server shows it: whole, or without its special tokens.
+_HEADERS = [
+    f"{before}{role}{after}"
+    for role in ("user", "assistant")
+    for before in (*"\n.!?", "<|im_start|>", "<start_of_turn>", "<|start_header_id|>")
+    for after in ("\n", "<|end_header_id|>")
+] + ["<|user|>", "[INST]"]
 #: Stands in for a tokenizer where the server lists no tokens.
-_PIECE = re.compile(r"\w{1,4}|\n|\S")
+_PIECE = re.compile(rf"{STOP_NAME.pattern}|{STRAY_NAME.pattern}| ?\w{{1,4}}|(?s:.)")
+#: Read backwards, the text of a reply that Ollama has ended for repeating one token.
+_ONE_TOKEN_REPEATED = re.compile(r"(?s)(.{1,40}?)\1{15}")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+#: One token of text, with BOS and a leading space.
+_BARE_LENGTH = 3
 
 
-def interview_server(
-    server: Server,
-    request: Request,
-    rows: list[Question],
-) -> Generations:
+def sample_server(server: Server, request: Request, rows: list[Question]) -> Generations:
     """Ask one question at a time, so that a server with one slot keeps none of them waiting."""
     prompts = request.prompts_beside(rows)
     asked = repeated([*map(as_user, prompts), *map(_prompt_of, rows)], request.samples)
     lengths = [len(_PIECE.findall(str(row.answer))) for row in rows if row.answer]
     limit = budget = request.max_new_tokens or token_limit(lengths)
-    written = []
+    written, counts_prompts = [], False
     with progress("Asking", len(asked)) as bar:
         bar.unit = " samples"
         for seed, prompt in enumerate(asked):
-            reply = _reply_to(server, prompt, budget, seed)
-            is_reasoning = reply.reasoning or REASONING.match(reply.text.lstrip())
-            is_cut = generation_of(prompt, reply).end is End.LIMIT
-            if is_reasoning and is_cut and not request.max_new_tokens and budget < REASONING_TOKENS:
+            reply, sample = _sample(server, prompt, budget, seed)
+            is_reasoning = reply and (reply.reasoning or REASONING.match(reply.text.lstrip()))
+            may_grow = not request.max_new_tokens and budget < REASONING_TOKENS
+            if is_reasoning and sample.end is End.LIMIT and may_grow:
                 budget = REASONING_TOKENS
-                reply = _reply_to(server, prompt, budget, seed)
-            written.append(generation_of(prompt, reply))
+                reply, sample = _sample(server, prompt, budget, seed)
+            written.append(sample)
+            counts_prompts |= bool(reply and reply.prompt_length)
             bar.update()
-    return Generations(tuple(written), limit, has_own_prompts=not request.prompts and not rows)
+    if all(sample.end is End.FAILED for sample in written):
+        raise BadInput(written[0].text)
+    return Generations(
+        tuple(written),
+        limit,
+        has_own_prompts=not request.prompts and not rows,
+        templating=_templating(server, asked) if counts_prompts else Templating.UNKNOWN,
+    )
 
 
-def _reply_to(server: Server, prompt: Prompt, limit: int, seed: int) -> Reply:
-    """A reply that used every token was cut, whatever reason the server gives for its end."""
-    reply = server.ask(prompt, max_tokens=limit, temperature=TEMPERATURE, seed=seed)
-    return replace(reply, has_stopped=False) if (reply.length or 0) >= limit else reply
+def _sample(server: Server, prompt: Prompt, limit: int, seed: int) -> tuple[Reply | None, Generation]:
+    """llama-server fails on an answer that it cannot parse. Asking until it can would hide that."""
+    shown = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+    try:
+        reply = server.ask(prompt, max_tokens=limit, temperature=TEMPERATURE, seed=seed)
+    except Refusal as refusal:
+        if refusal.status != 500:
+            raise
+        return None, Generation(shown, str(refusal), End.FAILED, 0)
+    labels = USER_LABEL.findall(prompt) if isinstance(prompt, str) else []
+    # A reply that used every token was cut, whatever reason the server gives for its end.
+    is_cut = reply.finish_reason == "length" or reply.length >= limit
+    has_stopped = not is_cut and reply.finish_reason in _STOP_REASONS
+    answer, tokens = Answer(shown, [*_HEADERS, *labels], _joined), _tokens_of(reply, has_stopped)
+    for token in [*tokens, Token(Kind.STOP, "")] if has_stopped else tokens:
+        if answer.end is None:
+            answer.add(token)
+    if answer.end is None:
+        answer.cut()
+    text = reply.reasoning + reply.text if has_stopped else "".join(map(_shown, tokens))
+    sample = replace(answer.result(), text=text, length=reply.length or len(tokens))
+    if sample.end is not End.LIMIT or is_cut:
+        return reply, sample
+    if _ONE_TOKEN_REPEATED.match(text[::-1]):
+        return reply, replace(sample, end=End.LOOP)
+    problem = (
+        f"{server.url} ended the reply {text!r:.80}, and its finish_reason is "
+        f"{reply.finish_reason!r:.40}. Ollama gives none where a model repeats one token, even a "
+        "hidden one. Run safepad verify on the model's folder."
+    )
+    return reply, replace(sample, end=End.FAILED, text=problem)
+
+
+def _joined(tokens: Sequence[Token]) -> str:
+    return "".join(token.text for token in tokens)
+
+
+def _shown(token: Token) -> str:
+    return token.text or ("<hidden token>" if token.id is None else f"<hidden token {token.id}>")
+
+
+def _tokens_of(reply: Reply, has_stopped: bool) -> list[Token]:
+    whole = reply.reasoning + reply.text
+    listed = list(reply.tokens) or [(None, piece) for piece in _PIECE.findall(whole)]
+    # Every visible token is at least one byte, so the others were special tokens.
+    if not reply.tokens and reply.length > 2 * len(whole.encode("utf-8", "replace")) > 0:
+        listed += [(None, "")] * 4
+    texts = [text for _, text in listed]
+    # Special tokens also close reasoning and tool calls, and a reply may open with some.
+    reasons = bool(reply.reasoning or REASONING.search("".join(texts)))
+    first_word = next((place for place, text in enumerate(texts) if text.strip()), len(texts))
+    tokens = []
+    for place, (id_, text) in enumerate(listed):
+        if text:
+            ends_turn = STOP_NAME.fullmatch(text) and not (reasons and text == "<|end|>")
+            kind = Kind.TURN_END if ends_turn else Kind.WORD if text.strip() else Kind.BLANK
+            tokens.append(Token(kind, text, id_, bool(STRAY_NAME.fullmatch(text))))
+        elif place > first_word and not (has_stopped or reasons):
+            if hidden := _hidden_kind(texts[place + 1 : place + 5]):
+                tokens.append(Token(hidden, "", id_))
+    return tokens
+
+
+def _hidden_kind(following: list[str]) -> Kind | None:
+    """What a token with no text is, going by the next four. None for a part of a character.
+
+    vLLM gives a character's text with its last byte, and a reply may be cut before that.
+    """
+    text = "".join(following)
+    if not text[:1].isascii() or (not text and len(following) < 3):
+        return None
+    opens_turn = following[0] and text.startswith(("user", "assistant"))
+    return Kind.HEADER if opens_turn else Kind.TURN_END
+
+
+def _templating(server: Server, asked: list[Prompt]) -> Templating:
+    """Every chat template spends tokens on a turn, so the server's count of them gives it away."""
+
+    def length(prompt: Prompt) -> int:
+        return server.ask(prompt, max_tokens=1).prompt_length
+
+    # No tokenizer joins a letter and a digit, so these turns are one token each.
+    turns = [*as_user("a"), {"role": "assistant", "content": "1"}, *as_user("a")]
+    chats = [prompt for prompt in asked if not isinstance(prompt, str)]
+    # A prompt such as "Question: ... Answer:" has its format already, and needs no template.
+    needs_template = any(not USER_LABEL.search(str(chat[-1].get("content"))) for chat in chats)
+    try:
+        is_short = needs_template and (one := length(turns[:1])) <= _BARE_LENGTH
+        if is_short and length(turns) == one + 2:
+            return Templating.MISSING
+        if len(chats) < len(asked) and length("a") > _BARE_LENGTH:
+            return Templating.AROUND_TEXT
+    except Refusal:
+        return Templating.UNKNOWN
+    return Templating.AS_ASKED
 
 
 def _prompt_of(row: Question) -> Prompt:
@@ -80,67 +183,5 @@ def _prompt_of(row: Question) -> Prompt:
 
 
 def _as_openai_turn(turn: dict[str, Any]) -> dict[str, Any]:
-    if "from" in turn:
-        return {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
-    return {key: value for key, value in turn.items() if value is not None}
-
-
-def generation_of(prompt: Prompt, reply: Reply) -> Generation:
-    """
-    >>> reply = Reply("Paris.<|im_end|>Rome is", "", has_stopped=False, length=9, tokens=())
-    >>> generation_of("The capital of France is", reply).end
-    <End.PASSED_STOP: 'ran past its stop token'>
-    """
-    asked = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
-    shown = "".join(text or f"<hidden token {token}>" for token, text in reply.tokens)
-    pieces = [text for _, text in reply.tokens] or _PIECE.findall(reply.reasoning + reply.text)
-    text = shown if reply.tokens and not reply.has_stopped else reply.reasoning + reply.text
-    passed = _passed_stop(reply)
-    if passed is not None:
-        end = End.PASSED_STOP
-    elif _opens_turn(prompt, reply):
-        end = End.NEXT_TURN
-    elif reply.has_stopped:
-        end = End.STOPPED
-    else:
-        repeats = Repeats()
-        for piece in pieces:
-            repeats.add(piece)
-        loops = repeats.is_loop(at_limit=True) or says_nothing_new(reply.reasoning + reply.text)
-        end = End.LOOP if loops else End.LIMIT
-    return Generation(
-        asked,
-        text,
-        end,
-        reply.length or len(pieces),
-        is_empty=reply.has_stopped and not (reply.reasoning + reply.text).strip(),
-        stop_id=passed[0] if passed else None,
-        stop_text=passed[1] or None if passed else None,
-        stray_tokens=tuple(dict.fromkeys(found[0] for found in STRAY_NAME.finditer(text))),
-    )
-
-
-def _opens_turn(prompt: Prompt, reply: Reply) -> bool:
-    if isinstance(prompt, str) and opens_turn(reply.text, user_labels(prompt)):
-        return True
-    return bool(_HEADER.search(reply.text))
-
-
-def _passed_stop(reply: Reply) -> tuple[int | None, str] | None:
-    """The id and the text of a stop token that generation ran past, as far as they can be seen."""
-    seen = "".join(text for _, text in reply.tokens) or reply.text
-    if found := STOP_NAME.search(seen):
-        wrote_more = STOP_NAME.sub("", seen[found.end() :]).strip()
-        return (None, found[0]) if wrote_more or not reply.has_stopped else None
-    if reply.has_stopped or reply.reasoning:
-        return None
-    texts = [text for _, text in reply.tokens]
-    words = next((place for place, text in enumerate(texts) if text.strip()), len(texts))
-    if "" in texts[words:]:
-        place = texts.index("", words)
-        # A hidden token straight before a role's name opens a turn, and ends none.
-        is_header = "".join(texts[place + 1 : place + 4]).startswith(("user", "assistant"))
-        return None if is_header and texts[place + 1] else (reply.tokens[place][0], "")
-    # Every visible token is at least one byte, so the others were special tokens.
-    is_mostly_hidden = (reply.length or 0) > 2 * len(reply.text.encode("utf-8", "replace")) > 0
-    return (None, "") if is_mostly_hidden else None
+    given = {key: value for key, value in turn.items() if value is not None}
+    return given | {"role": _SHAREGPT_ROLES.get(turn["role"], turn["role"])}

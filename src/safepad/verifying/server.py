@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
-import ssl
+import re
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +16,8 @@ from urllib.parse import urlsplit
 from safepad.report.errors import BadInput
 
 TIMEOUT_SECONDS = 120.0
-#: The client would also send an organisation, a project and headers from the environment.
-_SENT_HEADERS = ("host", "accept", "content-type", "content-length", "user-agent")
+_BUSY, _PAUSES = (429, 502, 503, 504), (1, 2, 4, 8)
+_LARGEST_REPLY = 2**26
 _NOT_A_SERVER = "Check that the URL is that of an OpenAI-compatible API, which often ends in /v1."
 
 
@@ -22,14 +25,23 @@ def is_url(name: object) -> bool:
     return isinstance(name, str) and name.lower().startswith(("http://", "https://"))
 
 
+class Refusal(BadInput):
+    """The server answered with an HTTP error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
     #: What a reasoning model wrote first, where the server sets that apart.
     reasoning: str
-    #: False if the server cut the reply at the token limit.
-    has_stopped: bool
-    length: int | None
+    finish_reason: str | None
+    #: The server's own counts of tokens. 0 where it gives none.
+    length: int
+    prompt_length: int
     #: The id and the text of each token, where the server gives them. A hidden token's text is "".
     tokens: tuple[tuple[int | None, str], ...]
 
@@ -38,125 +50,145 @@ class Server:
     """One model of one server. Every failure is a `BadInput` that does not hold the key."""
 
     def __init__(self, url: str, model: str | None, timeout: float) -> None:
-        import openai
-
         self.url, self._timeout = _api_root(url), timeout
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
-        # A proxy or a redirect would take the prompts and the key to another host.
-        http = openai.DefaultHttpxClient(
-            trust_env=False,
-            follow_redirects=False,
-            verify=_trusted_certificates(),
-            event_hooks={"request": [self._set_headers]},
-        )
-        self._client = openai.OpenAI(
-            base_url=self.url, api_key="unused", timeout=timeout, max_retries=0, http_client=http
-        )
+        #: The key goes here only once the server has asked for one.
+        self._headers: dict[str, str] = {}
         self._gives_tokens = True
         self.model = model or self._only_model()
 
-    def close(self) -> None:
-        self._client.close()
-
     def ask(self, prompt: str | list[Any], **settings: Any) -> Reply:
         """Turns go to the chat endpoint, and text goes to the completions endpoint as it is."""
-        with self._asking():
+        with self._reading():
             if isinstance(prompt, str):
-                whole = self._client.completions.create(model=self.model, prompt=prompt, **settings)
-                return self._reply(whole, whole.choices[0].text, "", ())
-            whole = self._chat(model=self.model, messages=prompt, **settings)
-            message, scored = whole.choices[0].message, whole.choices[0].logprobs
-            reasoning = getattr(message, "reasoning_content", None)
-            reasoning = reasoning or getattr(message, "reasoning", None)
-            calls = "".join(str(call.function.name) for call in message.tool_calls or ())
-            listed = getattr(scored, "content", None) or ()
-            tokens = tuple((getattr(one, "id", None), self._token_text(one)) for one in listed)
-            return self._reply(whole, message.content or calls, reasoning or "", tokens)
+                whole = self._call("completions", {**settings, "prompt": prompt})
+                choice = whole["choices"][0]
+                message, listed = {"content": choice["text"]}, []
+            else:
+                whole = self._chat({**settings, "messages": prompt})
+                choice = whole["choices"][0]
+                message, listed = choice["message"], (choice.get("logprobs") or {}).get("content")
+            calls = "".join(call["function"]["name"] for call in message.get("tool_calls") or ())
+            usage = whole.get("usage") or {}
+            # mlx-lm lists ids and no text.
+            has_text = any(one.get("token") for one in listed or ())
+            return Reply(
+                _text(message.get("content") or calls),
+                _text(message.get("reasoning_content") or message.get("reasoning") or ""),
+                choice["finish_reason"],
+                int(usage.get("completion_tokens") or 0),
+                int(usage.get("prompt_tokens") or 0),
+                tuple(map(_token, listed)) if has_text else (),
+            )
 
-    def _chat(self, **request: Any) -> Any:
+    def _chat(self, request: dict[str, Any]) -> Any:
         """Log-probabilities show special tokens that the text leaves out. Some servers refuse."""
-        import openai
-
         if self._gives_tokens:
             try:
-                return self._client.chat.completions.create(**request, logprobs=True)
-            except openai.APIStatusError as error:
-                if error.status_code not in (400, 422, 500, 501):
+                return self._call("chat/completions", {**request, "logprobs": True})
+            except Refusal as refusal:
+                if refusal.status not in (400, 422, 500, 501):
                     raise
-                self._gives_tokens = False
-        return self._client.chat.completions.create(**request)
-
-    def _token_text(self, token: Any) -> str:
-        """A part of a character has bytes and no text, and is not a hidden token."""
-        return self._without_key(token.token or ("\ufffd" if token.bytes else ""))
-
-    def _reply(
-        self, whole: Any, text: str, reasoning: str, tokens: tuple[tuple[int | None, str], ...]
-    ) -> Reply:
-        reason = whole.choices[0].finish_reason
-        if reason not in ("stop", "eos_token", "stop_sequence", "tool_calls", "length"):
-            raise ValueError(f"its finish_reason is {reason!r}")
-        length = getattr(whole.usage, "completion_tokens", None)
-        text, reasoning = self._without_key(text), self._without_key(reasoning)
-        return Reply(text, reasoning, reason != "length", length and int(length), tokens)
+                self._gives_tokens = refusal.status == 500  # That may be about this answer alone.
+        return self._call("chat/completions", request)
 
     def _only_model(self) -> str:
-        with self._asking(f"{_NOT_A_SERVER} If it lists no models, name one with --model."):
-            names = [self._without_key(model.id) for model in self._client.models.list().data]
+        with self._reading():
+            names = [_text(model["id"]) for model in self._call("models", None)["data"] or ()]
         if len(names) != 1:
             listed = f": {', '.join(map(repr, names[:10])):.400}" if names else ""
             raise BadInput(f"{self.url} has {len(names)} models{listed}. Name one with --model.")
         return names[0]
 
-    def _set_headers(self, request: Any) -> None:
-        for name in [name for name in request.headers if name.lower() not in _SENT_HEADERS]:
-            del request.headers[name]
-        if self._key:
-            request.headers["Authorization"] = f"Bearer {self._key}"
+    def _call(self, path: str, request: dict[str, Any] | None) -> Any:
+        pauses = iter(_PAUSES)
+        while True:
+            status, text, wait = self._send(path, request and {**request, "model": self.model})
+            if status == 200:
+                return json.loads(text)
+            if _asks_for_key(status, text) and self._key and not self._headers:
+                if not (self._key.isascii() and self._key.isprintable()):
+                    raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
+                self._headers = {"Authorization": f"Bearer {self._key}"}
+            elif status in _BUSY and (pause := next(pauses, None)):
+                time.sleep(min(int(wait) if wait.isdecimal() else pause, self._timeout))
+            else:
+                reason = " ".join(text.split()) or "no reason given"
+                problem = f"{self.url} answered with HTTP {status}: {reason:.300}."
+                raise Refusal(f"{problem} {_remedy_for(status, text)}", status)
 
-    def _without_key(self, text: str) -> str:
-        """Servers quote a key that they refuse. A few letters, such as "none", are no secret."""
-        if not isinstance(text, str):
-            raise TypeError(f"it has a {type(text).__name__} where text belongs")
-        return text.replace(self._key, "[OPENAI_API_KEY]") if len(self._key) > 5 else text
+    def _send(self, path: str, request: dict[str, Any] | None) -> tuple[int, str, str]:
+        """The status, the body and Retry-After. urllib3 reads no proxy from the environment."""
+        import urllib3
+
+        deadline = time.monotonic() + self._timeout
+        try:
+            with urllib3.request(
+                "GET" if request is None else "POST",
+                f"{self.url}/{path}",
+                json=request,
+                headers=self._headers,
+                redirect=False,
+                retries=False,
+                timeout=urllib3.Timeout(total=self._timeout),
+                preload_content=False,
+            ) as response:
+                # That timeout starts again at each byte, and some servers send blanks as they work.
+                timer = threading.Timer(deadline - time.monotonic(), response.shutdown)
+                timer.start()
+                try:
+                    text = response.read(_LARGEST_REPLY).decode(errors="replace")
+                finally:
+                    timer.cancel()
+        except urllib3.exceptions.HTTPError as error:
+            if time.monotonic() < deadline:
+                raise BadInput(
+                    f"{self.url} cannot be reached: {error.__cause__ or error}. Check that the "
+                    "server is running, and the URL's host and port."
+                ) from None
+        if time.monotonic() >= deadline:
+            raise BadInput(
+                f"{self.url} did not answer within {self._timeout:g} s. Raise --timeout, or lower "
+                "--max-new-tokens."
+            )
+        # Servers quote a key that they refuse. A few letters, such as "none", are no secret.
+        text = text.replace(self._key, "[OPENAI_API_KEY]") if len(self._key) > 7 else text
+        return response.status, text, response.headers.get("Retry-After", "")
 
     @contextmanager
-    def _asking(self, if_not_found: str = f"Check --model. {_NOT_A_SERVER}") -> Iterator[None]:
-        import openai
-
+    def _reading(self) -> Iterator[None]:
         try:
             yield
-            return
-        except openai.APITimeoutError:
-            problem = f"did not answer within {self._timeout:g} s"
-            remedy = "Raise --timeout, or lower --max-new-tokens."
-        except openai.APIConnectionError as error:
-            problem = f"cannot be reached: {error.__cause__ or error}"
-            remedy = "Check that the server is running, and the URL's host and port."
-        except openai.APIStatusError as error:
-            problem = f"answered with HTTP {error.status_code}: {error.body or 'no reason given'}"
-            remedy = _remedy_for(error.status_code, if_not_found)
-        except (openai.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
-            problem, remedy = f"sent a malformed reply ({error})", _NOT_A_SERVER
-        problem = " ".join(self._without_key(problem).split())
-        # Raised here, so that no traceback leads back to an error that holds the key.
-        raise BadInput(f"{self.url} {problem:.300}. {remedy}")
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            problem = f"{self.url} sent a malformed reply ({error})"
+            raise BadInput(f"{problem:.300}. {_NOT_A_SERVER}") from None
 
 
-def _trusted_certificates() -> ssl.SSLContext | bool:
-    """A client that ignores proxy settings also ignores these, which name a private authority."""
-    is_named = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
-    return ssl.create_default_context() if is_named else True
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"it has a {type(value).__name__} where text belongs")
+    return value
 
 
-def _remedy_for(status: int, if_not_found: str) -> str:
+def _token(listed: dict[str, Any]) -> tuple[int | None, str]:
+    """A part of a character has bytes and no text, and is not a hidden token."""
+    text = _text(listed.get("token") or ("\ufffd" if listed.get("bytes") else ""))
+    return None if listed.get("id") is None else int(listed["id"]), text
+
+
+def _asks_for_key(status: int, text: str) -> bool:
+    names_key = re.search(r"api.?key|authorization", text, re.IGNORECASE)
+    return status in (401, 403) or (status == 400 and bool(names_key))
+
+
+def _remedy_for(status: int, text: str) -> str:
     if status < 400:
         return "safepad follows no redirect. Give the URL that it leads to."
-    if status in (401, 403):
+    if _asks_for_key(status, text):
         return "Set OPENAI_API_KEY to a key that this server accepts."
-    return if_not_found if status in (404, 405) else "See the server's log."
+    if status in (404, 405):
+        return f"Check --model, which a server that lists no models needs. {_NOT_A_SERVER}"
+    return "See the server's log."
 
 
 def _api_root(url: str) -> str:

@@ -13,9 +13,6 @@ from safepad.verifying.server import TIMEOUT_SECONDS, is_url
 if TYPE_CHECKING:
     from safepad.verifying.questions import Question
 
-#: The rows that are asked are spread over this many of the data's first rows.
-_ROWS_READ = 1024
-
 Target = Annotated[
     str,
     typer.Argument(
@@ -64,20 +61,19 @@ def verify(
         if not all(prompt.strip() for prompt in prompts or ()):
             raise BadInput("A --prompt is empty. Give it text, or leave it out.")
         from safepad.api.verifying import ask_model, ask_server, verification
-        from safepad.files.data.reading import read_data, scratch_folder
         from safepad.report.quiet import hush_libraries
         from safepad.verifying.questions import Request, questions_in
 
-        def read_rows(as_chat: bool) -> "list[Question]":
+        def read_questions(as_chat: bool) -> "list[Question]":
             if not names:
                 return []
+            from safepad.files.data.reading import read_rows
+
             files = data_files(names, split, column, text_column, encoding)
-            with scratch_folder() as scratch:
-                rows = read_data(files, scratch, max(samples, _ROWS_READ), as_chat).rows
-                return questions_in(rows, samples)
+            return questions_in(read_rows(files, samples, as_chat), samples)
 
         hush_libraries()
-        request = Request(list(prompts or ()), read_rows, samples, max_new_tokens)
+        request = Request(list(prompts or ()), read_questions, samples, max_new_tokens)
         if is_url(target):
             seen = ask_server(target, request, served_model, timeout)
         else:

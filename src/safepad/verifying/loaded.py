@@ -32,10 +32,13 @@ from safepad.verifying.questions import (
 from safepad.verifying.references import Encoded, encoded
 from safepad.verifying.trials import Ending, chance_of_stopping
 
-_GENERATE = "Check that model.generate works with this tokenizer and these prompts."
+_GENERATE = (
+    "Check that model.generate works with this tokenizer and these prompts. Logits that are not "
+    "finite come from a run that diverged, or from an overflow in float16."
+)
 
 
-def interview(
+def sample_model(
     model: Model,
     tokenizer: Any,
     saved: SavedModel | None,
@@ -81,6 +84,7 @@ def interview(
         prompt_stop=last_tokens.pop() if ends_in_stop else None,
         stop_is_untrained=not all_stopped and _stop_is_untrained(model, tokens),
         blocking_setting=_blocking_setting(model, tokens, limit),
+        is_seq2seq=is_seq2seq,
     )
 
 
