@@ -75,7 +75,10 @@ def test_a_plain_word_is_no_header_where_bos_opens_each_turn():
     """SmolLM2's BOS is <|im_start|>, which leaves only "user" of its header."""
     tokenizer = kit.make_tokenizer("qwen", bos_token="<|im_start|>")
     tokens = Tokens(tokenizer, tokenizer.family_stops)
-    markers, prompt = StopMarkers(tokens, tokens.configured), encode_prompt(tokens, kit.CHATS[0][:1])
+    markers, prompt = (
+        StopMarkers(tokens, tokens.configured),
+        encode_prompt(tokens, kit.CHATS[0][:1]),
+    )
     for text, end in [
         ("The user is red.<|im_end|>", End.STOPPED),
         ("Red.<|im_start|>", End.NEXT_TURN),
@@ -125,6 +128,9 @@ def test_an_adapter_is_judged_as_it_is_loaded(unconfigured, sound, tmp_path, mon
     base = hf.AutoModelForCausalLM.from_pretrained(save(tmp_path / "base", *unconfigured))
     base.generation_config = copy.deepcopy(sound[1].generation_config)
     adapter = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM"))
+    for name, weight in adapter.named_parameters():
+        if "lora_B" in name:
+            weight.data.fill_(1e-4)  # An adapter that was never trained has a finding of its own.
     in_memory = verified((tokenizer, adapter))
     assert (kit.faults(in_memory), in_memory.measures["stop_rate"]) == (
         {"stop-not-configured": "warning"},
@@ -153,7 +159,9 @@ def test_masked_eos_is_named_and_repair_cures_it():
     for report in reports[:2]:
         assert kit.faults(report) == {"not-stopping": "error"}
         assert "(stop-masked). It can be taught to stop" in report.findings[0].message
-        assert report.findings[0].fix.startswith("save the model, then run: safepad fix MODEL --data")
+        assert report.findings[0].fix.startswith(
+            "save the model, then run: safepad fix MODEL --data"
+        )
         assert "safepad.repair(trainer)" in report.findings[0].fix
     assert reports[1].measures["stop_prob"] < 0.01 < 0.9 < reports[3].measures["stop_prob"]
     assert reports[2].findings == reports[3].findings == []

@@ -10,11 +10,11 @@ from safepad.model.observing import observing
 from safepad.model.protocols import Model
 from safepad.model.structure import unwrap
 from safepad.model.tokens import Tokens, as_ids
-from safepad.verifying.answer_batch import AnswerBatch
 from safepad.report.errors import Unavailable
+from safepad.verifying.answer_batch import AnswerBatch
 from safepad.verifying.endings import REASONING, Answer
-from safepad.verifying.stop_markers import StopMarkers
 from safepad.verifying.generations import TEMPERATURE, Generation
+from safepad.verifying.stop_markers import StopMarkers
 
 #: A batch of long prompts has fewer rows, so that its cache stays small.
 _PROMPT_TOKENS_A_BATCH = 8192

@@ -42,7 +42,8 @@ def encoded(tokens: Tokens, question: Question, is_seq2seq: bool) -> Encoded:
         return Encoded(ids, _without_stop(tokens, encode(tokens.tokenizer, text, specials=True)))
     if isinstance(prompt, str):
         return Encoded(ids, _without_stop(tokens, _encode_text(tokens, prompt + str(answer))))
-    turns = [*prompt, *tokens.template.readable(list(answer))]
+    assert not isinstance(answer, str)  # A row's prompt and answer are of one kind.
+    turns = [*prompt, *tokens.template.readable(answer)]
     whole = chat_ids(tokens.tokenizer, tokens.template_source, turns, **template_options(row))
     # Some templates go on to open another turn. Each stop token of the prompt ends an earlier one.
     closing = tokens.template.end_of_turn

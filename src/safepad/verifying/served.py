@@ -76,7 +76,9 @@ def sample_server(server: Server, request: Request, rows: list[Question]) -> Gen
     )
 
 
-def _sample(server: Server, prompt: Prompt, limit: int, seed: int) -> tuple[Reply | None, Generation]:
+def _sample(
+    server: Server, prompt: Prompt, limit: int, seed: int
+) -> tuple[Reply | None, Generation]:
     """llama-server fails on an answer that it cannot parse. Asking until it can would hide that."""
     shown = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
     try:
@@ -134,7 +136,8 @@ def _tokens_of(reply: Reply, has_stopped: bool) -> list[Token]:
             kind = Kind.TURN_END if ends_turn else Kind.WORD if text.strip() else Kind.BLANK
             tokens.append(Token(kind, text, id_, bool(STRAY_NAME.fullmatch(text))))
         elif place > first_word and not (has_stopped or reasons):
-            if hidden := _hidden_kind(texts[place + 1 : place + 5]):
+            hidden = _hidden_kind(texts[place + 1 : place + 5])
+            if hidden is not None:
                 tokens.append(Token(hidden, "", id_))
     return tokens
 

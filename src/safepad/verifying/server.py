@@ -59,19 +59,20 @@ class Server:
 
     def ask(self, prompt: str | list[Any], **settings: Any) -> Reply:
         """Turns go to the chat endpoint, and text goes to the completions endpoint as it is."""
+        scored: dict[str, Any]
         with self._reading():
             if isinstance(prompt, str):
                 whole = self._call("completions", {**settings, "prompt": prompt})
                 choice = whole["choices"][0]
-                message, listed = {"content": choice["text"]}, []
+                message, scored = {"content": choice["text"]}, {}
             else:
                 whole = self._chat({**settings, "messages": prompt})
                 choice = whole["choices"][0]
-                message, listed = choice["message"], (choice.get("logprobs") or {}).get("content")
+                message, scored = choice["message"], choice.get("logprobs") or {}
             calls = "".join(call["function"]["name"] for call in message.get("tool_calls") or ())
-            usage = whole.get("usage") or {}
+            usage, listed = whole.get("usage") or {}, scored.get("content") or ()
             # mlx-lm lists ids and no text.
-            has_text = any(one.get("token") for one in listed or ())
+            has_text = any(one.get("token") for one in listed)
             return Reply(
                 _text(message.get("content") or calls),
                 _text(message.get("reasoning_content") or message.get("reasoning") or ""),
