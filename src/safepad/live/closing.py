@@ -40,7 +40,6 @@ def stop_rate(evidence: Evidence, prompts: list[Prompt]) -> float:
         [_encoded(evidence, prompt) for prompt in prompts],
         stops=stops,
         max_new_tokens=_answer_budget(evidence),
-        sample=True,
         batch_size=_ANSWERS_A_BATCH,
     )
     return sum(answer.end is End.STOPPED for answer in answers) / len(answers)

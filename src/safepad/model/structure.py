@@ -107,12 +107,16 @@ def unreadable_weights(model: Model | None) -> str | None:
     """Why this process cannot run the model or read its weights by itself, if it cannot."""
     if model is None:
         return "no model was given"
-    for parameter in model.parameters():
-        if hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh"):
-            return "the weights are sharded over processes"
-        if parameter.is_meta:
-            return "the weights are offloaded or not loaded"
-    # Inside a step, FSDP shows whole weights for a while.
-    if any("_is_fsdp_managed_module" in vars(module) for module in model.modules()):
+    if is_sharded(model):
         return "the weights are sharded over processes"
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return "the weights are offloaded or not loaded"
     return None
+
+
+def is_sharded(model: Model) -> bool:
+    """Whether a forward pass needs other processes, as under FSDP and ZeRO-3."""
+    if any(hasattr(one, "ds_id") or hasattr(one, "device_mesh") for one in model.parameters()):
+        return True
+    # Inside a step, FSDP shows whole weights for a while.
+    return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
