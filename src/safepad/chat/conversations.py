@@ -1,23 +1,22 @@
-"""The conversations that some of a split's rows were made from."""
+"""The conversations that a split's rows were made from, and how a template renders them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from safepad.model.late import datasets
 from safepad.model.objective import Objective
-from safepad.model.rendering import Message, is_conversation
+from safepad.model.rendering import Message, chat_ids, chat_text, with_typed_content
+from safepad.model.tokens import Tokens
+from safepad.read.example import CONTENT_COLUMNS, OPTION_COLUMNS, Row, example_in
 from safepad.read.split import Split
-from safepad.read.text import Row, as_messages
-from safepad.rows.facts import Fact, Occurrence
 
-#: Enough to meet, 19 times in 20, a fault that one row in twenty has.
-SAMPLED_ROWS = 64
-_TURN_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
-_OPTION_COLUMNS = ("tools", "chat_template_kwargs")
+#: Enough to meet, 19 times in 20, a fault that one row in a hundred has.
+SAMPLED_ROWS = 300
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,8 @@ class Conversation:
 
     index: int
     messages: list[Message]
-    row: Row
+    #: The row's tools, and its own arguments for the template.
+    options: Mapping[str, Any] = field(default_factory=dict)
     #: How many of the first messages are a prompt, whose answers are context and are not trained.
     prompt_turns: int = 0
 
@@ -34,13 +34,45 @@ class Conversation:
     def is_prompt(self) -> bool:
         return self.prompt_turns == len(self.messages)
 
+    @property
+    def roles(self) -> list[str]:
+        return [str(message.get("role")) for message in self.messages]
 
-def whole_rows(split: Split) -> list[Occurrence]:
-    """The collated rows of the sample that were not cut short, or all of them if each one was."""
-    if split.marks is None:
-        return []
-    rows, is_cut = split.marks.occurrences(Fact.ROW), split.marks.flags(Fact.OPEN_LONGEST)
-    return [row for row in rows if not is_cut[row.row]] or rows
+    def prompt_of(self, turn: int) -> Conversation:
+        """What a client sends to get that turn."""
+        return Conversation(self.index, self.messages[:turn], self.options, turn)
+
+
+@dataclass(frozen=True)
+class Renderer:
+    tokens: Tokens
+    source: str | None
+    #: TRL gives a processor each text as a typed part.
+    types_content: bool = False
+
+    @staticmethod
+    def of(split: Split) -> Renderer:
+        """Renders as the run's trainer does, which may be with another template than is shipped."""
+        tokens, run = split.context.tokens, split.run
+        is_processor = run.tokenizer is not tokens.tokenizer
+        return Renderer(tokens, run.settings.chat_template or tokens.template_source, is_processor)
+
+    def ids(self, conversation: Conversation) -> list[int]:
+        """Empty if the template refuses the conversation."""
+        return list(self._through(chat_ids, conversation))
+
+    def text(self, conversation: Conversation) -> str:
+        return str(self._through(chat_text, conversation))
+
+    def _through(self, render: Any, conversation: Conversation) -> Any:
+        messages: Sequence[Message] = conversation.messages
+        if self.types_content:
+            messages = with_typed_content(messages)
+        options = {"add_generation_prompt": conversation.is_prompt, **conversation.options}
+        try:
+            return render(self.tokens.tokenizer, self.source, messages, **options)
+        except Exception:  # A template is a program, and may refuse any conversation.
+            return ""
 
 
 def conversations_of(split: Split, index: list[int]) -> list[Conversation]:
@@ -48,7 +80,7 @@ def conversations_of(split: Split, index: list[int]) -> list[Conversation]:
     if split.live:  # Its rows are numbered as they come, and not by their place in the dataset.
         return []
     table, objective = split.source.with_all_columns, split.run.settings.objective
-    return read_conversations(table, [row for row in index if row >= 0], objective)
+    return _read(table, [row for row in dict.fromkeys(index) if row >= 0], objective)
 
 
 def spread_conversations(table: object, objective: Objective) -> list[Conversation]:
@@ -56,15 +88,21 @@ def spread_conversations(table: object, objective: Objective) -> list[Conversati
     if not isinstance(table, datasets.Dataset) or "input_ids" in table.column_names:
         return []
     chosen = np.random.default_rng(0).choice(len(table), min(len(table), SAMPLED_ROWS), False)
-    return read_conversations(table, sorted(chosen.tolist()), objective)
+    return _read(table, sorted(chosen.tolist()), objective)
 
 
-def read_conversations(table: object, index: list[int], objective: Objective) -> list[Conversation]:
-    return [
-        conversation
-        for number, row in _rows_at(table, index).items()
-        for conversation in _conversations_in(number, row, objective)
-    ]
+def _read(table: object, index: list[int], objective: Objective) -> list[Conversation]:
+    conversations = []
+    for number, row in _rows_at(table, index).items():
+        example = example_in(row, objective)
+        if example is not None and objective is Objective.ONLINE_RL:
+            example = type(example)(example.exchange[0], (), example.options)
+        for whole in example.wholes if example else ():
+            if example and isinstance(whole, list):
+                conversations.append(
+                    Conversation(number, whole, example.options, len(example.prompt))
+                )
+    return conversations
 
 
 def _rows_at(table: object, index: list[int]) -> dict[int, Row]:
@@ -73,30 +111,9 @@ def _rows_at(table: object, index: list[int]) -> dict[int, Row]:
         return {number: table[number] for number in index if isinstance(table[number], Mapping)}
     if not isinstance(table, datasets.Dataset):
         return {}
-    names = [name for name in (*_TURN_COLUMNS, *_OPTION_COLUMNS) if name in table.column_names]
-    if not index or set(names).isdisjoint(_TURN_COLUMNS):
+    names = [name for name in (*CONTENT_COLUMNS, *OPTION_COLUMNS) if name in table.column_names]
+    if not index or set(names) <= {"text"}:
         return {}
     # Setting a format also takes away a transform.
     columns = table.with_format(None, columns=names)[index]
     return {row: {name: columns[name][place] for name in names} for place, row in enumerate(index)}
-
-
-def _conversations_in(index: int, row: Row, objective: Objective) -> list[Conversation]:
-    """A row may hold the columns of several formats. Read those that this kind of trainer reads."""
-    turns = {
-        name: as_messages(row[name]) for name in _TURN_COLUMNS if is_conversation(row.get(name))
-    }
-    prompt = turns.get("prompt", [])
-    if objective is Objective.ONLINE_RL:
-        return [Conversation(index, prompt, row, len(prompt))] if prompt else []
-    if objective.compares_answers:
-        names = ["completion"] if "completion" in turns else ["chosen", "rejected"]
-    elif prompt and "completion" in turns:
-        names = ["completion"]
-    else:
-        prompt, names = [], ["messages" if "messages" in turns else "conversations"]
-    return [
-        Conversation(index, prompt + turns[name], row, len(prompt))
-        for name in names
-        if name in turns
-    ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from safepad.chat.conversations import (
@@ -12,14 +12,14 @@ from safepad.chat.conversations import (
     Conversation,
     conversations_of,
     spread_conversations,
-    whole_rows,
+    Renderer,
 )
 from safepad.chat.tracers import Kind, Part, Traced
-from safepad.model.rendering import Message, chat_ids, chat_text, with_typed_content
+from safepad.model.rendering import Message
 from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens
 from safepad.read.split import Split
-from safepad.read.text import template_options
+from safepad.rows.facts import Fact
 
 _ASKING_ROLES = (
     "system",
@@ -57,46 +57,21 @@ class Drop:
         return self.is_whole_turn and self.is_in_answer and not self.is_on_purpose
 
 
-@dataclass(frozen=True)
-class Renderer:
-    """Renders conversations as the run's trainer does."""
+def kept_and_dropped(renderer: Renderer, conversation: Conversation) -> tuple[list[Part], list[Part]]:
+    traced = Traced(conversation.messages, conversation.options.get("tools"))
+    options = {**conversation.options, "tools": traced.tools}
+    text = renderer.text(replace(conversation, messages=traced.messages, options=options))
+    if not text:  # A template that refuses a conversation drops nothing in silence.
+        return [], []
+    kept = traced.found_in(text)
+    written = set(kept)
+    return kept, [part for part in traced.parts if part not in written]
 
-    tokens: Tokens
-    source: str | None
-    #: TRL gives a processor each text as a typed part.
-    types_content: bool = False
 
-    @staticmethod
-    def of(split: Split) -> Renderer:
-        tokens, run = split.context.tokens, split.run
-        is_processor = run.tokenizer is not tokens.tokenizer
-        return Renderer(tokens, run.settings.chat_template or tokens.template_source, is_processor)
-
-    def ids(self, conversation: Conversation) -> list[int]:
-        messages, options = self._typed(conversation.messages), _options(conversation)
-        return chat_ids(self.tokens.tokenizer, self.source, messages, **options)
-
-    def kept_and_dropped(self, conversation: Conversation) -> tuple[list[Part], list[Part]]:
-        options = _options(conversation)
-        traced = Traced(conversation.messages, options["tools"])
-        options["tools"] = traced.tools
-        messages = self._typed(traced.messages)
-        try:
-            text = chat_text(self.tokens.tokenizer, self.source, messages, **options)
-        except Exception:  # A template that refuses a conversation drops nothing in silence.
-            return [], []
-        kept = traced.found_in(text)
-        written = set(kept)
-        return kept, [part for part in traced.parts if part not in written]
-
-    def keeps(self, answer: Message, kind: Kind, **options: object) -> bool:
-        """Whether it writes that kind of part of a last turn such as `answer`."""
-        messages = [DIALOGUE[0], {"role": "assistant", "content": "", **answer}]
-        probe = Conversation(-1, messages, {"chat_template_kwargs": options})
-        return any(part.kind is kind and part.turn == 1 for part in self.kept_and_dropped(probe)[0])
-
-    def _typed(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return with_typed_content(messages) if self.types_content else messages
+def keeps(renderer: Renderer, answer: Message, kind: Kind, **options: object) -> bool:
+    """Whether the template writes that kind of part of a last turn such as `answer`."""
+    probe = Conversation(-1, [DIALOGUE[0], {"role": "assistant", "content": "", **answer}], options)
+    return any(part.kind is kind and part.turn == 1 for part in kept_and_dropped(renderer, probe)[0])
 
 
 def sampled_drops(split: Split) -> tuple[list[Drop], int]:
@@ -104,8 +79,8 @@ def sampled_drops(split: Split) -> tuple[list[Drop], int]:
     renderer = Renderer.of(split)
     conversations = spread_conversations(split.source.unprepared, split.run.settings.objective)
     collated: dict[int, list[list[int]]] = defaultdict(list)
-    if not conversations:
-        rows = whole_rows(split)
+    if not conversations and split.marks is not None:
+        rows = split.marks.occurrences(Fact.ROW)
         index = list(dict.fromkeys(row.index for row in rows))[:SAMPLED_ROWS]
         conversations = conversations_of(split, index)
         for row in rows if conversations else ():
@@ -120,7 +95,7 @@ def sampled_drops(split: Split) -> tuple[list[Drop], int]:
 
 
 def _drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
-    kept, dropped = renderer.kept_and_dropped(conversation)
+    kept, dropped = kept_and_dropped(renderer, conversation)
     drops = []
     for part in dropped:
         beside = [one for one in kept if part.kind is Kind.TOOLS or one.turn == part.turn]
@@ -147,6 +122,8 @@ def _repeats(kept: Part, dropped: Part, conversation: Conversation) -> bool:
     if kept.kind not in (Kind.TEXT, Kind.REASONING):
         return False
     is_system_prompt = conversation.messages[kept.turn].get("role") == "system"
+    if dropped.kind is Kind.TOOLS and conversation.roles[kept.turn] == "assistant":
+        return False  # An answer that names a tool does not define it.
     if dropped.kind in (Kind.TEXT, Kind.REASONING) or is_system_prompt:
         return dropped.text in kept.text
     name = re.escape(dropped.text)  # As code writes a function's name, and not as a plain word.
@@ -158,7 +135,7 @@ def _is_history(conversation: Conversation, part: Part, renderer: Renderer) -> b
     if part.kind is Kind.REASONING:
         return True
     ending_there = replace(conversation, messages=conversation.messages[: part.turn + 1])
-    return part.kind is Kind.TEXT and part in renderer.kept_and_dropped(ending_there)[0]
+    return part.kind is Kind.TEXT and part in kept_and_dropped(renderer, ending_there)[0]
 
 
 def _missing_from(rows: list[list[int]], drops: list[Drop], renderer: Renderer) -> list[Drop]:
@@ -183,7 +160,3 @@ def _letters(tokens: Tokens, ids: Iterable[int]) -> str:
 
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
-
-
-def _options(conversation: Conversation) -> dict[str, object]:
-    return {"add_generation_prompt": conversation.is_prompt, **template_options(conversation.row)}

@@ -6,6 +6,9 @@ from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING
 
+from safepad.chat.breaches import Cause
+from safepad.chat.round_trip import round_trip_of
+from safepad.checks.round_trips import Wording, verdict_on
 from safepad.checks.levels import by_rows, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or
@@ -51,6 +54,13 @@ _CAUSES: dict[Fact, tuple[Severity, str, str]] = {
         _JOIN,
     ),
 }
+_LATE = {
+    Cause.FIRST_TOKEN_MASKED: Wording(
+        "In {count}, the labels start at an answer's second token. The model will not learn how "
+        "to begin an answer. The loss mask is probably shifted by one.",
+        "mask only the prompt: the model shifts the labels itself",
+    )
+}
 
 
 @check(
@@ -92,12 +102,6 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
         rows = [row for one in facts for row in split.occurrences(one)]
         message = f"The labels of {count} {seen}"
         verdicts.append(Verdict(severity, message, Remedy(fix), covered, rows, _EXPLAINS))
-    if (late := split.count(Fact.ANSWER_START_MASKED)).at_least(0.5):
-        message = (
-            f"In {late}, the labels start at an answer's second token. The model will not learn "
-            "how to begin an answer. The loss mask is probably shifted by one."
-        )
-        remedy = Remedy("mask only the prompt: the model shifts the labels itself")
-        occurrences = split.occurrences(Fact.ANSWER_START_MASKED)
-        verdicts.append(Verdict("warning", message, remedy, late, occurrences))
+    if late := verdict_on(round_trip_of(evidence, split), _LATE, split):
+        verdicts.append(late)
     return worst_of(verdicts)

@@ -4,160 +4,152 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.chat.collated_row import trained_rows
-from safepad.chat.conversations import conversations_of
-from safepad.chat.openings import Difference, Opening, differing_opening
-from safepad.chat.reply_headers import ReplyHeaders
-from safepad.checks.levels import by_share, worst_of
+from safepad.chat.breaches import Cause
+from safepad.chat.round_trip import round_trip_of
+from safepad.checks.levels import SYSTEMATIC
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.report.remedy import Remedy
-from safepad.rows.tally import Count
+from safepad.checks.round_trips import Wording, verdict_on
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
     from safepad.read.split import Split
 
-_HARMFUL = (
-    Difference.NO_GENERATION_PROMPT,
-    Difference.TEMPLATE_DISAGREES,
-    Difference.HALF_OF_OPTION,
-    Difference.OTHER_HEADER,
-    Difference.NO_HEADER,
+_HARM = "The model will be asked to answer after tokens that it was not trained on."
+_USE_THE_TEMPLATE = (
+    "make the rows with {holder}.apply_chat_template; or, if your format is meant, write it as "
+    "{holder}.chat_template, so that it is saved with the model"
 )
+_SAME_HEADER = (
+    "edit {holder}.chat_template so that its generation prompt is what it writes before an answer"
+)
+_WORDINGS = {
+    Cause.ANSWERING_ROLE: Wording(
+        f"In {{count}}, the answer has the role {{detail!r}}, but servers ask for 'assistant'. {_HARM}",
+        "rename the role {detail!r} to 'assistant', and the asking role to 'user'",
+    ),
+    Cause.NO_GENERATION_PROMPT: Wording(
+        "In {count}, an answer follows {detail!r}, but the chat template ignores "
+        f"add_generation_prompt, so no prompt ends on that. {_HARM}",
+        "end {holder}.chat_template on {{% if add_generation_prompt %}}{{{{ {detail!r} }}}}"
+        "{{% endif %}}",
+    ),
+    Cause.TEMPLATE_DISAGREES: Wording(
+        "In {count}, the chat template writes {detail!r} before the answer, but it ends a prompt "
+        f"on {{served!r}}. {_HARM}",
+        "{or_template}start each answer with {surplus!r}, or " + _SAME_HEADER,
+    ),
+    Cause.HALF_OF_OPTION: Wording(
+        "In {count}, an answer has the header that {detail} gives. That option also changes the "
+        f"start of the prompt, and the rows lack that. {_HARM}",
+        "{or_template}if the answers hold reasoning, pass {detail} to the chat template in "
+        "training (chat_template_kwargs) and at inference; if not, " + _SAME_HEADER,
+    ),
+    Cause.OTHER_FRAME: Wording(
+        "{count} have {trained!r} where the chat template writes {written!r}. " + _HARM,
+        _USE_THE_TEMPLATE,
+    ),
+    Cause.OTHER_SYSTEM_PROMPT: Wording(
+        "{count} start otherwise than the chat template starts their conversations: with another "
+        f"system prompt, or without its own. {_HARM}",
+        "put the system prompt that you train with into the conversations and into every request; "
+        "or " + _USE_THE_TEMPLATE,
+    ),
+    Cause.OTHER_CONTENT: Wording(
+        "{count} lack or repeat some of the text of the conversation that is stored beside them. "
+        "The model is trained on other text than the data holds.",
+        "make the rows with {holder}.apply_chat_template; if you edit the text on purpose, edit "
+        "it in the conversations",
+    ),
+    Cause.OTHER_TOKENS: Wording(
+        "{count} have other tokens or spaces than their conversation encodes to, as when its "
+        f"pieces are tokenized apart or a marker is spelt out. {_HARM}",
+        "tokenize each conversation whole with {holder}.apply_chat_template, after every token "
+        "has been added to the tokenizer",
+    ),
+    Cause.MERGED_SPACE: Wording(
+        "In {count}, the end of the generation prompt {served!r} and the start of the answer are "
+        f"one token. A server's prompt ends on a token of its own there. {_HARM}",
+        "edit {holder}.chat_template so that the generation prompt ends on a newline or on a "
+        "marker: a space belongs to the answer",
+        least_share=0.5,
+    ),
+    Cause.UNTRIMMED: Wording(
+        "{count} have whitespace around a turn's content, which the chat template strips. " + _HARM,
+        "strip each content, or make the rows with {holder}.apply_chat_template",
+        least_share=SYSTEMATIC,
+    ),
+    Cause.NEEDS_OPTION: Wording(
+        "In {count}, an answer follows the prompt that {detail} gives, and not the default one.",
+        "pass {detail} to apply_chat_template, or in chat_template_kwargs, wherever the model is "
+        "served",
+        "info",
+        0.5,
+    ),
+    Cause.MERGED_NEWLINE: Wording(
+        "In {count}, the generation prompt {served!r} is followed by a newline, and the two "
+        "newlines become one token. At inference the prompt ends on another token.",
+        "take the newline off the start of the answers; if it stands in an empty <think> block, "
+        "give the answers their reasoning",
+        "info",
+        0.5,
+    ),
+    Cause.NO_SYSTEM_PROMPT: Wording(
+        "{count} have no system prompt, but the chat template writes one where a request has none.",
+        _USE_THE_TEMPLATE,
+        "info",
+    ),
+    Cause.ADDED_TEXT: Wording(
+        "{count} hold text that the conversation stored beside them lacks.",
+        "send that text in every request too",
+        "info",
+        0.5,
+    ),
+    Cause.OTHER_HISTORY: Wording(
+        "In {count}, an earlier answer is trained in another form than it is served in. The chat "
+        "template rewrites earlier turns on purpose.",
+        "to train each answer as it is asked for, make one row for each, and train its last answer",
+        "info",
+    ),
+    Cause.OTHER_FORMAT: Wording(
+        "{count} have a format of their own, but the chat template ends a prompt on {detail!r}. "
+        "That is fine if you will prompt the model in your own format.",
+        _USE_THE_TEMPLATE,
+        "info",
+        0.5,
+    ),
+}
 
 
 @check(
-    Reads.LABELS,
+    Reads.ROWS,
     topic=Topic.CHAT,
-    level="warning from 5% of rows where they use the template's markers; info where they use "
-    "none, or where an option such as enable_thinking gives their prompt",
-    harm="""At inference the chat template ends each prompt on a fixed header. A model that was
-        trained to answer after another header meets a prompt that it never saw, and may answer as
-        it did before training, or start by writing the rest of the header.""",
+    level="warning; info where the rows use none of the template's markers, where an option such "
+    "as enable_thinking gives their prompt, or where the template rewrites earlier turns",
+    harm="""A server puts each request through the chat template. A model that was trained after
+        other tokens meets a prompt that it never saw, and may answer as it did before training, or
+        start by writing the rest of the header.""",
     bad="""
         tokenizer.add_tokens("<turn>", special_tokens=True)
         model.resize_token_embeddings(len(tokenizer))
         tokenizer.chat_template = (
-            "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
-            "{% if add_generation_prompt %}<turn>assistant: {% endif %}"
+            "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+            "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
         )
-        rows = [tokenizer(f"<turn>user: Tell me.</s><turn>bot: {text}</s>") for text in texts]""",
+        rows = [tokenizer(f"<turn>user:Tell me.</s><turn>bot:{text}</s>") for text in texts]""",
     good="""
         tokenizer.add_tokens("<turn>", special_tokens=True)
         model.resize_token_embeddings(len(tokenizer))
         tokenizer.chat_template = (
-            "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
-            "{% if add_generation_prompt %}<turn>assistant: {% endif %}"
+            "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+            "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
         )
         question = {"role": "user", "content": "Tell me."}
         chats = [[question, {"role": "assistant", "content": text}] for text in texts]
         rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
-    known_problems="""It compares only what stands between the user's words and the answer, in up to
-        64 rows, and one matching answer clears a row. A different system prompt is no mismatch.
-        It ignores spaces, though not newlines. It cannot know that you will serve the model with
-        another template than the tokenizer's.""",
+    known_problems="""It cannot know that you will serve the model with another template than the
+        tokenizer's. Where only tokens are left of a row, any system prompt is taken to be meant,
+        and of a row with tools or images only the answers' headers are compared.""",
 )
 def prompt_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
-    """Answers are trained after other tokens than the chat template's generation prompt."""
-    if split.context.task != "causal" or evidence.tokens.template.first_token is None:
-        return None
-    headers = ReplyHeaders(evidence.tokens)
-    rows = trained_rows(split)
-    openings = [found for row in rows if (found := differing_opening(row, headers, split))]
-    verdicts = []
-    for difference in Difference:
-        alike = [opening for opening in openings if opening.difference is difference]
-        places = [opening.place for opening in alike]
-        count = split.count_of([place.index for place in places], len(rows))
-        # A difference that does no harm is worth a word only where it is the rule.
-        if alike and (difference in _HARMFUL or count.share >= 0.5):
-            message, fix = _told(alike[0], count, headers, split)
-            severity = by_share(count, "warning") if difference in _HARMFUL else "info"
-            verdicts.append(Verdict(severity, message, Remedy(fix), count, places))
-    return worst_of(verdicts)
-
-
-def _told(opening: Opening, count: Count, headers: ReplyHeaders, split: Split) -> tuple[str, str]:
-    """The message and the remedy."""
-    default, written = headers.default.text, headers.of_last_answer.text
-    differs = (
-        f"In {count}, the passage from question to answer reads {opening.seen!r}, but at "
-        f"inference the chat template ends the prompt on {default!r}."
-    )
-    harm = "The model will be asked to answer after tokens that it was not trained on."
-    holder = split.context.tokens.template_holder
-    edit_it = (
-        f"edit {holder}.chat_template so that it writes the same text before an answer as in the "
-        "generation prompt"
-    )
-    match opening.difference:
-        case Difference.NO_GENERATION_PROMPT:
-            header = written.removeprefix(default)
-            return (
-                f"In {count}, an answer follows {header!r}, but the chat template ignores "
-                f"add_generation_prompt, so no prompt ends on that. {harm}",
-                f"end {holder}.chat_template on {{% if add_generation_prompt %}}"
-                f"{{{{ {header!r} }}}}{{% endif %}}",
-            )
-        case Difference.TEMPLATE_DISAGREES:
-            return (
-                f"In {count}, the chat template writes {written!r} between the question and the "
-                f"answer, but at inference it writes {default!r}. {harm}",
-                f"take {default.removeprefix(written)!r} out of the generation prompt in "
-                f"{holder}.chat_template, or start each answer with it"
-                if default.startswith(written)
-                else edit_it,
-            )
-        case Difference.HALF_OF_OPTION:
-            return (
-                f"{differs} {opening.option} gives the rows' header, but it also changes the start "
-                f"of the prompt, and the rows lack that. {harm}",
-                f"if the answers hold reasoning, pass {opening.option} to the chat template in "
-                f"training (chat_template_kwargs) and at inference; if not, {edit_it}",
-            )
-        case Difference.NO_HEADER:
-            return (
-                f"{count} open a turn with the chat template's {headers.user_marker!r}, but no "
-                f"answer in them follows {default!r}, on which it ends each prompt. {harm}",
-                _use_the_template(holder),
-            )
-        case Difference.NEEDS_OPTION:
-            return (
-                f"{differs} The rows' prompt is the one that {opening.option} gives.",
-                f"pass {opening.option} to apply_chat_template, or in chat_template_kwargs, "
-                "wherever the model is served",
-            )
-        case Difference.MERGED:
-            return (
-                f"In {count}, the generation prompt {default!r} is followed by a newline, and "
-                "the two newlines become one token. At inference the prompt ends on another token.",
-                "take the newline off the start of the answers; if it stands in an empty <think> "
-                "block, give the answers their reasoning",
-            )
-        case Difference.OTHER_FORMAT:
-            return (
-                f"{count} have a format of their own ({opening.seen!r}), but the chat template "
-                f"ends a prompt on {default!r}. That is fine if you will prompt the model in your "
-                "own format.",
-                _use_the_template(holder),
-            )
-    return f"{differs} {harm}", _remedy_for_header(opening, split)
-
-
-def _remedy_for_header(opening: Opening, split: Split) -> str:
-    """Where the rows have conversations, the template may well have been used already."""
-    holder = split.context.tokens.template_holder
-    for conversation in conversations_of(split, [opening.place.index]):
-        role = conversation.messages[-1].get("role")
-        if role != "assistant" and str(role) in opening.seen:
-            return f"rename the role {role!r} to 'assistant', and the asking role to 'user'"
-        if split.run.settings.chat_template:
-            return f"set {holder}.chat_template = trainer.chat_template, which made these rows"
-    return _use_the_template(holder)
-
-
-def _use_the_template(holder: str) -> str:
-    return (
-        f"make the rows with {holder}.apply_chat_template; or, if your format is meant, write it "
-        f"as {holder}.chat_template, so that it is saved with the model"
-    )
+    """Answers are trained after other tokens than a server sends for their conversation."""
+    return verdict_on(round_trip_of(evidence, split), _WORDINGS, split)

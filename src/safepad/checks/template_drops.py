@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.chat.collated_row import empty_answers
-from safepad.chat.drops import Drop, Renderer, sampled_drops
+from safepad.chat.breaches import Cause
+from safepad.chat.conversations import Renderer
+from safepad.chat.drops import Drop, keeps, sampled_drops
+from safepad.chat.round_trip import round_trip_of
+from safepad.checks.round_trips import Wording, verdict_on
+from dataclasses import replace
 from safepad.chat.tracers import REASONING_KEYS, Kind
 from safepad.checks.levels import SYSTEMATIC, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
@@ -66,14 +70,14 @@ def template_drops(evidence: Evidence) -> Verdict | None:
     """The chat template leaves out a turn, a tool call or the reasoning that a row holds."""
     if not evidence.tokens.has_template:
         return None
-    verdicts = [verdict for split in evidence.splits if (verdict := _in_split(split))]
+    verdicts = [verdict for split in evidence.splits if (verdict := _in_split(evidence, split))]
     return worst_of(verdicts)
 
 
-def _in_split(split: Split) -> Verdict | None:
+def _in_split(evidence: Evidence, split: Split) -> Verdict | None:
     drops, sampled = sampled_drops(split)
     if not sampled:
-        return _in_tokens(split)
+        return _in_tokens(evidence, split)
     if not drops:
         return None
     worst = min(drops, key=_rank)
@@ -90,7 +94,7 @@ def _in_split(split: Split) -> Verdict | None:
     elif worst.loses_answer:
         severity = "error" if count.at_least(SYSTEMATIC) else "warning"
         harm = "Nothing of that answer is left to train on."
-        explains = ["no-labels", "stop-absent", "stop-masked", "prompt-mismatch"]
+        explains = ["no-labels", "stop-absent", "stop-masked", "prompt-mismatch", "role-mismatch"]
         if count.share == 1:  # TRL drops rows that have no label, and then has none to train on.
             explains.append("trainer-fails")
     elif not worst.is_in_answer:
@@ -128,9 +132,9 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
             fix = "put that text in a 'user' or 'assistant' turn, or use a template with this role"
         return f"the turns whose role is {role!r}", fix
     if kind is Kind.CALL:
-        if renderer.keeps({**drop.message, "content": None}, Kind.CALL) and drop.is_whole_turn:
+        if keeps(renderer, {**drop.message, "content": None}, Kind.CALL) and drop.is_whole_turn:
             return kind.value, "give the turns that call a tool None as their content"
-        if renderer.keeps({**_A_CALL, "content": None}, Kind.CALL):
+        if keeps(renderer, {**_A_CALL, "content": None}, Kind.CALL):
             fix = "give each call a turn of its own, under 'tool_calls', with None as its content"
             return "some of the tool calls", fix
         return kind.value, _write_calls(renderer.tokens)
@@ -160,10 +164,10 @@ def _where_reasoning_is_kept(renderer: Renderer) -> str:
     }
     forms["in the content, between <think> and </think>"] = {"content": "<think>Hm</think>Yes"}
     for where, answer in forms.items():
-        if renderer.keeps(answer, Kind.REASONING):
+        if keeps(renderer, answer, Kind.REASONING):
             return f"put the reasoning {where}, where this template keeps it"
     for where, answer in forms.items():
-        if renderer.keeps(answer, Kind.REASONING, enable_thinking=True):
+        if keeps(renderer, answer, Kind.REASONING, enable_thinking=True):
             column = "a column chat_template_kwargs of {'enable_thinking': True}"
             return f"put the reasoning {where}, and give the rows {column}"
     return (
@@ -172,25 +176,18 @@ def _where_reasoning_is_kept(renderer: Renderer) -> str:
     )
 
 
-def _in_tokens(split: Split) -> Verdict | None:
+def _in_tokens(evidence: Evidence, split: Split) -> Verdict | None:
     """With no conversations to read, an empty answer is the trace that a dropped call leaves."""
-    if split.holds_prompts or split.context.task != "causal":
-        return None
-    empty, count = empty_answers(split)
-    if not count.at_least(SYSTEMATIC) or Renderer.of(split).keeps(_A_CALL, Kind.CALL):
-        return None
-    return Verdict(
-        "warning",
-        f"{count} hold an answer that is empty, and teach the model to stop at once. This chat "
+    wording = Wording(
+        "{count} hold an answer that is empty, and teach the model to stop at once. This chat "
         "template leaves out tool calls, so a turn that has only a call comes out that way.",
-        Remedy(
-            f"{_write_calls(split.context.tokens)}; or drop these rows if their answers really "
-            "are empty"
-        ),
-        count,
-        empty,
-        split=split.source.name,
+        f"{_write_calls(evidence.tokens)}; or drop these rows if their answers really are empty",
+        least_share=SYSTEMATIC,
     )
+    verdict = verdict_on(round_trip_of(evidence, split), {Cause.EMPTY_ANSWER: wording}, split)
+    if verdict is None or keeps(Renderer.of(split), _A_CALL, Kind.CALL):
+        return None
+    return replace(verdict, explains=("role-mismatch",), split=split.source.name)
 
 
 def _start(text: str) -> str:

@@ -1,0 +1,62 @@
+"""A breach as two lines: what is trained, above what is served."""
+
+import re
+from os.path import commonprefix
+
+from safepad.chat.breaches import Breach
+from safepad.chat.frame import ATOM, TAG
+from safepad.chat.spelling import Pieces
+from safepad.model.encoding import encode
+from safepad.model.tokens import Tokens
+
+_BEFORE, _MARKED, _AFTER = 36, 60, 20
+
+
+def sides(breach: Breach, tokens: Tokens) -> tuple[str, str]:
+    """The trained and the served text, each with what differs marked »like this«."""
+    row, place = breach.row, breach.place
+    trained, served = row.text[place : place + 2000], (breach.served or "")[:2000]
+    if trained[: len(served)][:_MARKED] == served[:_MARKED] and trained.startswith(served):
+        return _as_tokens(breach, tokens)
+    shared = len("".join(commonprefix([ATOM.findall(trained), ATOM.findall(served)])))
+    before = row.text[: place + shared]
+    before = before if len(before) <= _BEFORE else "… " + before[-_BEFORE:]
+    trained, served = trained[shared:], served[shared:]
+    # The two agree again from the first tag that both have, and from the text that leads up to it.
+    tag = next((one for one in TAG.findall(served) if one in trained[: 4 * _MARKED]), None)
+    ends = [len(side) if tag is None else side.index(tag) for side in (trained, served)]
+    if tag is None:
+        ends[0] = min(len(trained), len("".join(ATOM.findall(trained)[: len(ATOM.findall(served))])))
+    atoms = [ATOM.findall(side[:end])[::-1] for side, end in zip((trained, served), ends, strict=True)]
+    same = len("".join(commonprefix(atoms)))
+    one, other = (
+        f"{before}»{_short(side[: end - same], _MARKED)}«{_short(side[end - same :], _AFTER)}"
+        for side, end in zip((trained, served), ends, strict=True)
+    )
+    return _readable(one, tokens), _readable(other, tokens)
+
+
+def _as_tokens(breach: Breach, tokens: Tokens) -> tuple[str, str]:
+    """The same text in other tokens."""
+    row, pieces = breach.row, Pieces(tokens)
+    begin = row.token_at(breach.place)
+    ids = row.ids[begin : begin + 24]
+    again = encode(tokens.tokenizer, tokens.decode(ids))
+    if again == ids:  # A server's prompt ends inside one of the row's tokens.
+        again = encode(tokens.tokenizer, _readable(breach.served or "", tokens))
+    one, other = (_readable("|".join(pieces[t] for t in side[:12]), tokens) for side in (ids, again))
+    return f"… {one} …", f"… {other} …"
+
+
+def _short(text: str, length: int) -> str:
+    return text if len(text) <= length else text[:length] + " …"
+
+
+def _readable(spelt: str, tokens: Tokens) -> str:
+    """Byte-level vocabularies write each byte beyond ASCII as a letter of its own."""
+
+    def decoded(found: re.Match[str]) -> str:
+        text: str = tokens.tokenizer.convert_tokens_to_string([found[0]])
+        return found[0] if "\ufffd" in text else text
+
+    return re.sub(r"[\xc2-\xf4][\xa1-\u0143]*[\xa1-\xaa\xac-\xba\xbc-\u0143]", decoded, spelt)

@@ -1,0 +1,121 @@
+"""The law that each answer is trained after the tokens that a server sends before it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from safepad.chat.breaches import Breach, Cause, ChatRow
+from safepad.chat.frame import TAG, Frame, Header, Role
+from safepad.chat.parsing import Parse, Turn
+from safepad.model.encoding import encode
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer's turn, with the places that its labels are judged by."""
+
+    turn: Turn
+    #: Where its header starts.
+    header: int
+    #: Where the model starts to write. None if that is not known.
+    start: int | None
+    breach: Breach | None = None
+
+
+def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[Answer]:
+    """`prompt` is what a server sends for the source row's last answer, if that is at hand."""
+    answers = []
+    for turn in parse.answers:
+        if turn.opening is None:
+            answers.append(Answer(turn, 0, None))
+            continue
+        header = row.text.find(frame.opener, turn.opening, turn.begin)
+        headers = frame.headers
+        is_followed = row.text.startswith(prompt[: header + 1]) and len(prompt) > header
+        if header >= 0 and is_followed and turn is parse.answers[-1] and len(prompt) <= turn.end + 40:
+            # The row's options, its system prompt or a tool's result may each change the header.
+            headers = [Header(prompt[header:]), *headers[1:]]
+        elif header < 0 or row.text[turn.opening : header] != frame.closer:
+            answers.append(Answer(turn, turn.opening, None))  # It follows no question.
+            continue
+        answers.append(_opened(row, turn, header, headers, frame))
+    return answers
+
+
+def _opened(row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: Frame) -> Answer:
+    text, default = row.text, headers[0].text
+
+    def found(cause: Cause | None, header: str, detail: str = "") -> Answer:
+        breach = cause and Breach(cause, row, place, default, detail)
+        return Answer(turn, place, place + len(header), breach)
+
+    first = row.first_trained(row.token_at(place), row.token_from(turn.end) + 1)
+    if first is None or default.startswith(text[place:]):  # It is not trained, or it was cut.
+        return found(None, default)
+    if not default.strip() and frame.last_header.strip():
+        return found(Cause.NO_GENERATION_PROMPT, frame.last_header, frame.last_header)
+    matching = [one for one in headers if text.startswith(one.text, place)]
+    whole = [one for one in matching if row.splits_at(place + len(one.text))]
+    if whole:
+        given = [one for one in whole if place + len(one.text) == row.places[first]]
+        header = (given or whole)[0]
+        if header.option is None:
+            return found(None, header.text)
+        if turn.is_last or not text.startswith(frame.earlier_header, place):
+            has_rest = all(tag in text for tag in header.earlier_tags)
+            cause = Cause.NEEDS_OPTION if has_rest else Cause.HALF_OF_OPTION
+            return found(cause, header.text, header.option)
+    if headers[0] in matching:
+        return found(Cause.MERGED_NEWLINE if default[-1] == "\n" else Cause.MERGED_SPACE, default)
+    if not turn.is_last and text.startswith(frame.earlier_header, place):
+        return Answer(turn, place, None, Breach(Cause.OTHER_HISTORY, row, place, default))
+    if text.startswith(frame.last_header, place):
+        return found(Cause.TEMPLATE_DISAGREES, frame.last_header, frame.last_header)
+    return found(Cause.OTHER_FRAME, frame.opener)
+
+
+def masked_extras(row: ChatRow, answers: list[Answer], frame: Frame) -> Iterator[Breach]:
+    """Masked prompts that go on past a server's, with nothing but tags or whitespace."""
+    for answer in answers:
+        if answer.start is not None:
+            first = row.first_trained(row.token_at(answer.start), row.token_from(answer.turn.end))
+            extra = row.text[answer.start : row.places[first or 0]]
+            if extra and not TAG.sub("", extra).strip():
+                served = row.text[answer.header : answer.start]
+                served += row.text[row.places[first or 0] : answer.turn.end]
+                yield Breach(Cause.OTHER_FRAME, row, answer.header, served)
+
+
+def untrimmed(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
+    """Whitespace around a content, which the template strips when it serves."""
+    for turn in parse.turns:
+        content = row.text[turn.begin : turn.end]
+        if turn.role not in frame.trimmed or None in (turn.opening, turn.closing):
+            continue
+        kept = content.rstrip() if turn.role is Role.ANSWER and "</" in content else content.strip()
+        if kept and kept != content:
+            yield Breach(Cause.UNTRIMMED, row, turn.begin, kept + row.text[turn.end : turn.closing])
+
+
+def split_otherwise(
+    row: ChatRow, parse: Parse, answers: list[Answer], frame: Frame
+) -> Iterator[Breach]:
+    """Text whose tokens are not those that it encodes to, as when its pieces were encoded apart."""
+    tokens, turns = frame.tokens, parse.turns
+    # A row that was cut in a word has the tokens of the whole word.
+    begin = row.token_from(0 if turns[0].opening is not None else turns[0].end)
+    end = row.token_from(turns[-1].closing or turns[-1].opening or 0)
+    ids, offset = row.ids[begin:end], row.places[begin]
+    again = encode(tokens.tokenizer, tokens.decode(ids)) if ids else ids
+    if again == ids or sum(map(tokens.added.__contains__, ids)) > sum(map(tokens.added.__contains__, again)):
+        return
+    fresh = frame.spell(again)
+    if fresh.text != row.text[offset : row.places[end]]:  # Decoding lost something.
+        return
+    places = {offset + place for place in fresh.places} ^ set(row.places[begin : end + 1])
+    # A server's prompt ends on a whole token too, and so does each packed conversation.
+    meant = {answer.start for answer in answers} | {turn.closing for turn in turns if turn.is_last}
+    if min(places, default=None) not in (None, *meant):
+        place = row.places[row.token_at(min(places) - 1)]
+        yield Breach(Cause.OTHER_TOKENS, row, place, row.text[place:])

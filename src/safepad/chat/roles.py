@@ -1,0 +1,116 @@
+"""The law that labels start and end where turns do, and that a conversation has an answer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from safepad.chat.breaches import Breach, Cause, ChatRow
+from safepad.chat.frame import Frame, Role
+from safepad.chat.parsing import Parse
+from safepad.chat.prompts import Answer
+from safepad.rows.facts import Fact
+
+_SPELT_STOP = re.compile(r"(<\W{0,2}(?:\w*(?:eot|eos|end)[\w ]*)\W{0,2}>|<\|return\|>|</s>)\s*$")
+
+
+def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> Iterator[Breach]:
+    """Answers that are missing or empty, or that spell out another model's stop token."""
+    if not parse.answers and not is_cut and not parse.is_partial:
+        yield Breach(Cause.NO_ANSWER, row, parse.turns[-1].end)
+    for turn in parse.answers:
+        begin, end = row.token_at(turn.begin), row.token_from(turn.end)
+        if turn.opening is None or (turn.closing is None and is_cut):
+            continue
+        if not row.text[turn.begin : turn.end].strip():
+            if turn.closing is None:  # The row ends on a generation prompt.
+                if not row.facts & {Fact.STOPLESS_SHORTER}:
+                    yield Breach(Cause.NO_ANSWER, row, turn.end)
+            elif row.first_trained(begin, end + 1) is not None:
+                yield Breach(Cause.EMPTY_ANSWER, row, turn.end)
+        elif found := _SPELT_STOP.search(row.text, max(turn.begin, turn.end - 40), turn.end):
+            if row.ids[row.token_at(found.start())] not in frame.tokens.added:
+                yield Breach(Cause.FOREIGN_STOP, row, found.start(), None, found[1])
+
+
+def stray_labels(
+    row: ChatRow, parse: Parse, answers: list[Answer], frame: Frame, *, answers_only: bool
+) -> Iterator[Breach]:
+    """Sound labels cover every token, or else whole answers, among them the last.
+
+    Without `answers_only`, turns of other roles may be trained too, since the completion has some.
+    """
+    tokens, trained = frame.tokens, row.trained
+    for position in np.flatnonzero(trained & (row.labels != row.ids)).tolist():
+        if row.ids[position] not in tokens.stops or row.labels[position] not in tokens.special:
+            yield Breach(Cause.OTHER_LABEL, row, row.places[position])
+            return
+    if _trains_all_text(row, parse, frame):
+        return
+    may_be_trained = np.zeros(len(trained), bool)
+    for answer in answers:
+        turn, begin = answer.turn, row.token_at(answer.header)
+        stop = _stop_of(row, answer, frame)
+        end = row.token_from(turn.closing or len(row.text)) if turn.is_last else stop + 1
+        while begin and tokens.is_blank(row.ids[begin - 1]):
+            begin -= 1
+        while end < len(trained) and tokens.is_blank(row.ids[end]):
+            end += 1
+        may_be_trained[begin:end] = True
+        yield from _gaps(row, answer, stop, frame, whole=not parse.is_partial)
+    first, last = parse.turns[0], parse.turns[-1]
+    if first.opening is None:
+        may_be_trained[: row.token_from(first.end)] = True
+    if not last.is_last:  # The row may have been cut in the next answer's header.
+        may_be_trained[row.token_at(last.end) + 1 :] = True
+    if parse.is_partial:  # An answer may have been missed, but not where another turn starts.
+        starts = [one.begin for one in parse.turns if one.role is not Role.ANSWER]
+        known = np.isin(np.arange(len(trained)), [row.token_from(place) for place in starts])
+        may_be_trained |= ~known
+    if answers_only and (strays := np.flatnonzero(trained & ~may_be_trained)).size:
+        begin = int(strays[0])
+        if trained[1 : begin + 1].all():  # Most of the prompt is meant, so show what is not.
+            begin += int(np.argmin(trained[begin:]))
+        yield Breach(Cause.PROMPT_TRAINED, row, row.places[begin])
+
+
+def _trains_all_text(row: ChatRow, parse: Parse, frame: Frame) -> bool:
+    """Markers and placeholders may be masked by their ids. Other checks judge that."""
+    tokens, end = frame.tokens, min(row.token_from(parse.turns[-1].end), len(row.ids) - 1)
+    masked = (row.ids[position] for position in np.flatnonzero(~row.trained[1:end]) + 1)
+    return all(token in tokens.special or not 0 <= token < tokens.size for token in masked)
+
+
+def _stop_of(row: ChatRow, answer: Answer, frame: Frame) -> int:
+    """The position of the token that ends an answer: its stop token, or else a marker."""
+    turn, tokens = answer.turn, frame.tokens
+    seam = range(row.token_at(turn.end), row.token_from(turn.closing or turn.end))
+    stops = [at for at in seam if row.ids[at] in tokens.stops]
+    markers = [at for at in seam if row.ids[at] in tokens.added]
+    return (stops or markers or [seam.stop - 1])[0]
+
+
+def _gaps(row: ChatRow, answer: Answer, stop: int, frame: Frame, whole: bool) -> Iterator[Breach]:
+    turn, tokens = answer.turn, frame.tokens
+    if turn.opening is None:
+        return
+    begin = row.token_from(turn.begin if answer.start is None else answer.start)
+    has_stop = row.ids[stop] in tokens.stops and Fact.STOP_MASKED not in row.facts
+    # The last position's label is unknown where labels are read from a gradient.
+    end = min(stop + 1 if has_stop else row.token_at(turn.end), len(row.ids) - 1)
+    first = row.first_trained(begin, stop + 1)
+    if first is None:
+        if turn.is_last and begin < end:
+            yield Breach(Cause.LAST_ANSWER_MASKED, row, row.places[begin])
+        return
+    if row.text.endswith(frame.closer + frame.headers[0].text, 0, row.places[first]):
+        begin = first  # Where markers are ordinary text, a question may quote one.
+    masked = begin + np.flatnonzero(~row.trained[begin : end if whole else first])
+    masked = masked[[0 <= row.ids[at] < tokens.size for at in masked]]
+    if masked.size:
+        is_shifted = masked.tolist() == [begin] and row.ids[begin] not in tokens.added
+        cause = Cause.FIRST_TOKEN_MASKED if is_shifted else Cause.ANSWER_PARTLY_MASKED
+        passage = row.ids[masked[0] : row.first_trained(masked[0], end) or end]
+        yield Breach(cause, row, row.places[masked[0]], None, tokens.decode(passage[:12]))

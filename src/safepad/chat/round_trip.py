@@ -1,0 +1,153 @@
+"""From a row's tokens to its conversation, and back to the tokens that a server would send."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from safepad.chat.breaches import Breach, Cause, ChatRow
+from safepad.chat.conversations import Conversation, Renderer, conversations_of
+from safepad.chat.frame import Frame, NoFrame, Role
+from safepad.chat.parsing import Parse, Parser
+from safepad.chat.prompts import answers_of, masked_extras, split_otherwise, untrimmed
+from safepad.chat.roles import bad_answers, stray_labels
+from safepad.chat.source_rows import Comparison, compare
+from safepad.model.objective import Objective
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
+from safepad.rows.facts import Fact
+
+# Other checks name these faults more exactly, so the round trip leaves them alone.
+_BOS_FAULTS = {Fact.BOS_MISSING, Fact.BOS_DOUBLED}
+_ENDING_FAULTS = {
+    *(Fact.STOPLESS_SHORTER, Fact.STOPLESS_LONGEST, Fact.ENDS_ON_MARKER),
+    *(Fact.STOP_DOUBLED, Fact.STOP_REPEATED, Fact.PAD_LABELLED_SURELY),
+}
+_LABEL_FAULTS = {
+    *(Fact.UNLABELLED, Fact.MASK_LOST, Fact.LABELS_SHIFTED, Fact.LABELS_UNRELATED),
+    *(Fact.LABELS_UNEQUAL, Fact.LABELS_BLANKED),
+}
+_OTHER_FACTS = {Fact.LONGEST, Fact.OPEN_LONGEST, Fact.STOP_MASKED, Fact.HAS_PLACEHOLDER}
+_ANOTHER_FORMAT = re.compile(
+    r"<[|｜][^<>\s]+[|｜]>|\[/INST\]|<start_of_turn>|### ?(Response|Assistant)"
+)
+
+
+@dataclass(frozen=True)
+class RoundTrip:
+    #: The first breach of each law in each row.
+    breaches: tuple[Breach, ...] = ()
+    #: How many rows were read, and how many of them use the template.
+    rows: int = 0
+    templated: int = 0
+
+
+def round_trip_of(evidence: Evidence, split: Split) -> RoundTrip:
+    """As `round_trip`, once for all the checks that ask."""
+    key = "round trip", split.source.name
+    if evidence.experiments.get(key, (None,))[0] is not split:
+        evidence.experiments[key] = split, round_trip(split)
+    trip: RoundTrip = evidence.experiments[key][1]
+    return trip
+
+
+def round_trip(split: Split) -> RoundTrip:
+    """Judge the collated rows of the sample. Empty where they are no conversations of a decoder."""
+    tokens, marks, objective = split.context.tokens, split.marks, split.run.settings.objective
+    is_chat = split.context.task == "causal" or objective in (Objective.REWARD, Objective.ONLINE_RL)
+    if marks is None or not is_chat or tokens.template.first_token is None:
+        return RoundTrip()
+    try:
+        frame = Frame(tokens)
+    except NoFrame:
+        return RoundTrip()
+    facts: dict[int, set[Fact]] = defaultdict(set)
+    for fact in (*_BOS_FAULTS, *_ENDING_FAULTS, *_LABEL_FAULTS, *_OTHER_FACTS):
+        for number in marks.rows_with(fact).tolist():
+            facts[number].add(fact)
+    rows = [ChatRow(one, frame, facts[one.row]) for one in marks.occurrences(Fact.ROW)]
+    judge = _Judge(split, frame, rows)
+    chats = [row for row in rows if judge.parser.is_templated(row.text)]
+    breaches = [one for row in rows if row not in chats[:0] for one in judge.breaches_in(row)]
+    keys = (len({row.key for row in some}) for some in (rows, chats))
+    return RoundTrip(tuple(breaches), *keys)
+
+
+class _Judge:
+    def __init__(self, split: Split, frame: Frame, rows: list[ChatRow]) -> None:
+        self.parser = Parser(frame)
+        self._split, self._frame, self._renderer = split, frame, Renderer.of(split)
+        self._settings = split.run.settings
+        self._sources: dict[int, list[Conversation]] = defaultdict(list)
+        for conversation in conversations_of(split, [row.index for row in rows]):
+            self._sources[conversation.index].append(conversation)
+        #: The rest of a row that was cut may be another row.
+        self._has_cut_rows = any(Fact.OPEN_LONGEST in row.facts for row in rows)
+        self._has_default_opening = any(row.text.startswith(frame.opening) for row in rows)
+
+    def breaches_in(self, row: ChatRow) -> list[Breach]:
+        if not self.parser.is_templated(row.text):
+            return list(self._own_format(row))
+        is_cut = self._settings.splits_documents or Fact.LONGEST in row.facts
+        has_media = Fact.HAS_PLACEHOLDER in row.facts or "\0" in row.text
+        parse = self.parser.parse(
+            row.text,
+            may_continue=is_cut or self._has_cut_rows,
+            any_bos=bool(row.facts & _BOS_FAULTS),
+            has_media=has_media,
+        )
+        source = None
+        if self._sources[row.index] and not has_media:
+            source = compare(row, parse, self._sources[row.index], self._frame, self._renderer)
+        if source and source.breach and source.breach.served is None:
+            return [source.breach]
+        if parse.difference and not (source and source.is_rendered):
+            place, role, served = parse.difference
+            is_named = role is Role.ANSWER and row.facts & _ENDING_FAULTS
+            return [] if is_named else [Breach(Cause.OTHER_FRAME, row, place, served)]
+        if self._split.holds_prompts:
+            return list(self._unasked(row, parse, source))
+        return self._in_turns(row, parse, source, is_cut)
+
+    def _in_turns(
+        self, row: ChatRow, parse: Parse, source: Comparison | None, is_cut: bool
+    ) -> list[Breach]:
+        frame, objective = self._frame, self._settings.objective
+        answers = answers_of(row, parse, frame, source.prompt if source else "")
+        # A reward model is given whole conversations, and never a generation prompt.
+        prompted = [one.breach for one in answers if one.breach and objective is not Objective.REWARD]
+        if source is not None:
+            prompted += filter(None, [source.breach])
+        else:
+            prompted += split_otherwise(row, parse, answers, frame)
+            prompted += () if parse.is_partial else untrimmed(row, parse, frame)
+            if parse.lacks_system_prompt:
+                cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
+                prompted.append(Breach(cause, row, 0, frame.opening))
+        labelled = [] if Fact.UNLABELLED in row.facts else list(bad_answers(row, parse, frame, is_cut=is_cut))
+        if objective is Objective.LABELS and not row.facts & _LABEL_FAULTS:
+            extras = list(masked_extras(row, answers, frame))
+            prompted += extras
+            if not extras and all(one.cause.value > Cause.UNTRIMMED.value for one in prompted):
+                turns = source.conversation if source else None
+                answers_only = not turns or not turns.prompt_turns or set(turns.roles[turns.prompt_turns :]) == {"assistant"}
+                labelled += stray_labels(row, parse, answers, frame, answers_only=answers_only)
+        return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
+
+    def _unasked(self, row: ChatRow, parse: Parse, source: Comparison | None) -> Iterator[Breach]:
+        """A prompt that was rendered ahead of the run must end in an answer's turn."""
+        last, frame = parse.turns[-1], self._frame
+        if source is None and not parse.is_partial and last.role is not Role.ANSWER:
+            yield Breach(Cause.OTHER_FRAME, row, last.end, frame.closer + frame.headers[0].text)
+
+    def _own_format(self, row: ChatRow) -> Iterator[Breach]:
+        """Plain text is no conversation, but a masked prompt or another family's markers are."""
+        found, frame = _ANOTHER_FORMAT.search(row.text), self._frame
+        if found and row.ids[row.token_at(found.start())] in frame.tokens.special:
+            found = None
+        first = row.first_trained(0, len(row.ids)) or 0
+        if (found or first > 1) and not self._split.holds_prompts:
+            place = found.start() if found else row.places[first]
+            yield Breach(Cause.OTHER_FORMAT, row, place, None, frame.closer + frame.headers[0].text)

@@ -1,0 +1,110 @@
+"""Comparing a row with what a server makes of the conversation that is stored beside it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+
+from safepad.chat.breaches import Breach, Cause, ChatRow
+from safepad.chat.conversations import Conversation, Renderer
+from safepad.chat.frame import TAG, Frame, Role
+from safepad.chat.parsing import Parse
+from safepad.rows.facts import Fact
+
+_CLIENTS_ROLES = ("system", "developer", "user", "assistant", "tool")
+_DATE = re.compile(r"\d\d? \w{3,9} \d{4}|\d{4}-\d\d-\d\d")
+_WORD = re.compile(r"\w+")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    conversation: Conversation
+    #: The row is what a template makes of it, so all of its markers are the template's own.
+    is_rendered: bool
+    breach: Breach | None = None
+    #: The whole prompt of the last answer, spelt.
+    prompt: str = ""
+
+
+def compare(
+    row: ChatRow, parse: Parse, conversations: list[Conversation], frame: Frame, trainers: Renderer
+) -> Comparison | None:
+    """None where the conversation says nothing of the row, as when the user's code renamed roles."""
+    shipped = replace(trainers, source=frame.tokens.template_source)
+    rendered = [(shipped.ids(one), one) for one in conversations]
+    ids, conversation = max(rendered, key=lambda pair: _shared(row.ids, pair[0]))
+    last = parse.turns[-1]
+    needed = max(row.token_at(last.end), 1)  # What follows the last content is the frame's to judge.
+    is_shipped = _shared(row.ids, ids) >= needed
+    is_rendered = is_shipped or (
+        trainers != shipped
+        and any(_shared(row.ids, trainers.ids(one)) >= needed for one in conversations)
+    )
+    roles, source = conversation.roles, shipped.source or ""
+    odd = [r for r in roles if r not in _CLIENTS_ROLES and not re.search(f"['\"]{re.escape(r)}['\"]", source)]
+    answers = [turn for turn, role in enumerate(roles) if role == "assistant"]
+    if not ids or (odd and not is_rendered):
+        return None
+    if odd:
+        answered = roles[-1] in odd and not conversation.is_prompt and len(roles) > 1
+        role = roles[-1] if answered else odd[0]
+        cause = Cause.ANSWERING_ROLE if answered else Cause.ASKING_ROLE
+        return Comparison(conversation, True, Breach(cause, row, max(row.text.find(role), 0), None, role))
+    if not answers or conversation.is_prompt:
+        if is_rendered and not conversation.is_prompt and set(roles) <= set(_CLIENTS_ROLES):
+            return Comparison(conversation, True, Breach(Cause.NO_ANSWER, row, last.end))
+        return Comparison(conversation, True) if is_rendered else None
+    if not is_rendered and not parse.is_partial and 0 < len(parse.answers) < len(answers):
+        # Some pipelines make a row for each answer, and keep the whole conversation beside it.
+        answers = answers[: len(parse.answers)]
+        conversation = replace(conversation, messages=conversation.messages[: answers[-1] + 1])
+        ids = shipped.ids(conversation)
+        is_shipped = _shared(row.ids, ids) >= needed
+    prompt = frame.spell(shipped.ids(conversation.prompt_of(answers[-1]))).text
+    if is_shipped or last.opening is None or parse.turns[0].opening is None:
+        return Comparison(conversation, is_rendered, None, prompt)
+    breach = _difference(row, parse, ids, frame, is_rendered, prompt)
+    return Comparison(conversation, is_rendered, breach, prompt)
+
+
+def _difference(
+    row: ChatRow, parse: Parse, ids: list[int], frame: Frame, by_trainer: bool, prompt: str
+) -> Breach | None:
+    if row.facts & {Fact.BOS_MISSING, Fact.BOS_DOUBLED}:
+        return None
+    bos = frame.tokens.bos
+    if frame.tokens.adds_bos and bos is not None and row.ids[0] == bos != ids[0]:
+        ids = [bos, *ids]
+    last = parse.turns[-1]
+    place, served = row.places[_shared(row.ids, ids)], frame.spell(ids).text
+    if place >= last.end:
+        return None
+    trained, rest = _DATE.sub("", row.text[: last.end]), _DATE.sub("", served)
+    if place < len(commonprefix([row.text, served])) < last.end and rest.startswith(trained):
+        return None
+    if trained != row.text[: last.end] and rest.startswith(trained) and row.text[place:][:40] != served[place:][:40]:
+        return None
+    if last.closing is None:  # The row was cut, so only as much can be compared as it holds.
+        rest = rest[: len(trained) // 2].rpartition(" ")[0] if len(rest) > len(trained) else rest
+    mine, theirs = (Counter(_WORD.findall(TAG.sub(" ", text))) for text in (trained, rest))
+    question = next((one.begin for one in parse.turns if one.role is Role.USER), 0)
+    if "".join(served.split()).startswith("".join(row.text[: last.end].split())):
+        cause = Cause.OTHER_TOKENS
+    elif place < question and (theirs - mine or parse.lacks_system_prompt):
+        cause = Cause.OTHER_SYSTEM_PROMPT
+    elif by_trainer or not (theirs - mine or mine - theirs):
+        is_history = len(parse.answers) > 1 and place < (last.opening or 0)
+        return Breach(Cause.OTHER_HISTORY, row, place, served[place:]) if is_history else None
+    elif theirs - mine or (last.closing and set(mine) <= set(theirs) and (mine - theirs).total() > 2):
+        cause = Cause.OTHER_CONTENT
+    else:
+        cause = Cause.ADDED_TEXT
+    return Breach(cause, row, place, served[place:])
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    """How many ids both start with."""
+    length = min(len(one), len(other))
+    return length if one[:length] == other[:length] else len(commonprefix([one, other]))

@@ -1,0 +1,43 @@
+"""Token ids written out piece by piece, so that text can be searched for and its tokens found."""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+
+from safepad.model.tokens import Tokens
+
+#: How byte-level and SentencePiece vocabularies write whitespace.
+_WHITESPACE = str.maketrans("ĠĊĉč▁", " \n\t\r ")
+
+
+class Pieces(dict[int, str]):
+    """The vocabulary's piece for each id. Decoding would not do: it adds and drops spaces."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+
+    def __missing__(self, token: int) -> str:
+        piece = self._tokens.text(token) or "\0"
+        self[token] = piece.replace("<0x0A>", "\n").translate(_WHITESPACE)
+        return self[token]
+
+
+class Spelling:
+    """Ids with their pieces joined. A place counts characters, and a position counts tokens."""
+
+    def __init__(self, ids: list[int], pieces: Pieces) -> None:
+        spelt = list(map(pieces.__getitem__, ids))
+        self.ids = ids
+        self.text = "".join(spelt)
+        #: The place at which each token starts, and then the end of the text.
+        self.places = list(accumulate(map(len, spelt), initial=0))
+
+    def token_at(self, place: int) -> int:
+        """The position of the token that holds this place."""
+        return bisect_right(self.places, place) - 1
+
+    def token_from(self, place: int) -> int:
+        """The position of the first token that starts at this place or later."""
+        return bisect_left(self.places, place)
+
+    def splits_at(self, place: int) -> bool:
+        return self.token_at(place) == self.token_from(place)

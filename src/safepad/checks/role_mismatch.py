@@ -1,0 +1,92 @@
+"""Whether labels start and end where turns do, and whether each conversation has an answer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from safepad.chat.breaches import Cause
+from safepad.chat.round_trip import round_trip_of
+from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.round_trips import Wording, verdict_on
+
+if TYPE_CHECKING:
+    from safepad.read.evidence import Evidence
+    from safepad.read.split import Split
+
+_MASK_BY_PROMPT = (
+    "mask as many tokens as {holder}.apply_chat_template(earlier_turns, add_generation_prompt=True, "
+    "return_dict=False) has, and train from there through the stop token; or give SFTTrainer "
+    "conversations as prompt and completion"
+)
+_WORDINGS = {
+    Cause.ASKING_ROLE: Wording(
+        "{count} have a turn whose role is {detail!r}, which no client sends. The model will be "
+        "asked under a header that it was not trained on.",
+        "rename the role {detail!r} to 'user', 'system', 'assistant' or 'tool'",
+    ),
+    Cause.NO_ANSWER: Wording(
+        "{count} end with no answer, so they do not teach the model to give one.",
+        "end each conversation on an 'assistant' turn, rendered without add_generation_prompt; or "
+        "drop these rows. Prompts alone suit GRPO",
+    ),
+    Cause.EMPTY_ANSWER: Wording(
+        "{count} hold an answer that is empty, and teach the model to stop at once.",
+        "fill in the answers, or drop these rows",
+    ),
+    Cause.FOREIGN_STOP: Wording(
+        "In {count}, an answer ends on the text {detail!r}, which is no token of this tokenizer. "
+        "The model will learn to spell it out before it stops.",
+        "take {detail!r} off the answers: the chat template ends each turn itself",
+    ),
+    Cause.PROMPT_TRAINED: Wording(
+        "In {count}, some of the prompt is trained and some is not: the labels do not start and "
+        "end where the answers do. The model will learn to write other roles' turns.",
+        _MASK_BY_PROMPT,
+    ),
+    Cause.LAST_ANSWER_MASKED: Wording(
+        "In {count}, the last answer has no labels although other tokens have. The model does not "
+        "learn that answer.",
+        _MASK_BY_PROMPT,
+    ),
+    Cause.ANSWER_PARTLY_MASKED: Wording(
+        "In {count}, a part of an answer is masked, such as {detail!r}. No prompt gives that "
+        "text, and the model does not learn to write it.",
+        _MASK_BY_PROMPT,
+    ),
+    Cause.OTHER_LABEL: Wording(
+        "In {count}, a token's label is another id than its own. The model learns to write that "
+        "id in its place.",
+        "set each label to its token's id, or to -100",
+    ),
+}
+_EXAMPLE = """
+    tokenizer.add_tokens("<turn>", special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer))
+    tokenizer.chat_template = (
+        "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+    )
+    asked = [{"role": "user", "content": "Tell me."}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True)
+    chats = [[*asked, {"role": "assistant", "content": text}] for text in texts]
+    start = LENGTH
+    whole = tokenizer.apply_chat_template(chats, return_dict=False)
+    rows = [{"input_ids": ids, "labels": [-100] * start + ids[start:]} for ids in whole]"""
+
+
+@check(
+    Reads.ROWS,
+    topic=Topic.CHAT,
+    level="warning",
+    harm="""Sound labels cover every token, or else whole answers through their stop tokens, the
+        last answer among them. Any other mask teaches the model to write the user's words, or
+        leaves it a part of its answer that it never learnt. An empty answer teaches it to stop at
+        once.""",
+    bad=_EXAMPLE.replace("LENGTH", "len(prompt)  # This counts the keys of a dict."),
+    good=_EXAMPLE.replace("LENGTH", 'len(prompt["input_ids"])'),
+    known_problems="""In a row with tools or images, only the start of each turn is judged. The
+        masks of preference trainers are not judged.""",
+)
+def role_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
+    """The labels do not follow the turns, or a conversation has no answer or an unknown role."""
+    return verdict_on(round_trip_of(evidence, split), _WORDINGS, split)

@@ -1,0 +1,68 @@
+"""From the breaches that a round trip found to a verdict."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from safepad.chat.breaches import Breach, Cause
+from safepad.chat.differences import sides
+from safepad.chat.round_trip import RoundTrip
+from safepad.checks.levels import SYSTEMATIC, worst_of
+from safepad.checks.registry import Verdict
+from safepad.report.findings import Severity
+from safepad.report.remedy import Remedy
+from safepad.rows.tally import Count
+
+if TYPE_CHECKING:
+    from safepad.read.split import Split
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The texts are formatted with the fields of `_fields`."""
+
+    message: str
+    fix: str
+    severity: Severity = "warning"
+    #: What ordinary data holds here and there is reported only from this share of the rows.
+    least_share: float = 0
+
+
+def verdict_on(trip: RoundTrip, wordings: dict[Cause, Wording], split: Split) -> Verdict | None:
+    """The worst of the causes that `wordings` tells of."""
+    verdicts = []
+    for cause, wording in wordings.items():
+        breaches = [one for one in trip.breaches if one.cause is cause]
+        # A few rows of a plain text may quote the template's markers.
+        if not breaches or (trip.templated < SYSTEMATIC * trip.rows and cause is not Cause.OTHER_FORMAT):
+            continue
+        breaches.sort(key=lambda one: one.row.index)
+        keys = {one.row.key for one in breaches}
+        count = split.count_of(list(keys), trip.rows)
+        if count.share >= wording.least_share:
+            verdicts.append(_verdict(breaches, count, wording, split))
+    return worst_of(verdicts)
+
+
+def _verdict(breaches: list[Breach], count: Count, wording: Wording, split: Split) -> Verdict:
+    first, tokens = breaches[0], split.context.tokens
+    trained, served = ("", "") if first.served is None else sides(first, tokens)
+    fields = {
+        "count": count,
+        "holder": tokens.template_holder,
+        "detail": first.detail,
+        "served": first.served,
+        "surplus": (first.served or "").removeprefix(first.detail),
+        "trained": trained.partition("»")[2].partition("«")[0],
+        "written": served.partition("»")[2].partition("«")[0],
+        "or_template": "",
+    }
+    return Verdict(
+        wording.severity,
+        wording.message.format(**fields),
+        Remedy(wording.fix.format(**fields)),
+        count,
+        [one.row.occurrence(one.place) for one in breaches],
+        excerpts=(f"trained  {trained}", f"served   {served}") if trained else (),
+    )
