@@ -10,6 +10,14 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 import kit
+from dataclasses import replace
+from safepad.checks.judge import judge_run
+from safepad.read.gather import unread_evidence
+from safepad.read.marked_sample import with_sample
+from safepad.read.sample import Batch, Sample
+from safepad.read.trainer import read_run
+from safepad.report.guard import Guard
+from safepad.rows.layouts import token_columns
 from safepad.model.rendering import with_typed_content
 from safepad.model.tokens import Tokens
 
@@ -109,3 +117,20 @@ def templated(tokenizer, rows):
 
 def chat_findings(report):
     return {one.code: one for one in report.findings if one.code in CHAT_CODES}
+
+
+def judged(tokenizer, rows):
+    """The findings of an audit, read in this process: a sweep makes too many to fork for each."""
+    evidence = unread_evidence(read_run(None, tokenizer=tokenizer, model=None, dataset=rows, collator=None))
+    columns = {name: [row[name] for row in rows] for name in ("input_ids", "labels")}
+    batch = Batch.of(list(range(len(rows))), token_columns(columns), columns)
+    split = with_sample(evidence.splits[0], Sample((batch,), tried=len(rows)))
+    guard = Guard()
+    faults, _ = judge_run(replace(evidence, splits=(split,)), guard)
+    assert not guard.skipped, guard.skipped
+    return [fault.finding for fault in faults]
+
+
+def alarms(tokenizer, rows):
+    """The codes of the warnings and errors."""
+    return sorted({one.code for one in judged(tokenizer, rows) if one.reaches("warning")})

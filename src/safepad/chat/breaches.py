@@ -38,6 +38,7 @@ class Cause(Enum):
     NO_ANSWER = auto()
     EMPTY_ANSWER = auto()
     FOREIGN_STOP = auto()
+    NO_LAST_STOP = auto()
     PROMPT_TRAINED = auto()
     LAST_ANSWER_MASKED = auto()
     ANSWER_PARTLY_MASKED = auto()

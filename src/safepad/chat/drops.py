@@ -14,7 +14,7 @@ from safepad.chat.conversations import (
     spread_conversations,
     Renderer,
 )
-from safepad.chat.tracers import Kind, Part, Traced
+from safepad.chat.tracers import NO_TURN, Kind, Part, Traced
 from safepad.model.rendering import Message
 from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens
@@ -96,6 +96,9 @@ def sampled_drops(split: Split) -> tuple[list[Drop], int]:
 
 def _drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
     kept, dropped = kept_and_dropped(renderer, conversation)
+    if not conversation.options.get("tools") and not conversation.is_prompt:
+        calls = [part for part in kept if part.kind is Kind.CALL]
+        dropped += [Part(Kind.TOOLS, NO_TURN, call.text) for call in calls[:1]]
     drops = []
     for part in dropped:
         beside = [one for one in kept if part.kind is Kind.TOOLS or one.turn == part.turn]

@@ -103,7 +103,9 @@ class Frame:
         switched = list(self._switched_prompts())
         prompts = [asked, *(text for text, _, _ in switched)] if asked != unanswered else []
         written = [seam.text for seam in self._seams("ur")[1:2]]
-        opener = _shared_start([earlier, exchange[1].text, *written, *prompts])
+        # GLM's option adds a word to the question, so its prompt shares no start with the others.
+        alike = [text for text in prompts if text[:1] == asked[:1]]
+        opener = _shared_start([earlier, exchange[1].text, *written, *alike])
         self.markers = self._markers_in(opener + next_question + self.ending)
         self.markers |= {self.pieces[one] for one in as_ids([tokens.bos, *tokens.stops])}
         if tokens.pad is not None and not tokens.pad_has_other_uses:
@@ -118,13 +120,13 @@ class Frame:
         self.earlier_header, self.last_header = earlier[skip:], exchange[1].text[skip:]
         #: The headers that a server may send. The default comes first.
         self.headers = [Header(asked[skip:])]
-        self.headers += [Header(text[skip:], *rest) for text, *rest in switched if text != asked]
+        self.headers += [Header(text[skip:], *rest) for text, *rest in switched if text in alike[1:] and text != asked]
         self.seams = list(dict.fromkeys(self._plain_seams()))
         self.seams += [Seam(Role.USER, text, Role.ANSWER) for text in prompts]
         self.tool_seams = self._tool_seams()
         #: The roles whose content the template strips of whitespace.
         self.trimmed = self._trimmed()
-        plain = "".join(seam.text for seam in self.seams)
+        plain = opening + "".join(seam.text for seam in self.seams)
         others = self._markers_in(tokens.template_source or "") - self.markers
         #: Finds the template's tokens for tools and media, whose layout the seams do not cover.
         self.extra = any_of(one for one in others if one not in plain and "think" not in one)
@@ -164,10 +166,12 @@ class Frame:
         with_tools = self._seams("su", tools=[{"type": "function", "function": _FUNCTION}])[:-1]
         rendered = [seam for roles in _CONVERSATIONS for seam in self._seams(roles)]
         for seam in rendered + with_tools:
+            if seam.after is Role.ANSWER and seam.before is not Role.REASONING and self.opener not in seam.text:
+                continue  # Nothing would tell that an answer starts there.
             if seam.before is Role.EDGE or Role.SYSTEM in (seam.before, seam.after):
                 yield from self._around_free_text(seam)
             elif seam.before is Role.REASONING:
-                yield Seam(seam.before, self._from_first_marker(seam.text), seam.after)
+                yield Seam(seam.before, self.from_first_marker(seam.text), seam.after)
             elif seam.after is not Role.EDGE:
                 yield seam
 
@@ -183,14 +187,15 @@ class Frame:
         roles = [seam.before, *[Role.SYSTEM] * (len(texts) - 1), seam.after]
         return [Seam(*sides) for sides in zip(roles, texts, roles[1:], strict=False)]
 
-    def _from_first_marker(self, text: str) -> str:
+    def from_first_marker(self, text: str) -> str:
         found = self.marker.search(text)
         return text[found.start() :] if found else ""
 
     def _tool_seams(self) -> list[Seam]:
         """From a call to its result. JSON stands on both sides, so only the middle is fixed."""
-        seams = [seam for seam in self._seams("ucta") if seam.after is Role.RESULT]
-        texts = [self._from_first_marker(seam.text).rstrip('"{[') for seam in seams]
+        seams = [one for roles in ("ucta", "uata") for one in self._seams(roles)]
+        seams = [one for one in seams if one.after is Role.RESULT]
+        texts = [self.from_first_marker(seam.text).rstrip('"{[') for seam in seams]
         return [Seam(Role.ANSWER, text, Role.RESULT) for text in texts if text]
 
     def _trimmed(self) -> set[Role]:

@@ -11,6 +11,7 @@ from safepad.chat.frame import Frame, Role, Seam, any_of
 from safepad.model.tokens import as_ids
 
 _ANSWERING = (Role.ANSWER, Role.REASONING)
+_LONGEST_SEAM = 400
 
 
 @dataclass
@@ -51,7 +52,9 @@ class Parser:
     def __init__(self, frame: Frame) -> None:
         self._frame, tokens = frame, frame.tokens
         self._bos = "".join(frame.pieces[token] for token in as_ids(tokens.bos))
-        self._starts = _roles_after(one for one in frame.seams if one.before is Role.EDGE)
+        starts = _roles_after(one for one in frame.seams if one.before is Role.EDGE)
+        #: Without their BOS, which a tokenizer may add and which other checks judge.
+        self._starts = {text.removeprefix(self._bos): role for text, role in starts.items()}
         inner = [one for one in frame.seams if one.before is not Role.EDGE and one.text.strip()]
         inner += [self._stem(one) for one in inner if one.after in _ANSWERING]
         # A seam that leaves the reasoning may read the same as one between two answers.
@@ -67,13 +70,20 @@ class Parser:
         stop = any_of(frame.pieces[token] for token in tokens.stops).pattern
         filler = any_of(frame.pieces[one] for one in as_ids([tokens.pad, *tokens.stops])).pattern
         closers = [frame.ending, *map(self._through_marker, (frame.ending, frame.next_question))]
-        restart = any_of(text for text in self._starts if frame.marker.match(text)).pattern
+        restart = any_of(text for text in starts if text.strip()).pattern
         if tokens.adds_bos:
             restart += f"|{re.escape(self._bos)}"
+        self._whole_starts = list(starts)
+        self._closing = re.compile(
+            f"(?:{any_of(map(frame.from_first_marker, closers)).pattern})(?:{filler})*"
+        )
         ending = (
             rf"(?:{any_of(closers).pattern}|{stop})"
             rf"(?:(?:\s|{filler})*\Z|(?:{filler})*(?={restart}))"
         )
+        # One of Llama 3's templates ends each conversation as if another answer came next.
+        if self._seams[True].get(frame.ending) is Role.ANSWER:
+            del self._seams[True][frame.ending]
         self._finders = {
             state: re.compile(
                 f"(?P<seam>{any_of(seams).pattern})|(?P<ending>{ending if state else '(?!)'})"
@@ -81,12 +91,21 @@ class Parser:
             )
             for state, seams in self._seams.items()
         }
-        self._start = any_of(self._starts)
+        bos = f"(?:{re.escape(self._bos)})"
+        usual = bos if frame.opening.startswith(self._bos) else f"{bos}?" * tokens.adds_bos
+        #: By whether any number of BOS will do.
+        self._start = {
+            is_any: re.compile(f"{lead}(?P<seam>{any_of(self._starts).pattern})")
+            for is_any, lead in ((False, usual), (True, f"(?:{bos} ?)*"))
+        }
         self._any_seam = any_of([*self._seams[False], *self._seams[True]])
-        self._user_header = frame.next_question[len(self._through_marker(frame.next_question)) :]
-        self._user_header = self._user_header.strip() or frame.next_question.strip()
+        user_header = frame.next_question[len(self._through_marker(frame.next_question)) :].lstrip()
+        user_header = user_header or frame.next_question
+        self._start_on_question = re.compile(
+            f"{bos}?{re.escape(user_header)}" if frame.opening not in starts else "(?!)"
+        )
         plain_texts_markers = re.compile(f"{filler}|{re.escape(self._bos) or '(?!)'}")
-        signs = [frame.opener.strip(), self._user_header, *frame.markers]
+        signs = [frame.opener.strip(), user_header.strip(), *frame.markers]
         self._sign = any_of(one for one in signs if plain_texts_markers.sub("", one).strip())
 
     def is_templated(self, text: str) -> bool:
@@ -114,7 +133,7 @@ class Parser:
                     break
                 turn = self._first_turn(parse, text, place, False, any_bos)
                 place = turn.begin
-            elif self._is_cut_seam(text, found):
+            elif self._is_cut_seam(text, start, turn):
                 turn.end = start
                 turn.closing = len(text)
                 break
@@ -125,49 +144,35 @@ class Parser:
     def _first_turn(
         self, parse: Parse, text: str, place: int, may_continue: bool, any_bos: bool
     ) -> Turn:
-        bos, turn = self._bos, Turn(Role.USER, place, place, len(text))
-        after_bos = place
-        while bos and text.startswith(bos, after_bos):
-            after_bos += len(bos)
-        head = text[after_bos : after_bos + 2000]
-        forms = [text[place : place + 2000]]
-        if any_bos or (self._frame.tokens.adds_bos and after_bos - place == len(bos)):
-            forms += [bos + head, head, head.lstrip(" ")]
-        matches = [(found, len(form)) for form in forms if (found := self._start.match(form))]
-        if matches and (matches[0][0][0].removeprefix(bos) or not may_continue):
-            found, length = matches[0]
-            turn.role = self._starts[found[0]]
-            turn.begin = max(place, after_bos + len(head) - length + found.end())
-            if length == len(forms[0]) and found.string is forms[0]:
-                turn.begin = place + found.end()
-        elif may_continue:
-            found_seam = self._any_seam.search(text)
-            is_answer = found_seam is None or found_seam[0] in self._seams[True]
-            turn.role, turn.opening = Role.ANSWER if is_answer else Role.USER, None
-            turn.begin = found_seam.start() if found_seam else len(text)
-        elif self._lacks_only_system_prompt(text, place, after_bos):
-            parse.lacks_system_prompt = True
-            turn.begin = text.index(self._user_header, place) + len(self._user_header)
-            turn.role = Role.SYSTEM  # Whitespace may be left of the header, so it is not judged.
-        elif not parse.is_partial and not self._frame.opening.startswith(text[place:]):
-            parse.difference = parse.difference or (place, Role.EDGE, self._frame.opening)
-            parse.is_partial = True
+        turn = Turn(Role.SYSTEM, place, place, len(text))
         parse.turns.append(turn)
+        found = self._start[any_bos].match(text, place)
+        if self._is_cut_start(text[place:]):
+            turn.begin = len(text)
+        elif found and (found["seam"].strip() or not may_continue):
+            turn.role, turn.begin = self._starts[found["seam"]], found.end()
+        elif may_continue:
+            found = self._any_seam.search(text)
+            is_answer = found is None or found[0] in self._seams[True]
+            turn.role, turn.opening = Role.ANSWER if is_answer else Role.USER, None
+            turn.begin = found.start() if found else len(text)
+        elif found := self._start_on_question.match(text, place):
+            turn.role, turn.begin, parse.lacks_system_prompt = Role.USER, found.end(), True
+        elif not parse.is_partial:
+            parse.difference, parse.is_partial = (place, Role.EDGE, self._frame.opening), True
         return turn
 
-    def _lacks_only_system_prompt(self, text: str, place: int, after_bos: int) -> bool:
-        header = self._user_header
-        has_default = not any(self._frame.opening == one for one in self._starts)
-        if self._frame.opening.startswith(self._bos) and not header.startswith(self._bos):
-            place = after_bos if after_bos > place or not self._bos else len(text)
-        whole = self._frame.next_question[self._frame.next_question.rindex(header) :]
-        return has_default and text.startswith(whole, place)
+    def _is_cut_seam(self, text: str, place: int, turn: Turn) -> bool:
+        """Whether the row ends inside a seam whose first marker stands at `place`."""
+        seams = self._seams[turn.role is Role.ANSWER]
+        rest = text[place : place + _LONGEST_SEAM]
+        if any(self._frame.from_first_marker(seam).startswith(rest) for seam in seams):
+            return True
+        closing = self._closing.match(rest) if turn.role is Role.ANSWER else None
+        return closing is not None and self._is_cut_start(rest[closing.end() :])
 
-    def _is_cut_seam(self, text: str, marker: re.Match[str]) -> bool:
-        rest = text[marker.start() :]
-        return len(rest) < 400 and any(
-            rest in seam for seams in self._seams.values() for seam in seams
-        )
+    def _is_cut_start(self, rest: str) -> bool:
+        return any(start.startswith(rest) for start in self._whole_starts)
 
     def _differs(self, parse: Parse, text: str, place: int, marker: str, role: Role) -> None:
         """Line the usual seam up with the marker, to show what should stand there."""

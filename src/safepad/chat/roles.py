@@ -21,15 +21,19 @@ def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> It
     if not parse.answers and not is_cut and not parse.is_partial:
         yield Breach(Cause.NO_ANSWER, row, parse.turns[-1].end)
     for turn in parse.answers:
-        begin, end = row.token_at(turn.begin), row.token_from(turn.end)
         if turn.opening is None or (turn.closing is None and is_cut):
             continue
         if not row.text[turn.begin : turn.end].strip():
             if turn.closing is None:  # The row ends on a generation prompt.
                 if not row.facts & {Fact.STOPLESS_SHORTER}:
                     yield Breach(Cause.NO_ANSWER, row, turn.end)
-            elif row.first_trained(begin, end + 1) is not None:
+            else:
                 yield Breach(Cause.EMPTY_ANSWER, row, turn.end)
+        elif turn.closing is None and len(parse.answers) > 1:
+            # Where no answer at all has a stop token, `stop-absent` says so.
+            is_named = Fact.STOPLESS_SHORTER in row.facts or frame.tokens.template.leaves_answer_open
+            if row.trained[-1] and not (is_named or parse.is_partial):
+                yield Breach(Cause.NO_LAST_STOP, row, turn.end)
         elif found := _SPELT_STOP.search(row.text, max(turn.begin, turn.end - 40), turn.end):
             if row.ids[row.token_at(found.start())] not in frame.tokens.added:
                 yield Breach(Cause.FOREIGN_STOP, row, found.start(), None, found[1])
@@ -107,6 +111,8 @@ def _gaps(row: ChatRow, answer: Answer, stop: int, frame: Frame, whole: bool) ->
         return
     if row.text.endswith(frame.closer + frame.headers[0].text, 0, row.places[first]):
         begin = first  # Where markers are ordinary text, a question may quote one.
+    if frame.extra.search(row.text, turn.begin, row.places[first]):
+        return  # A call and its result may stand inside the answer's turn, as in Gemma 4.
     masked = begin + np.flatnonzero(~row.trained[begin : end if whole else first])
     masked = masked[[0 <= row.ids[at] < tokens.size for at in masked]]
     if masked.size:

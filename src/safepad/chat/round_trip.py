@@ -65,12 +65,14 @@ def round_trip(split: Split) -> RoundTrip:
         return RoundTrip()
     facts: dict[int, set[Fact]] = defaultdict(set)
     for fact in (*_BOS_FAULTS, *_ENDING_FAULTS, *_LABEL_FAULTS, *_OTHER_FACTS):
+        if fact is Fact.BOS_MISSING and not split.count(fact).at_least(0.5):
+            continue  # `bos-missing` speaks only where that is the rule.
         for number in marks.rows_with(fact).tolist():
             facts[number].add(fact)
     rows = [ChatRow(one, frame, facts[one.row]) for one in marks.occurrences(Fact.ROW)]
     judge = _Judge(split, frame, rows)
     chats = [row for row in rows if judge.parser.is_templated(row.text)]
-    breaches = [one for row in rows if row not in chats[:0] for one in judge.breaches_in(row)]
+    breaches = [one for row in rows for one in judge.breaches_in(row)]
     keys = (len({row.key for row in some}) for some in (rows, chats))
     return RoundTrip(tuple(breaches), *keys)
 

@@ -65,12 +65,12 @@ def compare(
     prompt = frame.spell(shipped.ids(conversation.prompt_of(answers[-1]))).text
     if is_shipped or last.opening is None or parse.turns[0].opening is None:
         return Comparison(conversation, is_rendered, None, prompt)
-    breach = _difference(row, parse, ids, frame, is_rendered, prompt)
+    breach = _difference(row, parse, ids, frame, is_rendered)
     return Comparison(conversation, is_rendered, breach, prompt)
 
 
 def _difference(
-    row: ChatRow, parse: Parse, ids: list[int], frame: Frame, by_trainer: bool, prompt: str
+    row: ChatRow, parse: Parse, ids: list[int], frame: Frame, by_trainer: bool
 ) -> Breach | None:
     if row.facts & {Fact.BOS_MISSING, Fact.BOS_DOUBLED}:
         return None
@@ -82,10 +82,8 @@ def _difference(
     if place >= last.end:
         return None
     trained, rest = _DATE.sub("", row.text[: last.end]), _DATE.sub("", served)
-    if place < len(commonprefix([row.text, served])) < last.end and rest.startswith(trained):
-        return None
-    if trained != row.text[: last.end] and rest.startswith(trained) and row.text[place:][:40] != served[place:][:40]:
-        return None
+    if rest.startswith(trained) and not served.startswith(row.text[: last.end]):
+        return None  # The template writes today's date.
     if last.closing is None:  # The row was cut, so only as much can be compared as it holds.
         rest = rest[: len(trained) // 2].rpartition(" ")[0] if len(rest) > len(trained) else rest
     mine, theirs = (Counter(_WORD.findall(TAG.sub(" ", text))) for text in (trained, rest))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+from safepad.chat.spelling import Pieces, Spelling
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
@@ -23,6 +24,7 @@ _TEXT_PART = (
     re.compile(r"[{,] ?'type' ?: ?'text' ?[,}]"),
     re.compile(r"""[{,] ?'text' ?: ?['"]"""),
 )
+_ESCAPED_ARGUMENTS = re.compile(r'"(?:arguments|parameters)": ?"\{ ?\\"')
 #: These rows are decoded further than `Split.texts` are, to get past a long system prompt.
 _DECODED_ROWS, _DECODED_TOKENS = 8, 4096
 
@@ -43,10 +45,30 @@ _DECODED_ROWS, _DECODED_TOKENS = 8, 4096
         rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
 )
 def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
-    """A conversation, or a message's list of content parts, was tokenized as printed data."""
+    """A conversation, a list of content parts or a call's arguments became printed data."""
     if not evidence.generates:
         return None
-    return _printed_conversation(split) or _printed_parts(split)
+    return _printed_conversation(split) or _printed_parts(split) or _escaped_arguments(split)
+
+
+def _escaped_arguments(split: Split) -> Verdict | None:
+    """A template that encodes a call's arguments as JSON encodes a string of JSON once more."""
+    tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)
+    if "tojson" not in (tokens.template_source or ""):
+        return None
+    pieces = Pieces(tokens)
+    raw = [row for row in rows if _ESCAPED_ARGUMENTS.search(Spelling(row.real_ids, pieces).text)]
+    if not raw:
+        return None
+    count = split.count_of([row.index for row in raw], len(rows))
+    return Verdict(
+        "warning",
+        f"{count} hold a tool call whose arguments were encoded as JSON twice. The model will "
+        "learn to write them as one escaped string, where servers parse an object.",
+        Remedy("give each call's arguments as a dict: json.loads(arguments)"),
+        count,
+        explains=("fragmented",),
+    )
 
 
 def _printed_parts(split: Split) -> Verdict | None:

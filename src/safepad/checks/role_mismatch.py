@@ -38,6 +38,11 @@ _WORDINGS = {
         "The model will learn to spell it out before it stops.",
         "take {detail!r} off the answers: the chat template ends each turn itself",
     ),
+    Cause.NO_LAST_STOP: Wording(
+        "In {count}, the last answer has no stop token, although the row is not one of the "
+        "longest. The model does not learn to stop there.",
+        "make the rows with {holder}.apply_chat_template, and keep their last tokens",
+    ),
     Cause.PROMPT_TRAINED: Wording(
         "In {count}, some of the prompt is trained and some is not: the labels do not start and "
         "end where the answers do. The model will learn to write other roles' turns.",

@@ -121,6 +121,9 @@ def _rank(drop: Drop) -> tuple[bool, bool, bool, int]:
 def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]:
     """What is left out, and the remedy."""
     kind, role = drop.part.kind, str(drop.message.get("role"))
+    if kind is Kind.TOOLS and not drop.conversation.options.get("tools"):
+        fix = "give the rows a column named 'tools', with the definitions that clients will send"
+        return "the definitions of the tools that are called, since the rows give it none", fix
     if kind is Kind.TOOLS:
         fix = "describe the tools in the system prompt, or use a template that writes them"
         return kind.value, fix
