@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from datasets import Dataset
@@ -10,16 +11,15 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 import kit
-from dataclasses import replace
 from safepad.checks.judge import judge_run
+from safepad.model.rendering import with_typed_content
+from safepad.model.tokens import Tokens
 from safepad.read.gather import unread_evidence
 from safepad.read.marked_sample import with_sample
 from safepad.read.sample import Batch, Sample
 from safepad.read.trainer import read_run
 from safepad.report.guard import Guard
 from safepad.rows.layouts import token_columns
-from safepad.model.rendering import with_typed_content
-from safepad.model.tokens import Tokens
 
 _TRL = importlib.util.find_spec("trl")
 TRL_TEMPLATES = {
@@ -121,7 +121,9 @@ def chat_findings(report):
 
 def judged(tokenizer, rows):
     """The findings of an audit, read in this process: a sweep makes too many to fork for each."""
-    evidence = unread_evidence(read_run(None, tokenizer=tokenizer, model=None, dataset=rows, collator=None))
+    evidence = unread_evidence(
+        read_run(None, tokenizer=tokenizer, model=None, dataset=rows, collator=None)
+    )
     columns = {name: [row[name] for row in rows] for name in ("input_ids", "labels")}
     batch = Batch.of(list(range(len(rows))), token_columns(columns), columns)
     split = with_sample(evidence.splits[0], Sample((batch,), tried=len(rows)))

@@ -343,7 +343,13 @@ def any_number_of_turns(world):
 
 @variation
 def odd_text(world):
-    texts = ["user\nassistant: <b>é</b>", "語 🍌\n\n\n  x\ty", "</div>", "1", "User: a\nAssistant: b"]
+    texts = [
+        "user\nassistant: <b>é</b>",
+        "語 🍌\n\n\n  x\ty",
+        "</div>",
+        "1",
+        "User: a\nAssistant: b",
+    ]
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         for question in texts

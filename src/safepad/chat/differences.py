@@ -26,8 +26,12 @@ def sides(breach: Breach, tokens: Tokens) -> tuple[str, str]:
     tag = next((one for one in TAG.findall(served) if one in trained[: 4 * _MARKED]), None)
     ends = [len(side) if tag is None else side.index(tag) for side in (trained, served)]
     if tag is None:
-        ends[0] = min(len(trained), len("".join(ATOM.findall(trained)[: len(ATOM.findall(served))])))
-    atoms = [ATOM.findall(side[:end])[::-1] for side, end in zip((trained, served), ends, strict=True)]
+        ends[0] = min(
+            len(trained), len("".join(ATOM.findall(trained)[: len(ATOM.findall(served))]))
+        )
+    atoms = [
+        ATOM.findall(side[:end])[::-1] for side, end in zip((trained, served), ends, strict=True)
+    ]
     same = len("".join(commonprefix(atoms)))
     one, other = (
         f"{before}»{_short(side[: end - same], _MARKED)}«{_short(side[end - same :], _AFTER)}"
@@ -44,7 +48,9 @@ def _as_tokens(breach: Breach, tokens: Tokens) -> tuple[str, str]:
     again = encode(tokens.tokenizer, tokens.decode(ids))
     if again == ids:  # A server's prompt ends inside one of the row's tokens.
         again = encode(tokens.tokenizer, _readable(breach.served or "", tokens))
-    one, other = (_readable("|".join(pieces[t] for t in side[:12]), tokens) for side in (ids, again))
+    one, other = (
+        _readable("|".join(pieces[t] for t in side[:12]), tokens) for side in (ids, again)
+    )
     return f"… {one} …", f"… {other} …"
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from safepad.chat.conversations import (
     SAMPLED_ROWS,
     Conversation,
+    Renderer,
     conversations_of,
     spread_conversations,
-    Renderer,
 )
 from safepad.chat.tracers import NO_TURN, Kind, Part, Traced
 from safepad.model.rendering import Message
@@ -57,7 +57,9 @@ class Drop:
         return self.is_whole_turn and self.is_in_answer and not self.is_on_purpose
 
 
-def kept_and_dropped(renderer: Renderer, conversation: Conversation) -> tuple[list[Part], list[Part]]:
+def kept_and_dropped(
+    renderer: Renderer, conversation: Conversation
+) -> tuple[list[Part], list[Part]]:
     traced = Traced(conversation.messages, conversation.options.get("tools"))
     options = {**conversation.options, "tools": traced.tools}
     text = renderer.text(replace(conversation, messages=traced.messages, options=options))
@@ -71,7 +73,9 @@ def kept_and_dropped(renderer: Renderer, conversation: Conversation) -> tuple[li
 def keeps(renderer: Renderer, answer: Message, kind: Kind, **options: object) -> bool:
     """Whether the template writes that kind of part of a last turn such as `answer`."""
     probe = Conversation(-1, [DIALOGUE[0], {"role": "assistant", "content": "", **answer}], options)
-    return any(part.kind is kind and part.turn == 1 for part in kept_and_dropped(renderer, probe)[0])
+    return any(
+        part.kind is kind and part.turn == 1 for part in kept_and_dropped(renderer, probe)[0]
+    )
 
 
 def sampled_drops(split: Split) -> tuple[list[Drop], int]:

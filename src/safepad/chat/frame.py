@@ -120,7 +120,11 @@ class Frame:
         self.earlier_header, self.last_header = earlier[skip:], exchange[1].text[skip:]
         #: The headers that a server may send. The default comes first.
         self.headers = [Header(asked[skip:])]
-        self.headers += [Header(text[skip:], *rest) for text, *rest in switched if text in alike[1:] and text != asked]
+        self.headers += [
+            Header(text[skip:], *rest)
+            for text, *rest in switched
+            if text in alike[1:] and text != asked
+        ]
         self.seams = list(dict.fromkeys(self._plain_seams()))
         self.seams += [Seam(Role.USER, text, Role.ANSWER) for text in prompts]
         self.tool_seams = self._tool_seams()
@@ -138,7 +142,9 @@ class Frame:
         tokens = self.tokens
         typed = tokens.template.readable(messages)
         try:
-            return self.spell(chat_ids(tokens.tokenizer, tokens.template_source, typed, **options)).text
+            return self.spell(
+                chat_ids(tokens.tokenizer, tokens.template_source, typed, **options)
+            ).text
         except Exception:  # A template may refuse any conversation and any option.
             return ""
 
@@ -166,7 +172,11 @@ class Frame:
         with_tools = self._seams("su", tools=[{"type": "function", "function": _FUNCTION}])[:-1]
         rendered = [seam for roles in _CONVERSATIONS for seam in self._seams(roles)]
         for seam in rendered + with_tools:
-            if seam.after is Role.ANSWER and seam.before is not Role.REASONING and self.opener not in seam.text:
+            if (
+                seam.after is Role.ANSWER
+                and seam.before is not Role.REASONING
+                and self.opener not in seam.text
+            ):
                 continue  # Nothing would tell that an answer starts there.
             if seam.before is Role.EDGE or Role.SYSTEM in (seam.before, seam.after):
                 yield from self._around_free_text(seam)

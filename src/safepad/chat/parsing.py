@@ -151,13 +151,13 @@ class Parser:
             turn.begin = len(text)
         elif found and (found["seam"].strip() or not may_continue):
             turn.role, turn.begin = self._starts[found["seam"]], found.end()
+        elif found := self._start_on_question.match(text, place):
+            turn.role, turn.begin, parse.lacks_system_prompt = Role.USER, found.end(), True
         elif may_continue:
             found = self._any_seam.search(text)
             is_answer = found is None or found[0] in self._seams[True]
             turn.role, turn.opening = Role.ANSWER if is_answer else Role.USER, None
             turn.begin = found.start() if found else len(text)
-        elif found := self._start_on_question.match(text, place):
-            turn.role, turn.begin, parse.lacks_system_prompt = Role.USER, found.end(), True
         elif not parse.is_partial:
             parse.difference, parse.is_partial = (place, Role.EDGE, self._frame.opening), True
         return turn
@@ -177,7 +177,9 @@ class Parser:
     def _differs(self, parse: Parse, text: str, place: int, marker: str, role: Role) -> None:
         """Line the usual seam up with the marker, to show what should stand there."""
         frame = self._frame
-        served = frame.next_question if role is Role.ANSWER else frame.closer + frame.headers[0].text
+        served = (
+            frame.next_question if role is Role.ANSWER else frame.closer + frame.headers[0].text
+        )
         if role is Role.SYSTEM:
             seams = (one for one in frame.seams if (one.before, one.after) == (role, Role.USER))
             served = next((one.text for one in seams if one.text.strip()), served)

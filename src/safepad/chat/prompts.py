@@ -33,7 +33,12 @@ def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[An
         header = row.text.find(frame.opener, turn.opening, turn.begin)
         headers = frame.headers
         is_followed = row.text.startswith(prompt[: header + 1]) and len(prompt) > header
-        if header >= 0 and is_followed and turn is parse.answers[-1] and len(prompt) <= turn.end + 40:
+        if (
+            header >= 0
+            and is_followed
+            and turn is parse.answers[-1]
+            and len(prompt) <= turn.end + 40
+        ):
             # The row's options, its system prompt or a tool's result may each change the header.
             headers = [Header(prompt[header:]), *headers[1:]]
         elif header < 0 or row.text[turn.opening : header] != frame.closer:
@@ -108,7 +113,9 @@ def split_otherwise(
     end = row.token_from(turns[-1].closing or turns[-1].opening or 0)
     ids, offset = row.ids[begin:end], row.places[begin]
     again = encode(tokens.tokenizer, tokens.decode(ids)) if ids else ids
-    if again == ids or sum(map(tokens.added.__contains__, ids)) > sum(map(tokens.added.__contains__, again)):
+    if again == ids or sum(map(tokens.added.__contains__, ids)) > sum(
+        map(tokens.added.__contains__, again)
+    ):
         return
     fresh = frame.spell(again)
     if fresh.text != row.text[offset : row.places[end]]:  # Decoding lost something.

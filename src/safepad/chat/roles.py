@@ -31,7 +31,9 @@ def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> It
                 yield Breach(Cause.EMPTY_ANSWER, row, turn.end)
         elif turn.closing is None and len(parse.answers) > 1:
             # Where no answer at all has a stop token, `stop-absent` says so.
-            is_named = Fact.STOPLESS_SHORTER in row.facts or frame.tokens.template.leaves_answer_open
+            is_named = (
+                Fact.STOPLESS_SHORTER in row.facts or frame.tokens.template.leaves_answer_open
+            )
             if row.trained[-1] and not (is_named or parse.is_partial):
                 yield Breach(Cause.NO_LAST_STOP, row, turn.end)
         elif found := _SPELT_STOP.search(row.text, max(turn.begin, turn.end - 40), turn.end):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
@@ -86,7 +86,9 @@ class _Judge:
         for conversation in conversations_of(split, [row.index for row in rows]):
             self._sources[conversation.index].append(conversation)
         #: The rest of a row that was cut may be another row.
-        self._has_cut_rows = any(Fact.OPEN_LONGEST in row.facts for row in rows)
+        self._has_cut_rows = self._settings.splits_documents or any(
+            Fact.OPEN_LONGEST in row.facts for row in rows
+        )
         self._has_default_opening = any(row.text.startswith(frame.opening) for row in rows)
 
     def breaches_in(self, row: ChatRow) -> list[Breach]:
@@ -119,22 +121,32 @@ class _Judge:
         frame, objective = self._frame, self._settings.objective
         answers = answers_of(row, parse, frame, source.prompt if source else "")
         # A reward model is given whole conversations, and never a generation prompt.
-        prompted = [one.breach for one in answers if one.breach and objective is not Objective.REWARD]
+        prompted = [
+            one.breach for one in answers if one.breach and objective is not Objective.REWARD
+        ]
         if source is not None:
             prompted += filter(None, [source.breach])
         else:
             prompted += split_otherwise(row, parse, answers, frame)
             prompted += () if parse.is_partial else untrimmed(row, parse, frame)
-            if parse.lacks_system_prompt:
+            if parse.lacks_system_prompt and not self._has_cut_rows:
                 cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
                 prompted.append(Breach(cause, row, 0, frame.opening))
-        labelled = [] if Fact.UNLABELLED in row.facts else list(bad_answers(row, parse, frame, is_cut=is_cut))
+        labelled = (
+            []
+            if Fact.UNLABELLED in row.facts
+            else list(bad_answers(row, parse, frame, is_cut=is_cut))
+        )
         if objective is Objective.LABELS and not row.facts & _LABEL_FAULTS:
             extras = list(masked_extras(row, answers, frame))
             prompted += extras
             if not extras and all(one.cause.value > Cause.UNTRIMMED.value for one in prompted):
                 turns = source.conversation if source else None
-                answers_only = not turns or not turns.prompt_turns or set(turns.roles[turns.prompt_turns :]) == {"assistant"}
+                answers_only = (
+                    not turns
+                    or not turns.prompt_turns
+                    or set(turns.roles[turns.prompt_turns :]) == {"assistant"}
+                )
                 labelled += stray_labels(row, parse, answers, frame, answers_only=answers_only)
         return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
 

@@ -36,14 +36,20 @@ def compare(
     rendered = [(shipped.ids(one), one) for one in conversations]
     ids, conversation = max(rendered, key=lambda pair: _shared(row.ids, pair[0]))
     last = parse.turns[-1]
-    needed = max(row.token_at(last.end), 1)  # What follows the last content is the frame's to judge.
+    needed = max(
+        row.token_at(last.end), 1
+    )  # What follows the last content is the frame's to judge.
     is_shipped = _shared(row.ids, ids) >= needed
     is_rendered = is_shipped or (
         trainers != shipped
         and any(_shared(row.ids, trainers.ids(one)) >= needed for one in conversations)
     )
     roles, source = conversation.roles, shipped.source or ""
-    odd = [r for r in roles if r not in _CLIENTS_ROLES and not re.search(f"['\"]{re.escape(r)}['\"]", source)]
+    odd = [
+        r
+        for r in roles
+        if r not in _CLIENTS_ROLES and not re.search(f"['\"]{re.escape(r)}['\"]", source)
+    ]
     answers = [turn for turn, role in enumerate(roles) if role == "assistant"]
     if not ids or (odd and not is_rendered):
         return None
@@ -51,7 +57,9 @@ def compare(
         answered = roles[-1] in odd and not conversation.is_prompt and len(roles) > 1
         role = roles[-1] if answered else odd[0]
         cause = Cause.ANSWERING_ROLE if answered else Cause.ASKING_ROLE
-        return Comparison(conversation, True, Breach(cause, row, max(row.text.find(role), 0), None, role))
+        return Comparison(
+            conversation, True, Breach(cause, row, max(row.text.find(role), 0), None, role)
+        )
     if not answers or conversation.is_prompt:
         if is_rendered and not conversation.is_prompt and set(roles) <= set(_CLIENTS_ROLES):
             return Comparison(conversation, True, Breach(Cause.NO_ANSWER, row, last.end))
@@ -95,7 +103,9 @@ def _difference(
     elif by_trainer or not (theirs - mine or mine - theirs):
         is_history = len(parse.answers) > 1 and place < (last.opening or 0)
         return Breach(Cause.OTHER_HISTORY, row, place, served[place:]) if is_history else None
-    elif theirs - mine or (last.closing and set(mine) <= set(theirs) and (mine - theirs).total() > 2):
+    elif theirs - mine or (
+        last.closing and set(mine) <= set(theirs) and (mine - theirs).total() > 2
+    ):
         cause = Cause.OTHER_CONTENT
     else:
         cause = Cause.ADDED_TEXT

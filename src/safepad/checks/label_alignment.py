@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.round_trip import round_trip_of
-from safepad.checks.round_trips import Wording, verdict_on
 from safepad.checks.levels import by_rows, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, collator_or
+from safepad.checks.round_trips import Wording, verdict_on
 from safepad.report.findings import Severity
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact

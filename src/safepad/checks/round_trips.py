@@ -35,7 +35,9 @@ def verdict_on(trip: RoundTrip, wordings: dict[Cause, Wording], split: Split) ->
     for cause, wording in wordings.items():
         breaches = [one for one in trip.breaches if one.cause is cause]
         # A few rows of a plain text may quote the template's markers.
-        if not breaches or (trip.templated < SYSTEMATIC * trip.rows and cause is not Cause.OTHER_FORMAT):
+        if not breaches or (
+            trip.templated < SYSTEMATIC * trip.rows and cause is not Cause.OTHER_FORMAT
+        ):
             continue
         breaches.sort(key=lambda one: one.row.index)
         keys = {one.row.key for one in breaches}

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.conversations import Renderer
 from safepad.chat.drops import Drop, keeps, sampled_drops
 from safepad.chat.round_trip import round_trip_of
-from safepad.checks.round_trips import Wording, verdict_on
-from dataclasses import replace
 from safepad.chat.tracers import REASONING_KEYS, Kind
 from safepad.checks.levels import SYSTEMATIC, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.round_trips import Wording, verdict_on
 from safepad.model.tokens import Tokens
 from safepad.report.findings import Severity
 from safepad.report.remedy import Remedy
