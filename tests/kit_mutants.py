@@ -1,9 +1,10 @@
-"""Seeded conversations under real templates: sound ways to make rows of them, and ways to spoil one.
+"""Seeded conversations under real templates: sound ways to make rows, and ways to spoil one.
 
 A row is a list of pieces: a prompt, its answer with the stop token, the next prompt, and so on.
 """
 
 import functools
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -65,7 +66,7 @@ class World:
         for turn in range(1, len(chat), 2):
             start = len(self.render(chat[:turn], add_generation_prompt=True))
             cuts += [start, whole.index(self.stop, start) + 1]
-        return [whole[begin:end] for begin, end in zip(cuts, cuts[1:], strict=False)]
+        return [whole[begin:end] for begin, end in itertools.pairwise(cuts)]
 
 
 world_of = functools.cache(World)

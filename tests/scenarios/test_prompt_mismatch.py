@@ -71,27 +71,30 @@ def test_a_header_that_was_written_by_hand(prompt, masked):
 @pytest.mark.parametrize("system", ["", "<|im_start|>system\nBe brief.<|im_end|>\n"])
 def test_the_right_header_after_any_system_prompt(system, masked):
     source = "<|im_start|>system\nYou help.<|im_end|>\n" + PLAIN
-    assert mismatch(source, system + ASKS + HEADER, masked=masked) is None
+    found = mismatch(source, system + ASKS + HEADER, masked=masked)
+    assert found is None if system else (found.severity, found.count) == ("info", 32)
 
 
-def test_the_message_shows_both_headers():
-    message = mismatch(PLAIN, ASKS + "<|im_start|>bot\n").message
-    assert repr("<|im_end|>\n<|im_start|>bot\n") in message
-    assert repr("<|im_end|>\n" + HEADER) in message
+def test_the_finding_shows_what_is_trained_above_what_is_served():
+    trained, served = mismatch(PLAIN, ASKS + "<|im_start|>bot\n").excerpts
+    assert trained.startswith("trained  … ") and served.startswith("served   … ")
+    assert "apple?<|im_end|>\n<|im_start|>»bot«\n" in trained
+    assert "apple?<|im_end|>\n<|im_start|>»assistant«\n" in served
+    assert trained.index("»") == served.index("»")
 
 
 def test_a_newline_that_only_one_side_has_is_named():
-    message = mismatch(PLAIN, ASKS.rstrip() + HEADER).message
-    assert repr("<|im_end|>" + HEADER)[1:] in message
-    assert repr("<|im_end|>\n" + HEADER) in message
+    trained, served = mismatch(PLAIN, ASKS.rstrip() + HEADER).excerpts
+    assert "<|im_end|>»«<|im_start|>" in trained
+    assert "<|im_end|>»\n«<|im_start|>" in served
 
 
-@pytest.mark.parametrize(("wrong", "level"), [(8, "warning"), (1, "info")])
-def test_a_mixture_of_rows(wrong, level):
+@pytest.mark.parametrize("wrong", [8, 1])
+def test_a_mixture_of_rows(wrong):
     tokenizer = kit_chat.tokenizer_for(PLAIN)
     rows = by_hand(tokenizer, ASKS + "<|im_start|>bot\n")[:wrong]
     found = in_rows(tokenizer, rows + by_hand(tokenizer, ASKS + HEADER)[wrong:])
-    assert (found.severity, found.rows[0]) == (level, 0)
+    assert (found.severity, found.all_rows) == ("warning", list(range(wrong)))
 
 
 def test_a_format_without_the_templates_markers_may_be_meant():
@@ -165,7 +168,8 @@ def test_smollm2_whose_bos_opens_every_turn(masked):
     tokenizer = kit.real_tokenizer(kit.SMOL_INSTRUCT)
     wrong = in_rows(tokenizer, by_hand(tokenizer, ASKS + "<|im_start|>bot\n", masked))
     assert wrong.severity == "warning"
-    assert in_rows(tokenizer, by_hand(tokenizer, ASKS + HEADER, masked)) is None
+    system = "<|im_start|>system\nBe brief.<|im_end|>\n"
+    assert in_rows(tokenizer, by_hand(tokenizer, system + ASKS + HEADER, masked)) is None
 
 
 @pytest.mark.parametrize("masked", [True, False])

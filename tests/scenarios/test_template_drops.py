@@ -40,6 +40,15 @@ def chats(make, count=8):
     return [{"messages": make(*chat)} for chat in kit.CHATS[:count]]
 
 
+def with_tools(rows):
+    return [{**row, "tools": [WEATHER]} for row in rows]
+
+
+def test_calls_of_tools_that_the_rows_do_not_define():
+    found = drops(WRITES_CALLS, chats(lambda q, a: [q, CALLING]))
+    assert (found.severity, "a column named 'tools'" in found.fix) == ("warning", True)
+
+
 def test_a_dropped_tool_call_stops_the_run_before_its_first_step():
     tokenizer = kit.make_tokenizer("qwen")
     rows = chats(lambda q, a: [q, CALLING])
@@ -54,7 +63,7 @@ def test_a_dropped_tool_call_stops_the_run_before_its_first_step():
 
 
 def test_both_remedies_for_tool_calls_work():
-    assert drops(WRITES_CALLS, chats(lambda q, a: [q, CALLING])) is None
+    assert drops(WRITES_CALLS, with_tools(chats(lambda q, a: [q, CALLING]))) is None
     written = {**CALLING, "content": json.dumps(CALL["function"])}
     assert drops(template(), chats(lambda q, a: [q, written])) is None
 
@@ -77,9 +86,9 @@ def test_a_tools_name_in_the_prompt_does_not_hide_its_dropped_call():
 def test_arguments_that_are_a_string_where_the_template_reads_a_dict():
     source = WRITES_CALLS.replace("arguments }}", "arguments if c.function.arguments is mapping }}")
     call = {**CALL, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    found = drops(source, chats(lambda q, a: [q, {**CALLING, "tool_calls": [call]}]))
+    found = drops(source, with_tools(chats(lambda q, a: [q, {**CALLING, "tool_calls": [call]}])))
     assert "as a dict" in found.fix
-    assert drops(source, chats(lambda q, a: [q, CALLING])) is None
+    assert drops(source, with_tools(chats(lambda q, a: [q, CALLING]))) is None
 
 
 def test_a_list_of_tools_that_the_model_never_sees():
@@ -178,8 +187,10 @@ def test_trls_training_template_is_the_one_that_is_judged():
     for masks in (False, True):
         model = kit.make_model(tokenizer)
         trainer = kit.trl_trainer("SFT", tokenizer, model, rows, assistant_only_loss=masks)
-        found[masks] = list(kit_chat.chat_findings(safepad.audit(trainer)))
-    assert found == {False: ["template-drops"], True: []}
+        findings = kit_chat.chat_findings(safepad.audit(trainer)).values()
+        found[masks] = [(one.code, one.severity) for one in findings]
+    # It trains on the earlier reasoning, which the shipped template leaves out of later prompts.
+    assert found == {False: [("template-drops", "info")], True: [("prompt-mismatch", "info")]}
 
 
 @pytest.mark.parametrize("answerer", ["gpt", "assistant"])

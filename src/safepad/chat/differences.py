@@ -1,11 +1,10 @@
 """A breach as two lines: what is trained, above what is served."""
 
 import re
-from os.path import commonprefix
 
 from safepad.chat.breaches import Breach
-from safepad.chat.frame import ATOM, TAG
-from safepad.chat.spelling import Pieces
+from safepad.chat.frame import ATOM, TAG, shared_start
+from safepad.chat.spelling import Pieces, shared_length
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
 
@@ -18,7 +17,7 @@ def sides(breach: Breach, tokens: Tokens) -> tuple[str, str]:
     trained, served = row.text[place : place + 2000], (breach.served or "")[:2000]
     if trained[: len(served)][:_MARKED] == served[:_MARKED] and trained.startswith(served):
         return _as_tokens(breach, tokens)
-    shared = len("".join(commonprefix([ATOM.findall(trained), ATOM.findall(served)])))
+    shared = len(shared_start([trained, served]))
     before = row.text[: place + shared]
     before = before if len(before) <= _BEFORE else "… " + before[-_BEFORE:]
     trained, served = trained[shared:], served[shared:]
@@ -32,7 +31,7 @@ def sides(breach: Breach, tokens: Tokens) -> tuple[str, str]:
     atoms = [
         ATOM.findall(side[:end])[::-1] for side, end in zip((trained, served), ends, strict=True)
     ]
-    same = len("".join(commonprefix(atoms)))
+    same = len("".join(atoms[0][: shared_length(*atoms)]))
     one, other = (
         f"{before}»{_short(side[: end - same], _MARKED)}«{_short(side[end - same :], _AFTER)}"
         for side, end in zip((trained, served), ends, strict=True)

@@ -100,7 +100,8 @@ def sampled_drops(split: Split) -> tuple[list[Drop], int]:
 
 def _drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
     kept, dropped = kept_and_dropped(renderer, conversation)
-    if not conversation.options.get("tools") and not conversation.is_prompt:
+    if not conversation.options.get("tools") and "tools" in (renderer.source or ""):
+        # A server will be given the tools that the model is to call, and will write them.
         calls = [part for part in kept if part.kind is Kind.CALL]
         dropped += [Part(Kind.TOOLS, NO_TURN, call.text) for call in calls[:1]]
     drops = []

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
-from os.path import commonprefix
 
-from safepad.chat.spelling import Pieces, Spelling
+from safepad.chat.spelling import Pieces, Spelling, shared_length
 from safepad.chat.tracers import REASONING_KEYS
 from safepad.model.rendering import Message, chat_ids
 from safepad.model.tokens import Tokens, as_ids
@@ -101,11 +100,11 @@ class Frame:
         self.ending = exchange[-1].text
         asked = (self._seams("u", add_generation_prompt=True) or exchange[:2])[-1].text
         switched = list(self._switched_prompts())
-        prompts = [asked, *(text for text, _, _ in switched)] if asked != unanswered else []
+        prompts = [asked, *(one.text for one in switched)] if asked != unanswered else []
         written = [seam.text for seam in self._seams("ur")[1:2]]
         # GLM's option adds a word to the question, so its prompt shares no start with the others.
         alike = [text for text in prompts if text[:1] == asked[:1]]
-        opener = _shared_start([earlier, exchange[1].text, *written, *alike])
+        opener = shared_start([earlier, exchange[1].text, *written, *alike])
         self.markers = self._markers_in(opener + next_question + self.ending)
         self.markers |= {self.pieces[one] for one in as_ids([tokens.bos, *tokens.stops])}
         if tokens.pad is not None and not tokens.pad_has_other_uses:
@@ -121,9 +120,9 @@ class Frame:
         #: The headers that a server may send. The default comes first.
         self.headers = [Header(asked[skip:])]
         self.headers += [
-            Header(text[skip:], *rest)
-            for text, *rest in switched
-            if text in alike[1:] and text != asked
+            replace(one, text=one.text[skip:])
+            for one in switched
+            if one.text in alike and one.text != asked
         ]
         self.seams = list(dict.fromkeys(self._plain_seams()))
         self.seams += [Seam(Role.USER, text, Role.ANSWER) for text in prompts]
@@ -151,12 +150,12 @@ class Frame:
     def _seams(self, roles: str, **options: object) -> list[Seam]:
         return _seams_in(self._rendered([_MESSAGES[role] for role in roles], **options))
 
-    def _switched_prompts(self) -> Iterator[tuple[str, str, frozenset[str]]]:
+    def _switched_prompts(self) -> Iterator[Header]:
         for name, values in _SWITCHES.items():
             for value in values if name in (self.tokens.template_source or "") else ():
                 if seams := self._seams("u", add_generation_prompt=True, **{name: value}):
                     tags = frozenset(TAG.findall(seams[0].text)) - set(TAG.findall(self.opening))
-                    yield seams[-1].text, f"{name}={value!r}", tags
+                    yield Header(seams[-1].text, f"{name}={value!r}", tags)
 
     def _markers_in(self, text: str) -> set[str]:
         text = text.replace("▁", " ")
@@ -190,9 +189,9 @@ class Frame:
         parts = re.split(f"({self.marker.pattern})", seam.text)
         for at in range(0, len(parts), 2):
             if len(parts[at].split()) > 1:
-                first_line = re.match(r"( ?\w*\n+)?", parts[at])
-                opens_turn = first_line and (at or seam.before is Role.EDGE)
-                parts[at] = (first_line[0] if opens_turn else "") + Role.SYSTEM.tracer
+                opens_turn = at or seam.before is Role.EDGE
+                role_line = re.match(r" ?\w*\n+", parts[at]) if opens_turn else None
+                parts[at] = (role_line[0] if role_line else "") + Role.SYSTEM.tracer
         texts = "".join(parts).split(Role.SYSTEM.tracer)
         roles = [seam.before, *[Role.SYSTEM] * (len(texts) - 1), seam.after]
         return [Seam(*sides) for sides in zip(roles, texts, roles[1:], strict=False)]
@@ -231,5 +230,7 @@ def _seams_in(text: str) -> list[Seam]:
     return [Seam(*one) for one in sides] if len(parts) > 1 else []
 
 
-def _shared_start(texts: list[str]) -> str:
-    return "".join(commonprefix([ATOM.findall(text) for text in texts]))
+def shared_start(texts: list[str]) -> str:
+    """It ends on a whole tag or word."""
+    atoms = [ATOM.findall(text) for text in texts]
+    return "".join(atoms[0][: shared_length(*atoms)])

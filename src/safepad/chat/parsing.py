@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 from safepad.chat.frame import Frame, Role, Seam, any_of
+from safepad.chat.spelling import shared_length
 from safepad.model.tokens import as_ids
 
 _ANSWERING = (Role.ANSWER, Role.REASONING)
@@ -184,8 +184,8 @@ class Parser:
             seams = (one for one in frame.seams if (one.before, one.after) == (role, Role.USER))
             served = next((one.text for one in seams if one.text.strip()), served)
         lead = served[: max(served.find(marker), 0)]
-        shared = commonprefix([lead[::-1], text[max(place - len(lead), 0) : place][::-1]])
-        parse.difference, parse.is_partial = (place - len(shared), role, served), True
+        shared = shared_length(lead[::-1], text[max(place - len(lead), 0) : place][::-1])
+        parse.difference, parse.is_partial = (place - shared, role, served), True
 
     def _stem(self, seam: Seam) -> Seam:
         """The seam up to the end of what every answer's header has."""

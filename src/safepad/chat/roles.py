@@ -36,8 +36,9 @@ def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> It
             )
             if row.trained[-1] and not (is_named or parse.is_partial):
                 yield Breach(Cause.NO_LAST_STOP, row, turn.end)
-        elif found := _SPELT_STOP.search(row.text, max(turn.begin, turn.end - 40), turn.end):
-            if row.ids[row.token_at(found.start())] not in frame.tokens.added:
+        else:
+            found = _SPELT_STOP.search(row.text, max(turn.begin, turn.end - 40), turn.end)
+            if found and row.ids[row.token_at(found.start())] not in frame.tokens.added:
                 yield Breach(Cause.FOREIGN_STOP, row, found.start(), None, found[1])
 
 

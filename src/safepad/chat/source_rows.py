@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer
 from safepad.chat.frame import TAG, Frame, Role
 from safepad.chat.parsing import Parse
+from safepad.chat.spelling import shared_length
 from safepad.rows.facts import Fact
 
 _CLIENTS_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -31,18 +31,18 @@ class Comparison:
 def compare(
     row: ChatRow, parse: Parse, conversations: list[Conversation], frame: Frame, trainers: Renderer
 ) -> Comparison | None:
-    """None where the conversation says nothing of the row, as when the user's code renamed roles."""
+    """None where the conversation is not the row's, as when the user's code renamed roles."""
     shipped = replace(trainers, source=frame.tokens.template_source)
     rendered = [(shipped.ids(one), one) for one in conversations]
-    ids, conversation = max(rendered, key=lambda pair: _shared(row.ids, pair[0]))
+    ids, conversation = max(rendered, key=lambda pair: shared_length(row.ids, pair[0]))
     last = parse.turns[-1]
     needed = max(
         row.token_at(last.end), 1
     )  # What follows the last content is the frame's to judge.
-    is_shipped = _shared(row.ids, ids) >= needed
+    is_shipped = shared_length(row.ids, ids) >= needed
     is_rendered = is_shipped or (
         trainers != shipped
-        and any(_shared(row.ids, trainers.ids(one)) >= needed for one in conversations)
+        and any(shared_length(row.ids, trainers.ids(one)) >= needed for one in conversations)
     )
     roles, source = conversation.roles, shipped.source or ""
     odd = [
@@ -69,7 +69,7 @@ def compare(
         answers = answers[: len(parse.answers)]
         conversation = replace(conversation, messages=conversation.messages[: answers[-1] + 1])
         ids = shipped.ids(conversation)
-        is_shipped = _shared(row.ids, ids) >= needed
+        is_shipped = shared_length(row.ids, ids) >= needed
     prompt = frame.spell(shipped.ids(conversation.prompt_of(answers[-1]))).text
     if is_shipped or last.opening is None or parse.turns[0].opening is None:
         return Comparison(conversation, is_rendered, None, prompt)
@@ -86,7 +86,7 @@ def _difference(
     if frame.tokens.adds_bos and bos is not None and row.ids[0] == bos != ids[0]:
         ids = [bos, *ids]
     last = parse.turns[-1]
-    place, served = row.places[_shared(row.ids, ids)], frame.spell(ids).text
+    place, served = row.places[shared_length(row.ids, ids)], frame.spell(ids).text
     if place >= last.end:
         return None
     trained, rest = _DATE.sub("", row.text[: last.end]), _DATE.sub("", served)
@@ -110,9 +110,3 @@ def _difference(
     else:
         cause = Cause.ADDED_TEXT
     return Breach(cause, row, place, served[place:])
-
-
-def _shared(one: list[int], other: list[int]) -> int:
-    """How many ids both start with."""
-    length = min(len(one), len(other))
-    return length if one[:length] == other[:length] else len(commonprefix([one, other]))

@@ -1,6 +1,7 @@
 """Token ids written out piece by piece, so that text can be searched for and its tokens found."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from itertools import accumulate
 
 from safepad.model.tokens import Tokens
@@ -41,3 +42,15 @@ class Spelling:
 
     def splits_at(self, place: int) -> bool:
         return self.token_at(place) == self.token_from(place)
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How many items all of them start with.
+
+    >>> shared_length([1, 2, 3], [1, 2, 4, 5]), shared_length("ab", "abc")
+    (2, 2)
+    """
+    length = min(map(len, sequences))
+    if all(one[:length] == sequences[0][:length] for one in sequences[1:]):
+        return length
+    return next(at for at, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)

@@ -24,7 +24,7 @@ _SAME_HEADER = (
 )
 _WORDINGS = {
     Cause.ANSWERING_ROLE: Wording(
-        f"In {{count}}, the answer has the role {{detail!r}}, but servers ask for 'assistant'. {_HARM}",
+        "In {count}, the answer has the role {detail!r}, but servers ask for 'assistant'. " + _HARM,
         "rename the role {detail!r} to 'assistant', and the asking role to 'user'",
     ),
     Cause.NO_GENERATION_PROMPT: Wording(

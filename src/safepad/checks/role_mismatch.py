@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from safepad.read.split import Split
 
 _MASK_BY_PROMPT = (
-    "mask as many tokens as {holder}.apply_chat_template(earlier_turns, add_generation_prompt=True, "
-    "return_dict=False) has, and train from there through the stop token; or give SFTTrainer "
-    "conversations as prompt and completion"
+    "mask as many tokens as {holder}.apply_chat_template(earlier_turns, "
+    "add_generation_prompt=True, return_dict=False) has, and train from there through the stop "
+    "token; or give SFTTrainer conversations as prompt and completion"
 )
 _WORDINGS = {
     Cause.ASKING_ROLE: Wording(
