@@ -72,7 +72,9 @@ def test_a_safe_unk_as_pad_is_an_info_with_nothing_to_do(family, pad):
     tokenizer = kit.make_tokenizer(family, pad_token=pad)
     found = kit.finding(safepad.audit(tokenizer=tokenizer), "pad-is-unk")
     assert found.severity == "info"
-    assert found.fix.startswith("keep it" if tokenizer.pad_token == tokenizer.eos_token else "nothing")
+    assert found.fix.startswith(
+        "keep it" if tokenizer.pad_token == tokenizer.eos_token else "nothing"
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         safepad.SafePadCollator(tokenizer)
