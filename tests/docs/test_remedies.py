@@ -42,6 +42,11 @@ IN_WORDS = {
         r"make the rows with tokenizer.apply_chat_template",
         "rows = kit.chat_rows(tokenizer)",
     ),
+    "role-mismatch": (
+        r"mask as many tokens as (tokenizer.\S+\(earlier_turns.*?\))",
+        r"""earlier_turns = asked; start = len(\1)
+rows = [{"input_ids": ids, "labels": [-100] * start + ids[start:]} for ids in whole]""",
+    ),
     "template-drops": (
         r"rename the roles: '(\w+)' to '(\w+)'",
         r"""chats = [[{**m, "role": m["role"].replace("\1", "\2")} for m in c] for c in chats]
