@@ -378,3 +378,10 @@ def test_cells_that_load_dataset_makes_null_are_a_warning_with_their_rows(plain,
     found = kit.finding(check(plain, None, "--data", data)[1], "trainer-fails")
     assert (found.severity, found.all_rows) == ("warning", [1, 3])
     assert "keep_default_na=False" in found.fix
+
+
+def test_a_finding_names_the_files_rows_even_if_trl_drops_them_all(qwen, tmp_path):
+    template = write(tmp_path / "a.jinja", "{{ messages[0].content }}")
+    rows = [{"prompt": chat[:1], "completion": chat[1:]} for chat in kit.CHATS[:4]]
+    report = check(qwen, rows, "--chat-template", template)[1]
+    assert (report.ok, report.findings[0].all_rows) == (False, [0, 1, 2, 3])

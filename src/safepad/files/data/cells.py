@@ -1,12 +1,12 @@
 """What makes a row unfit to be trained on."""
 
 import json
+from array import array
 from typing import Any
 
 from safepad.files.data.text_formats import MAX_ROW_SIZE, TOO_LARGE, Row
 
 ID_COLUMNS = ("input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask")
-_LARGEST_ID = 2**63 - 1
 
 
 class RowFault(Exception):
@@ -31,21 +31,23 @@ def holds_conversations(row: Row, columns: tuple[str, ...]) -> bool:
 
 def checked_size(row: Row, columns: tuple[str, ...], are_turns: bool) -> int:
     """How many bytes `row` holds. Raises `RowFault` if one of `columns` has the wrong kind."""
-    for name in columns:
-        cell = filled(row, name)
-        if name == "input_ids":
-            _require_ids(row)
-        # TRL's trainers differ on a text prompt beside pairs of turns, so they are left to judge.
-        elif not (name == "prompt" and "chosen" in columns and isinstance(cell, str)):
-            _require_kind(cell, name, are_turns)
-    try:
-        size = len(json.dumps(row, ensure_ascii=False, default=str).encode())
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])
-        raise RowFault(f"holds half of a character, {half}", "Delete that half") from None
+    size = _size_of_ids(row) if columns == ("input_ids",) else _size_of_text(row, columns, are_turns)
     if size > MAX_ROW_SIZE:
         raise RowFault(TOO_LARGE, "Split it into several")
     return size
+
+
+def _size_of_text(row: Row, columns: tuple[str, ...], are_turns: bool) -> int:
+    for name in columns:
+        cell = filled(row, name)
+        # TRL's trainers differ on a text prompt beside pairs of turns, so they are left to judge.
+        if not (name == "prompt" and "chosen" in columns and isinstance(cell, str)):
+            _require_kind(cell, name, are_turns)
+    try:
+        return len(json.dumps(row, ensure_ascii=False, default=str).encode())
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise RowFault(f"holds half of a character, {half}", "Delete that half") from None
 
 
 def _require_kind(cell: Any, name: str, are_turns: bool) -> None:
@@ -67,17 +69,22 @@ def _is_turn(turn: Any) -> bool:
     return bool(given & {"role", "from"} and has_content)
 
 
-def _require_ids(row: Row) -> None:
-    for name in (one for one in ID_COLUMNS if one in row):
+def _size_of_ids(row: Row) -> int:
+    """About as many bytes as JSON takes to write them."""
+    filled(row, "input_ids")
+    names = [name for name in ID_COLUMNS if name in row]
+    for name in names:
         values = row[name]
-        is_list = isinstance(values, list) and set(map(type, values)) <= {int, bool}
-        if not is_list or max(map(abs, values), default=0) >= _LARGEST_ID:
+        try:
+            array("q", values)
+        except (TypeError, OverflowError):
             raise RowFault(
                 f"has {values!r:.40} for {name!r}",
                 "Make it a list of integers, which JSON Lines and Parquet can hold",
-            )
+            ) from None
         if "mask" in name and len(values) != len(row["input_ids"]):
             raise RowFault(
                 f"has {len(row['input_ids'])} 'input_ids' but {len(values)} {name!r}",
                 "Give it one value for each id",
             )
+    return 1 + 4 * sum(len(row[name]) for name in names)

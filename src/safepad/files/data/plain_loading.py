@@ -70,6 +70,9 @@ def plain_misreading(
 
     # datasets reads a name as a glob pattern, so brackets in it would match nothing.
     plain = _Call(builder_of(files[0].path), [glob.escape(str(one.path)) for one in files], {})
+    # Most of the plain call's time goes into a search for cells of mixed types, which few have.
+    if plain.builder == "json" and difference(plain.with_options(on_mixed_types=None)) is None:
+        return None
     if (found := difference(plain)) is None:
         return None
     told = plain.with_options(**files[0].dialect)

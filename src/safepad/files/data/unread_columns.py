@@ -27,7 +27,9 @@ def unread_columns(form: Form, rows: list[Row]) -> list[str]:
             converted = form.read(row)
         except RowFault:
             continue
-        read = [converted.get(name) for name in (*form.columns, *OPTION_COLUMNS)]
+        read = [
+            converted.get(name) for name in (*form.columns, *OPTION_COLUMNS) if name != "input_ids"
+        ]
         for name, cell in row.items():
             lost[name] = lost.get(name, 0) + _is_lost(name, cell, read, "label" in form.columns)
     return [

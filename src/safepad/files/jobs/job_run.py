@@ -30,6 +30,7 @@ from safepad.read.trainer import run_of_trainer
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
 from safepad.report.quiet import hush_libraries
 from safepad.report.skip import Skip
+from safepad.rows.ragged import Ints
 from safepad.rows.settings import Settings
 from safepad.saved.checkpoint import Checkpoint
 from safepad.saved.weightless import SavedRows, open_checkpoint, skeleton
@@ -131,7 +132,7 @@ def _with_data(
         {split: (len(one.rows), one.misreadings) for split, one in data.items()},
         {split: one.lost_column for split, one in data.items() if one.lost_column},
         {
-            split: array("q", np.asarray(data[split].numbers)[trace.kept].tobytes())
+            split: array("q", np.asarray(data[split].numbers)[_left(data[split], trace)].tobytes())
             for split, trace in traces.items()
             if not trace.is_regrouped
         },
@@ -139,10 +140,16 @@ def _with_data(
     return PreparedRun(**vars(run), preparation=preparation)
 
 
+def _left(data: Data, trace: Trace) -> Ints:
+    """If every row was dropped, the checks look at the file's rows to see why."""
+    return trace.kept if len(trace.kept) else np.arange(len(data.rows))
+
+
 def _with_rows(source: Source, data: Data, trace: Trace) -> Source:
     """Dropped rows are left out, so that all checks number the others alike."""
-    is_whole = len(trace.kept) in (0, len(data.rows))
-    return replace(source, unprepared=data.rows if is_whole else data.rows.select(trace.kept))
+    left = _left(data, trace)
+    is_whole = len(left) == len(data.rows)
+    return replace(source, unprepared=data.rows if is_whole else data.rows.select(left))
 
 
 def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:

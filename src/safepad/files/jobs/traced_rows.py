@@ -5,10 +5,12 @@ before it was cut, which rows were dropped, and on which rows it fails. TRL pass
 `writer_batch_size`, so this is also the only place to bound their memory.
 """
 
+import ctypes
 import os
 import sys
 import uuid
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ from safepad.rows.ragged import Ints
 
 #: Less work than this does not repay a process, which datasets starts anew for every step.
 _BYTES_A_PROCESS = 3_000_000
+#: If a batch holds fewer rows than this, each of them takes tens of megabytes to tokenize.
+_FEW_ROWS = 5
 
 
 @dataclass
@@ -56,6 +60,8 @@ class TracedRows(Dataset):  # type: ignore[misc]
     trace: Trace
 
     def map(self, function: Any = None, **options: Any) -> Dataset:
+        if self.trace.batch_size < _FEW_ROWS and function is not None:
+            function = partial(_after_returning_memory, function)
         try:
             mapped = untraced(self).map(function, **{**options, **self._options()})
         except Exception as error:
@@ -92,6 +98,13 @@ class TracedRows(Dataset):  # type: ignore[misc]
                 function(row, **options)
             except Exception as error:
                 self.trace.errors[number] = sys.intern(described(error))
+
+
+def _after_returning_memory(function: Any, *arguments: Any, **options: Any) -> Any:
+    """glibc keeps much of what tokenizing a very long row has freed, and that adds up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    return function(*arguments, **options)
 
 
 def traced(rows: Dataset, trace: Trace) -> TracedRows:
