@@ -328,3 +328,9 @@ def test_where_load_dataset_differs_the_call_that_is_given_reads_the_rows(read, 
         load = partial(datasets.load_dataset, cache_dir=str(tmp_path))
         loaded = eval(misreading.fix.removeprefix("use "), {"load_dataset": load})
         assert loaded.select_columns(data.rows.column_names).to_list() == data.rows.to_list()
+
+
+def test_an_empty_row_of_ids_is_left_for_the_checks_to_name(read, tmp_path):
+    rows = [{"input_ids": []}, {"input_ids": [7, 8]}]
+    write(tmp_path / "a.jsonl", lines(rows))
+    assert read("a.jsonl").rows.data.to_pylist() == rows

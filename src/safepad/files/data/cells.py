@@ -31,7 +31,9 @@ def holds_conversations(row: Row, columns: tuple[str, ...]) -> bool:
 
 def checked_size(row: Row, columns: tuple[str, ...], are_turns: bool) -> int:
     """How many bytes `row` holds. Raises `RowFault` if one of `columns` has the wrong kind."""
-    size = _size_of_ids(row) if columns == ("input_ids",) else _size_of_text(row, columns, are_turns)
+    size = (
+        _size_of_ids(row) if columns == ("input_ids",) else _size_of_text(row, columns, are_turns)
+    )
     if size > MAX_ROW_SIZE:
         raise RowFault(TOO_LARGE, "Split it into several")
     return size
