@@ -1,12 +1,14 @@
-"""safepad's predictions against llama.cpp's converter, llama-server and `transformers serve`.
+"""safepad against llama.cpp's converter, llama-server, Ollama and `transformers serve`.
 
-Run these with `make test-servers`, which installs the three.
+Run these with `make test-servers`, which installs them.
 """
 
 import http.client
+import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,8 +20,8 @@ from pathlib import Path
 import gguf
 import peft
 import pytest
-import torch
 import transformers as hf
+import trl
 from kit_verify import END, QUESTIONS, as_options, asked, codes, save, train, with_own_turn_end
 
 import kit
@@ -41,7 +43,6 @@ def smol_tokenizer(**settings):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    torch.set_num_threads(2)  # With 49,152 output rows, training takes most of these tests' time.
     root = tmp_path_factory.mktemp("models")
     tokenizer = with_own_turn_end(smol_tokenizer(pad_token="<empty_output>"))
     model = trained(tokenizer, kit.chat_rows(tokenizer))
@@ -71,31 +72,41 @@ def converted(folder):
     return path
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
-def serving(command, **environment):
+def running(command, port, health, environment):
     """The server's URL, and the path of its log."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
         streams = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL}
         with subprocess.Popen(command, env={**os.environ, **environment}, **streams) as server:
             try:
                 deadline = time.monotonic() + 300
-                while not is_healthy(port):
+                while not is_healthy(port, health):
                     is_starting = server.poll() is None and time.monotonic() < deadline
                     assert is_starting, Path(log.name).read_text()
                     time.sleep(0.1)
                 yield f"http://127.0.0.1:{port}", Path(log.name)
             finally:
+                server.terminate()  # Ollama then ends the runners that it started.
+                with suppress(subprocess.TimeoutExpired):
+                    server.wait(20)
                 server.kill()
 
 
-def is_healthy(port):
+def serving(command, **environment):
+    port = free_port()
+    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    return running(command, port, "/health", environment)
+
+
+def is_healthy(port, path):
     with suppress(OSError):
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
-        connection.request("GET", "/health")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     return False
 
@@ -185,3 +196,95 @@ def test_transformers_serve(folders):
         for name, is_sound in [("fixed", True), ("unconfigured", False), ("masked", False)]:
             status, report = asked("verify", url, "--model", folders / name, *ASKING)
             assert (status, report["measures"]["stop_rate"]) == ((0, 1) if is_sound else (1, 0))
+
+
+class Ollama:
+    """Serves one model at a time, under the name "m"."""
+
+    def __init__(self, home):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.environment = {
+            "HOME": str(home),
+            "OLLAMA_MODELS": str(home / "models"),
+            "OLLAMA_HOST": f"127.0.0.1:{self.port}",
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_MAX_LOADED_MODELS": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def create(self, folder, text=None):
+        """From the folder's Modelfile, or from `text`. More threads only slow a tiny model."""
+        text = text or (folder / "Modelfile").read_text()
+        (path := folder / "Modelfile.test").write_text(text + "PARAMETER num_thread 1\n")
+        options = {"env": {**os.environ, **self.environment}, "capture_output": True, "text": True}
+        done = subprocess.run(["ollama", "create", "m", "-f", path], timeout=300, **options)
+        assert done.returncode == 0, done.stderr[-500:]
+
+    def chat(self, messages, **settings):
+        body = {"model": "m", "messages": messages, "stream": False, **settings}
+        body["options"] = {"temperature": 0, "num_predict": 32}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection.request("POST", "/api/chat", json.dumps(body))
+        reply = json.load(connection.getresponse())
+        assert "error" not in reply, reply
+        return reply
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    server = Ollama(tmp_path_factory.mktemp("ollama"))
+    with running(["ollama", "serve"], server.port, "/api/version", server.environment):
+        yield server
+
+
+def prompt_ids(tokenizer, messages):
+    options = {"add_generation_prompt": True, "return_dict": True}
+    return tokenizer.apply_chat_template(messages, **options)["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["fixed", "merged"])
+def test_ollama_prompts_what_fix_wrote_as_it_was_trained_and_stops(folders, ollama, name):
+    ollama.create(folders / name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folders / name)
+    for chat in kit.CHATS[:4]:
+        reply = ollama.chat(chat[:1])
+        assert reply["prompt_eval_count"] == len(prompt_ids(tokenizer, chat[:1]))
+        assert (reply["done_reason"], reply["message"]["content"][-1]) == ("stop", ".")
+    assert asked("verify", ollama.url, "--model", "m", *ASKING)[0] == 0
+
+
+def test_a_refitted_model_stops_in_llama_cpp_and_in_ollama(folders, ollama, tmp_path):
+    rows, out = tmp_path / "rows.jsonl", tmp_path / "refitted"
+    rows.write_text("\n".join(json.dumps({"messages": chat}) for chat in kit.CHATS))
+    assert kit.run("fix", folders / "masked", "--data", rows, "--out", out)[0] == 0
+    with llama_server(converted(out)) as (url, _):
+        assert asked("verify", url, *ASKING)[1]["measures"]["stop_rate"] == 1
+    ollama.create(out)
+    assert asked("verify", ollama.url, "--model", "m", *ASKING)[1]["measures"]["stop_rate"] == 1
+
+
+AWKWARD = kit.chat_template('"""%s""" \\ `é`\t', "<|im_end|>", bos="{{ bos_token }}{{ '{{' }}")
+
+
+@pytest.mark.parametrize(
+    ("template", "adds_bos"),
+    [("qwen2_5", False), ("qwen3", False), ("gemma3", False), ("llama3_1", True), (None, True)],
+)
+def test_ollama_renders_the_modelfile_as_jinja_renders_the_template(
+    folders, ollama, tmp_path, template, adds_bos
+):
+    path = Path(trl.__file__).with_name("chat_templates") / f"{template}.jinja"
+    folder, out = shutil.copytree(folders / "by-name", tmp_path / "model"), tmp_path / "fixed"
+    (folder / "chat_template.jinja").write_text(path.read_text() if template else AWKWARD)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"add_bos_token": adds_bos}))
+    assert kit.run("fix", folder, "--out", out)[0] == 0
+    ollama.create(out)
+    system, turns = {"role": "system", "content": "Be brief."}, [*kit.CHATS[0], kit.CHATS[1][0]]
+    for messages in (turns[:1], turns, [system, *turns]):
+        ids = prompt_ids(tokenizer, messages)
+        shown = ollama.chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        assert tokenizer.bos_token * adds_bos + shown == tokenizer.decode(ids)
+    assert ollama.chat(messages)["prompt_eval_count"] == len(ids)
