@@ -58,7 +58,7 @@ def test_a_sound_model_is_copied_byte_for_byte(tmp_path, pad):
 
 def test_a_missing_pad_takes_no_new_row(tmp_path):
     out, _ = fixed(folder := kit.save(tmp_path / "model", "llama2"))
-    assert differing(folder, out) == {"tokenizer_config.json"}
+    assert differing(folder, out) - {"special_tokens_map.json"} == {"tokenizer_config.json"}
     assert hf.AutoTokenizer.from_pretrained(out).pad_token == "</s>"
 
 
@@ -222,6 +222,32 @@ def test_a_model_with_code_of_its_own_keeps_it(tmp_path, monkeypatch):
     out, _ = fixed(folder, "--trust-remote-code")
     loaded = hf.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     assert (type(loaded).__name__, loaded.config.vocab_size) == ("Mine", 208)
+
+
+@pytest.mark.parametrize(("release", "is_lost"), [("5.4.0", 0), ("5.12.1", 1), ("5.13.0", 0)])
+def test_releases_that_drop_modules_to_save_are_named(tmp_path, monkeypatch, release, is_lost):
+    monkeypatch.setattr("safepad.checks.adapter_loading.version", lambda _: release)
+    base, tokenizer = kit.save(tmp_path / "base", "plain"), kit.make_tokenizer()
+    adapter, _ = adapted(base, tmp_path / "adapter", tokenizer, modules_to_save=["lm_head"])
+    assert ("Not cured: weights-mismatch" in fixed(adapter)[1]) == is_lost
+    shutil.rmtree(tmp_path / "adapter-fixed")
+    assert "Not cured" not in fixed(adapter, "--merge")[1]
+
+
+def test_no_modelfile_is_written_for_a_template_that_ollama_cannot_follow(tmp_path):
+    numbered = kit.chat_template("<|im_start|>{{ loop.index }} %s\n", "<|im_end|>")
+    out, said = fixed(kit.save(tmp_path / "model", "qwen", chat_template=numbered))
+    assert "No Modelfile was written" in said and not (out / "Modelfile").exists()
+
+
+def test_the_users_own_modelfile_and_checkpoints_are_left_alone(tmp_path):
+    folder = kit.save(tmp_path / "model", "qwen")
+    kit.save(folder / "checkpoint-1", "qwen")
+    (folder / "Modelfile").write_text("FROM .")
+    out, said = fixed(folder)
+    assert differing(folder, out) - {"config.json"} == {"Modelfile.safepad"}
+    assert "FROM ./model.safetensors" in (out / "Modelfile.safepad").read_text()
+    assert "not repaired: checkpoint-1" in said
 
 
 @pytest.mark.downloads

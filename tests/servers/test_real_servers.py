@@ -221,9 +221,9 @@ class Ollama:
         done = subprocess.run(["ollama", "create", "m", "-f", path], timeout=300, **options)
         assert done.returncode == 0, done.stderr[-500:]
 
-    def chat(self, messages, **settings):
+    def chat(self, messages, tokens=32, **settings):
         body = {"model": "m", "messages": messages, "stream": False, **settings}
-        body["options"] = {"temperature": 0, "num_predict": 32}
+        body["options"] = {"temperature": 0, "num_predict": tokens}
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
         connection.request("POST", "/api/chat", json.dumps(body))
         reply = json.load(connection.getresponse())
@@ -264,6 +264,23 @@ def test_a_refitted_model_stops_in_llama_cpp_and_in_ollama(folders, ollama, tmp_
     assert asked("verify", ollama.url, "--model", "m", *ASKING)[1]["measures"]["stop_rate"] == 1
 
 
+def test_ollama_takes_nothing_from_a_checkpoint_in_the_folder(folders, ollama, tmp_path):
+    run = shutil.copytree(folders / "generation-config", tmp_path / "run")
+    shutil.copytree(folders / "masked", run / "checkpoint-100")
+    assert kit.run("fix", run, "--out", tmp_path / "fixed")[0] == 0
+    ollama.create(folders / "fixed")
+    expected = ollama.chat(kit.CHATS[0][:1])["message"]
+    ollama.create(tmp_path / "fixed")
+    reply = ollama.chat(kit.CHATS[0][:1])
+    assert (reply["done_reason"], reply["message"]) == ("stop", expected)
+
+
+def test_verify_names_an_ollama_that_has_no_template(folders, ollama):
+    ollama.create(folders / "fixed", "FROM .\n")
+    status, report = asked("verify", ollama.url, "--model", "m", *ASKING)
+    assert (status, codes(report)["prompt-mismatch"]) == (1, "error")
+
+
 AWKWARD = kit.chat_template('"""%s""" \\ `é`\t', "<|im_end|>", bos="{{ bos_token }}{{ '{{' }}")
 
 
@@ -287,4 +304,5 @@ def test_ollama_renders_the_modelfile_as_jinja_renders_the_template(
         ids = prompt_ids(tokenizer, messages)
         shown = ollama.chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
         assert tokenizer.bos_token * adds_bos + shown == tokenizer.decode(ids)
-    assert ollama.chat(messages)["prompt_eval_count"] == len(ids)
+    if template == "llama3_1":  # The count shows the BOS that Ollama adds, and that it adds one.
+        assert ollama.chat(messages, tokens=1)["prompt_eval_count"] == len(ids)

@@ -7,20 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from safepad.repairing.change import Change
 from safepad.repairing.fixing.editing import copy_mode
 from safepad.repairing.fixing.weights import has_weights
+from safepad.saved.saved_files import saved_file
 
-#: A hub repository may hold the same weights several times, for programs other than transformers.
-_OTHER_FORMATS = [
+#: A folder may hold the model several times: for other programs, or as it was earlier in training.
+_OTHER_COPIES = [
     *("*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.tflite", "*.gguf"),
-    *("coreml/*", "onnx/*", "openvino/*", "original/*", "consolidated*"),
+    *("coreml/*", "onnx/*", "openvino/*", "original/*", "consolidated*", "checkpoint-*"),
 ]
 
 
@@ -28,11 +30,21 @@ def local_folder(name: str, revision: str | None = None) -> Path:
     """`name` itself, or the files of that hub repository in the cache."""
     if Path(name).is_dir():
         return Path(name).resolve()
-    options: dict[str, Any] = {"repo_id": name, "revision": revision}
-    folder = Path(snapshot_download(**options, ignore_patterns=[*_OTHER_FORMATS, "pytorch_model*"]))
-    if not has_weights(folder):
-        snapshot_download(**options, ignore_patterns=_OTHER_FORMATS)
-    return folder
+    download = partial(snapshot_download, name, revision=revision)
+    try:
+        folder = Path(download(ignore_patterns=[*_OTHER_COPIES, "pytorch_model*"]))
+        return folder if has_weights(folder) else Path(download(ignore_patterns=_OTHER_COPIES))
+    except LocalEntryNotFoundError:  # Offline, what transformers once downloaded has to do.
+        for filename in ("adapter_config.json", "config.json"):
+            if cached := saved_file(name, filename, revision=revision):
+                return Path(cached).parent
+        raise
+
+
+def other_copies(folder: Path) -> list[str]:
+    """The entries that hold the model once more, such as a GGUF file or a checkpoint."""
+    patterns = [pattern.removesuffix("/*") for pattern in _OTHER_COPIES]
+    return sorted(path.name for path in folder.iterdir() if _matches(path, patterns))
 
 
 @dataclass
@@ -55,7 +67,7 @@ class Copier:
 
     def _copy(self, path: Path, copy: Path, parents: list[Path]) -> None:
         if path.name == ".git":
-            self._leave_out(path, "It is the history of the input.")
+            self.leave_out(path, "It is the history of the input.")
         elif path.is_file():
             copy.unlink(missing_ok=True)
             if self.links:
@@ -64,13 +76,13 @@ class Copier:
                 shutil.copyfile(path, copy)
                 copy_mode(path, copy)
         elif not path.is_dir() or any(one.is_relative_to(path.resolve()) for one in parents):
-            self._leave_out(path, "It leads to no file, or back to this folder.")
+            self.leave_out(path, "It leads to no file, or back to this folder.")
         elif path.resolve() not in self.outside:
             copy.mkdir(exist_ok=True)
             for inner in sorted(path.iterdir()):
                 self._copy(inner, copy / inner.name, [*parents, path.resolve()])
 
-    def _leave_out(self, path: Path, reason: str) -> None:
+    def leave_out(self, path: Path, reason: str) -> None:
         self.left_out.append(Change(str(path), "present", "left out", reason))
 
 

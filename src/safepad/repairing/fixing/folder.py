@@ -11,7 +11,7 @@ from safepad.model.structure import configured_stops, task_of
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.change import Change
 from safepad.repairing.fixing.adapters import merge_into
-from safepad.repairing.fixing.copying import Copier, local_folder, staged
+from safepad.repairing.fixing.copying import Copier, local_folder, other_copies, staged
 from safepad.repairing.fixing.editing import edited_json, read_json
 from safepad.repairing.fixing.endings import Answer
 from safepad.repairing.fixing.modelfile import NoModelfile, write_modelfile
@@ -26,6 +26,7 @@ from safepad.saved.loading import load_to_generate, load_weights
 from safepad.saved.weightless import open_checkpoint, skeleton
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
+_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "pytorch_model*")
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ def write_fixed(request: Request) -> Result:
                 result.notes.append(f"No Modelfile was written: {reason}.")
         if fixed.adapter:
             result.changes.append(_name_base(folder, out / OWN_BASE, saved.base))
+        if result.changes and (others := other_copies(folder)):
+            result.notes.append(f"Copied as they were, and not repaired: {', '.join(others)}.")
     return result
 
 
@@ -149,8 +152,9 @@ def _lay_out(
         replaced += ("chat_template.json",)
     copier.copy(base, model_folder, without=(*_ADAPTER_FILES, *replaced))
     if merge:
-        ignored = ("config.json", "generation_config.json", "model*.safetensors*", "pytorch_model*")
-        copier.copy(own, folder, without=(*_ADAPTER_FILES, *ignored))
+        copier.copy(own, folder, without=(*_ADAPTER_FILES, *_MODEL_FILES))
+        for path in (one for pattern in _MODEL_FILES for one in own.glob(pattern) if own != base):
+            copier.leave_out(path, "Loaders take the base model's.")
         return
     copier.copy(own, model_folder, only=TOKENIZER_FILES)
     # Some servers read these beside an adapter.

@@ -15,6 +15,10 @@ from safepad.repairing.fixing.editing import read_json, write_text
 from safepad.repairing.fixing.patching import patch_configs
 
 _HEADING = "# Written by safepad fix. Run: ollama create NAME -f"
+_READ_BY_OLLAMA = (
+    *("model*.safetensors", "config.json", "generation_config.json", "tokenizer.model"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
 _SYSTEM, _TURNS = "Zulu", ("Alpha", "Bravo", "Delta", "Kilo", "Lima", "Oscar", "Tango")
 
 
@@ -65,6 +69,8 @@ class _Between:
 
 def write_modelfile(folder: Path, tokens: Tokens, stops: list[int]) -> list[Change]:
     """Raises NoModelfile where the template cannot be put in Ollama's form."""
+    if not any(folder.glob("model*.safetensors")):
+        raise NoModelfile("Ollama imports safetensors, and these weights are .bin files")
     # Ollama puts BOS before every prompt if the tokenizer's config says so.
     adds_bos = read_json(folder / "tokenizer_config.json").get("add_bos_token")
     template = _learnt(tokens, (tokens.tokenizer.bos_token or "") if adds_bos else "").go_template()
@@ -76,7 +82,7 @@ def write_modelfile(folder: Path, tokens: Tokens, stops: list[int]) -> list[Chan
         path = folder / "Modelfile.safepad"
     lines = [
         f"{_HEADING} {path.name}",
-        "FROM .",
+        *_sources(folder),
         f'TEMPLATE """{template}"""',
         *(
             f'PARAMETER stop "{one}"'
@@ -93,6 +99,14 @@ def write_modelfile(folder: Path, tokens: Tokens, stops: list[int]) -> list[Chan
         note = "With it, Ollama prompts the model as its chat template does."
         changes.append(Change(path.name, None, "written", note))
     return changes
+
+
+def _sources(folder: Path) -> list[str]:
+    """Given a folder, Ollama also takes files from its subfolders, such as a run's checkpoints."""
+    if not any(folder.glob("*/*.json")) and not any(folder.glob("*/*.safetensors")):
+        return ["FROM ."]
+    files = [path for pattern in _READ_BY_OLLAMA for path in sorted(folder.glob(pattern))]
+    return [f"FROM ./{path.name}" for path in files]
 
 
 def _rope_at_the_top(folder: Path) -> list[Change]:

@@ -51,12 +51,8 @@ def patch_tokenizer(folder: Path, changes: list[Change], tokenizer: Tokenizer) -
     changed = dict(_under("tokenizer", changes))
     roles = {key: text for key, text in changed.items() if key in ("pad_token", "eos_token")}
     added = {token: one.__getstate__() for token, one in tokenizer.added_tokens_decoder.items()}
-    has_new_token = any(change.what.startswith("token ") for change in changes)
-    touched = {
-        token: state
-        for token, state in added.items()
-        if has_new_token or state["content"] in roles.values()
-    }
+    named = [*roles.values(), *(one.after for one in changes if one.what.startswith("token "))]
+    touched = {token: state for token, state in added.items() if state["content"] in named}
     with edited_json(folder / _CONFIG) as config:
         config |= roles
         if config.get("added_tokens_decoder"):
@@ -83,15 +79,20 @@ def patch_tokenizer(folder: Path, changes: list[Change], tokenizer: Tokenizer) -
             _pin_eos_in_templates(folder, change.after)
 
 
-def leftover_settings(folder: Path) -> list[Change]:
-    """A tokenizer saves the truncation and the padding of its last call."""
-    backend = read_json(folder / _BACKEND)
-    note = "Servers that read tokenizer.json would apply it to every prompt."
-    return [
-        Change(f"tokenizer.{key}", backend[key], None, note)
-        for key in ("truncation", "padding")
-        if backend.get(key)
+def backend_faults(folder: Path, tokenizer: Tokenizer) -> list[Change]:
+    """Where servers that read only tokenizer.json would encode a prompt otherwise."""
+    if not (backend := read_json(folder / _BACKEND)):
+        return []
+    listed = {one["id"] for one in backend["added_tokens"]}
+    changes = [
+        Change(f"token {token} in {_BACKEND}", None, one.content)
+        for token, one in tokenizer.added_tokens_decoder.items()
+        if token >= tokenizer.vocab_size and token not in listed
     ]
+    # A tokenizer saves the truncation and the padding of its last call.
+    note = "Servers that read tokenizer.json would apply it to every prompt."
+    left_on = [key for key in ("truncation", "padding") if backend.get(key)]
+    return changes + [Change(f"tokenizer.{key}", backend[key], None, note) for key in left_on]
 
 
 def list_added_tokens(folder: Path, tokenizer: Tokenizer) -> list[Change]:

@@ -22,7 +22,7 @@ from safepad.repairing.embedding import rows_to_grow_to
 from safepad.repairing.fixing.adapters import UNTIED, head_settings, resized
 from safepad.repairing.fixing.patching import (
     EOS_IN_TEMPLATE,
-    leftover_settings,
+    backend_faults,
     list_added_tokens,
     patch_configs,
     patch_tokenizer,
@@ -47,10 +47,11 @@ def repair_settings(
     folders = [Path(saved.name), *([Path(saved.name, OWN_BASE)] if saved.adapter else [])]
     # The skeleton was built without this id if it lies past the embedding.
     text_config(model).pad_token_id = getattr(saved.config.get_text_config(), "pad_token_id", None)
+    edits.changes += backend_faults(folders[0], tokenizer)
     if task_of(model) in GENERATING:
         _stop_everywhere(tokenizer, model, named, inherited, edits)
     _settle_pad(tokenizer, model, edits)
-    changes = edits.changes + head_settings(saved) + leftover_settings(folders[0])
+    changes = edits.changes + head_settings(saved)
     if says_tied(model) and embeddings_differ(saved.base):
         changes.append(UNTIED)
     changes += _fit_embedding(saved, tokenizer, model, list(filter(has_weights, folders)))
@@ -90,7 +91,8 @@ def _stop_everywhere(
     tokens = Tokens(tokenizer, configured_stops(model))
     if not model.config.is_encoder_decoder:
         _stop_appending_eos(tokens, edits)
-    turn_ends = as_ids([named, tokens.template.end_of_turn])
+    has_turns = tokens.template.end_of_turn is not None
+    turn_ends = as_ids([named, tokens.reply_end if has_turns else None])
     stops = as_ids([tokens.eos, *turn_ends, *inherited])
     # With no template, the generation config is the only sign of how turns end. The EOS then
     # gives up its place only if llama.cpp also knows it by its name.
