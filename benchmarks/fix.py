@@ -64,7 +64,9 @@ def main(name, count):
     print(f"| {ours:.1f} s | {theirs:.1f} s | {ours / theirs:.2f} |")
     wide = wide_positions(count)
     seconds = timed(lambda: fitted_change(wide, count // 5))
-    print(f"\nAt a hidden size of 8,192, solving {len(wide.own):,} positions takes {seconds:.1f} s.")
+    print(
+        f"\nAt a hidden size of 8,192, solving {len(wide.own):,} positions takes {seconds:.1f} s."
+    )
 
 
 if __name__ == "__main__":

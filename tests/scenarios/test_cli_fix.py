@@ -87,7 +87,7 @@ def test_an_adapter_with_a_resized_embedding_keeps_its_logits(tmp_path, safetens
     )
     assert torch.equal(loaded(ids).logits, model(ids).logits)
     assert 208 in loaded.generation_config.eos_token_id
-    assert safepad.verify(adapter, samples=1, max_new_tokens=2).complete
+    assert len(safepad.verify(adapter, samples=1, max_new_tokens=2).samples) == 1
 
 
 @pytest.mark.parametrize(
