@@ -1,6 +1,5 @@
 """How the spans of rows end."""
 
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -47,14 +46,9 @@ class Stops:
 
     def opens_reply(self, positions: Ints) -> Flags:
         """Whether the template's passage from a user's words to the reply starts there."""
-        return self.spell(self.tokens.template.reply_header[:4], positions)
-
-    def spell(self, passage: Sequence[int], positions: Ints) -> Flags:
-        """Whether the ids of `passage` start there. An empty passage is found nowhere."""
-        if not passage:
-            return np.zeros(len(positions), bool)
-        matching = (positions >= 0) & (positions + len(passage) <= len(self.ids))
-        for step, token in enumerate(passage):
+        header = self.tokens.template.reply_header[:4]
+        matching = (positions >= 0) & (positions + len(header) <= len(self.ids)) & bool(header)
+        for step, token in enumerate(header):
             matching[matching] = self.inputs[positions[matching] + step] == token
         return matching
 

@@ -69,8 +69,6 @@ class Fact(Enum):
     LABELS_BLANKED = auto()
     #: A target's `decoder_input_ids` are its labels, with no shift.
     LABELS_GIVEN_TO_DECODER = auto()
-    #: An answer is in the loss from its second token on.
-    ANSWER_START_MASKED = auto()
 
     #: The row holds a token that stands in for an image, a video or a sound.
     HAS_PLACEHOLDER = auto()

@@ -53,10 +53,10 @@ def mark(rows: Rows, context: RowContext) -> Marks:
     if supervised is not None:
         mark_labelled_padding(marks, supervised, given, pad_is_guessed, stops, context)
     if task in GENERATING:
-        spans = mark_spans(marks, supervised, stops, context)
+        spans = mark_spans(marks, supervised, task == "causal")
         mark_stops(marks, spans, supervised, stops, given[1], task == "causal")
     elif task == "token-classification" and supervised is not None:
-        mark_spans(marks, supervised, stops, context)
+        mark_spans(marks, supervised, causal=False)
     if task == "causal":
         mark_placeholders(marks, supervised, limits.media_tokens)
     if differing is not None:

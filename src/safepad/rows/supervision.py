@@ -1,25 +1,15 @@
 """Which tokens of each row are in the loss, and whether their labels match their ids."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from safepad.rows.endings import Stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.ragged import Flags, Ints, runs
 from safepad.rows.schema import IGNORE
 
-if TYPE_CHECKING:
-    from safepad.rows.marking import RowContext
 
-
-def mark_spans(
-    marks: Marks, supervised: Flags | None, stops: Stops, context: RowContext
-) -> tuple[Ints, Ints, Ints]:
+def mark_spans(marks: Marks, supervised: Flags | None, causal: bool) -> tuple[Ints, Ints, Ints]:
     """The row, the begin and the end of each run of supervised real tokens."""
-    start = marks.start + (context.task == "causal")  # Nothing predicts a causal row's first token.
+    start = marks.start + causal  # Nothing predicts a causal row's first token.
     if supervised is None:
         row, begins, ends = np.arange(len(start)), start, marks.end
     else:
@@ -33,21 +23,7 @@ def mark_spans(
     marks.add_rows(Fact.UNLABELLED, ~labelled)
     masked = np.where(labelled, first_trained, marks.end) > start
     marks.add_rows(Fact.PROMPT_MASKED, masked, marks.start)
-    if context.task == "causal":
-        _mark_late_spans(marks, row, begins, stops)
     return row, begins, ends
-
-
-def _mark_late_spans(marks: Marks, row: Ints, begins: Ints, stops: Stops) -> None:
-    """Spans that leave out exactly one word piece after the template's generation prompt."""
-    tokens = stops.tokens
-    header = tokens.template.reply_header
-    late = stops.spell(header, begins - 1 - len(header))
-    late[late] = [
-        not tokens.is_blank(token) and token not in tokens.added
-        for token in marks.rows.ids[begins[late] - 1].tolist()
-    ]
-    marks.add(Fact.ANSWER_START_MASKED, row[late], begins[late] - 1)
 
 
 def mark_placeholders(marks: Marks, supervised: Flags | None, media: frozenset[int]) -> None:
