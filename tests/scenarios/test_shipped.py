@@ -41,7 +41,7 @@ def with_one_more(key):
 
 MODELS = {
     "as saved": (dict, None),
-    "compiled": (renamed("model.", "_orig_mod.model."), "error"),
+    "compiled": (lambda tensors: {f"_orig_mod.{k}": v for k, v in tensors.items()}, "error"),
     "an adapter's layers": (renamed("q_proj.", "q_proj.base_layer."), "error"),
     "no head": (lambda tensors: {k: v for k, v in tensors.items() if "lm_head" not in k}, "error"),
     "another shape": (with_one_more("lm_head.weight"), "error"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from safepad.checks.judge import judge_run, once_each
@@ -78,7 +79,10 @@ def weights_mismatch(evidence: Evidence, saved: SavedModel) -> Verdict | None:
     if type(model).__name__ not in (model.config.architectures or ()):
         raise Unavailable("the config does not name the class that saved the weights")
     files = set(checkpoint.tensor_files.values())
-    return _of_a_model(shipped.model_loading(model, saved.name, files), saved.name)
+    loading = shipped.model_loading(model, saved.name, files)
+    if task_of(model) is None:  # A bare encoder is often saved without the pooler that it ignores.
+        loading = replace(loading, missing=[key for key in loading.missing if "pooler" not in key])
+    return _of_a_model(loading, saved.name)
 
 
 def _of_a_model(loading: shipped.Loading, name: str) -> Verdict | None:

@@ -101,16 +101,19 @@ def model_loading(model: Any, name: str, files: set[str]) -> Loading:
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
                 tensors[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
-    with _quietly():
-        loaded, info = type(model).from_pretrained(
-            None,
-            config=copy.deepcopy(model.config),
-            state_dict=tensors,
-            device_map="meta",
-            use_kernels=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+    try:
+        with _quietly():
+            loaded, info = type(model).from_pretrained(
+                None,
+                config=copy.deepcopy(model.config),
+                state_dict=tensors,
+                device_map="meta",
+                use_kernels=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except Exception as error:  # A loader that raises does not serve another model in silence.
+        raise Unavailable(f"transformers does not load these tensors ({error!r:.120})") from error
     misshapen = [one if isinstance(one, str) else one[0] for one in info["mismatched_keys"]]
     missing = sorted({*info["missing_keys"], *misshapen})
     return Loading(missing, sorted(info["unexpected_keys"]), list(loaded.state_dict()))
