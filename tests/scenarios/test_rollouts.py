@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,11 @@ import kit
 import safepad
 from kit import faults, finding
 from safepad.experiments.rollouts import Rollout, Rollouts
+from safepad.live.rollouts import RolloutReader
 from safepad.model.tokens import Tokens
+from safepad.read.gather import unread_evidence
+from safepad.read.run import Run
+from safepad.report.guard import Guard
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 MISMATCH = {"rollout-mismatch": "warning"}
@@ -55,7 +60,10 @@ def changes_a_completion_token(batch):
 
 
 def swaps_the_completions(batch):
-    return {**batch, **{name: batch[name].flip(0) for name in ("completion_ids", "completion_mask")}}
+    return {
+        **batch,
+        **{name: batch[name].flip(0) for name in ("completion_ids", "completion_mask")},
+    }
 
 
 @pytest.mark.parametrize(
@@ -110,3 +118,19 @@ def test_a_model_that_is_copied_during_a_step_generates_by_itself(tokenizer, mod
 def test_what_a_method_may_do_with_its_samples(tokenizer, scored, is_sound):
     sampled = [Rollout((1, 9), (10, 2)), Rollout((1, 9), (11, 2))]
     assert (Rollouts(Tokens(tokenizer), sampled, scored).mismatch() is None) == is_sound
+
+
+@pytest.mark.parametrize(("skipped", "expected"), [(0, {}), (1, MISMATCH)])
+def test_a_generator_that_answers_as_trls_vllm_generator_does(tokenizer, model, skipped, expected):
+    class Generator:
+        def generate(self, prompts):
+            read = [prompt[skipped:] for prompt in prompts]
+            return read, [[9 + number, 2] for number in range(len(prompts))], None
+
+    prompts = [[1, 20, 21], [1, 20, 21]]
+    trainer = SimpleNamespace(vllm_generation=Generator())
+    reader = RolloutReader(trainer, unread_evidence(Run(tokenizer, model)), Guard(), pytest.fail)
+    completions = trainer.vllm_generation.generate(prompts=prompts)[1]
+    scored = torch.cat([torch.tensor(prompts), torch.tensor(completions)], 1)
+    reader.see({"input_ids": scored, "attention_mask": torch.ones_like(scored)})
+    assert {one.code: one.severity for one in reader.findings()} == expected

@@ -180,3 +180,35 @@ def test_a_mask_that_is_ignored_only_in_training(tokenizer, model, side, expecte
     model = LikeUnsloth(model.config).eval()
     assert faults(audit(tokenizer, model, kit.ended(tokenizer), collator)) == expected
     assert not model.training
+
+
+@pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
+@pytest.mark.parametrize(("is_causal", "expected"), [(True, {}), (False, FUTURE)])
+def test_a_plain_module_in_a_loop_of_the_users_own(tokenizer, is_causal, expected):
+    class Small(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding(len(tokenizer), 32)
+            self.head = torch.nn.Linear(32, len(tokenizer), bias=False)
+
+        def forward(self, idx):
+            states = self.embedding(idx)[:, None]
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return self.head(attend(states / 9, states, states, is_causal=is_causal)[:, 0])
+
+    model, ids = Small(), torch.tensor([kit.ended(tokenizer)[0]["input_ids"]] * 2)
+    with safepad.watch(model, tokenizer) as watcher:
+        torch.nn.functional.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:]).backward()
+    assert faults(watcher.report) == expected
+    assert not [entry for entry in watcher.report.skipped if "leak" in entry]
+
+
+@pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
+def test_a_mask_that_numbers_documents_is_judged_by_the_real_call(tokenizer, model):
+    def collate(rows):
+        batch = hf.DataCollatorWithFlattening()(rows)
+        return {**batch, "attention_mask": (batch.pop("position_ids") == 0).cumsum(1)}
+
+    callback, rows = safepad.SafePadCallback(), kit.ended(tokenizer)
+    kit.make_trainer(tokenizer, model, rows, collate, callbacks=[callback], max_steps=1).train()
+    assert faults(callback.report) == LEAKS

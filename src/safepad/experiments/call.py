@@ -24,6 +24,8 @@ class Call:
     sides: tuple[str, ...]
     #: The batch is for multiple choice, and each choice is a row here.
     of_choices: bool = False
+    #: The model may want the columns as one argument, as those of sentence-transformers do.
+    is_one_side: bool = False
 
     @staticmethod
     def of(batch: Mapping[str, Any]) -> Call:
@@ -32,18 +34,16 @@ class Call:
         given = nested[0] if nested else batch
         columns = {name: value for name, value in given.items() if value is not None}
         integers = [name for name, value in columns.items() if _holds_integers(value)]
-        if not integers:
-            raise Unavailable("the batches hold no tensor of ids")
         sides = [name for name in integers if name.endswith(_IDS) and "decoder" not in name]
         if _IDS in sides:
             sides = [_IDS]
-        elif not sides and "labels" not in columns:  # A model of the user's own has its own names.
-            sides = integers[:1]
+        elif not sides and "labels" not in integers:
+            raise Unavailable("the batches hold no tensor of ids")
         shape = columns[sides[0]].shape if sides else ()
         if len(shape) == 3:
             flat = [name for name in integers if columns[name].shape == shape]
             columns = {name: columns[name].flatten(0, 1) for name in flat}
-        return Call(columns, tuple(sides), of_choices=len(shape) == 3)
+        return Call(columns, tuple(sides), of_choices=len(shape) == 3, is_one_side=bool(nested))
 
     def __len__(self) -> int:
         return len(self.columns[self.sides[0] if self.sides else "labels"])
@@ -52,7 +52,7 @@ class Call:
         """One side as a batch of its own, with the prefix taken off its columns' names."""
         prefix = _prefix(side)
         own = {n.removeprefix(prefix): v for n, v in self.columns.items() if n.startswith(prefix)}
-        return Call(own, (_IDS,))
+        return Call(own, (_IDS,), is_one_side=True)
 
     def documents(self, side: str) -> torch.Tensor:
         """For each token, the number of its document within its row. Padding gets 0."""
@@ -114,7 +114,7 @@ class Call:
 
 
 def _prefix(side: str) -> str:
-    return side.removesuffix(_IDS) if side.endswith(_IDS) else ""
+    return side.removesuffix(_IDS)
 
 
 def _holds_integers(value: object) -> bool:

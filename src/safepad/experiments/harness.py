@@ -126,9 +126,10 @@ class Harness:
                 columns = {n: v for n, v in columns.items() if n not in _FOR_THE_LOSS + _SPANS}
             return (), {**self._settings, **columns}
         takes = inspect.signature(inner.forward).parameters
-        if call.sides and call.sides[0] not in takes and not _takes_only_keywords(takes):
-            return (columns,), {}  # This is how sentence-transformers calls its models.
-        return (), columns
+        is_unnamed = all(one.kind == one.VAR_KEYWORD for one in takes.values())
+        if "input_ids" in takes or "input_ids" not in columns or is_unnamed:
+            return (), columns
+        return ((columns,), {}) if call.is_one_side else ((columns.pop("input_ids"),), columns)
 
     @contextmanager
     def _rounding_otherwise(self) -> Iterator[None]:
@@ -151,10 +152,6 @@ def _inside_wrapper(model: Model) -> Model | None:
     """A call of DDP's wrapper would wait for the other ranks."""
     inner: Model | None = model._modules.get("_orig_mod", model._modules.get("module"))
     return inner
-
-
-def _takes_only_keywords(parameters: Mapping[str, inspect.Parameter]) -> bool:
-    return all(one.kind in (one.VAR_KEYWORD, one.VAR_POSITIONAL) for one in parameters.values())
 
 
 def _training_mode_without_dropout(model: Model) -> list[torch.nn.Module]:

@@ -34,18 +34,15 @@ def results_of(evidence: Evidence) -> list[Results]:
         return []
     found: dict[object, Results] = {}
     for split in evidence.splits:
-        live = getattr(evidence, "call", None) if split is evidence.splits[0] else None
-        if split.holds_prompts or (live is None and not split.sample.batches):
+        live = evidence.call if split is evidence.splits[0] else None
+        is_collated = split.source.collator is not None and split.sample.batches
+        if split.holds_prompts or not (live or is_collated):
             continue
-        if live is None and split.source.collator is None:
-            continue
-        batch = live or split.sample.batches[0].whole
-        if batch is None:
+        if not (batch := live or split.sample.batches[0].whole):
             raise Unavailable("no whole batch could be kept")
         call = _as_the_model_takes_it(evidence, Call.of(batch))
-        if live is None:
-            call = _with_a_plain_mask(call)
-        key = (Results, live is None, padding_of(call, slice(None)) == "left")
+        call = call if live else _with_a_plain_mask(call)
+        key = (Results, bool(live), padding_of(call, slice(None)) == "left")
         if key not in evidence.experiments:
             evidence.experiments[key] = _run(evidence, split, call)
         found[key] = evidence.experiments[key]

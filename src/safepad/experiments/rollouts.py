@@ -48,11 +48,15 @@ class Rollouts:
     #: The rewarded completions of each prompt, where it has several.
     groups: list[list[Rollout]] = field(default_factory=list)
 
-    def add_groups(self, rollouts: list[Rollout]) -> None:
+    def add_groups(self, rollouts: list[Rollout], size: int) -> None:
+        """A dataset may hold a prompt twice, and a rank may get only a part of a group."""
         by_prompt = defaultdict(list)
         for rollout in rollouts:
             by_prompt[rollout.prompt].append(rollout)
-        self.groups += [group for group in by_prompt.values() if len(group) > 1]
+        groups = (
+            own[at : at + size] for own in by_prompt.values() for at in range(0, len(own), size)
+        )
+        self.groups += [group for group in groups if len(group) > 1]
 
     @property
     def completions_differ(self) -> bool:

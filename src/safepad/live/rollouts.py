@@ -59,7 +59,8 @@ class RolloutReader:
         rollouts.sampled += sampled[: _MOST_SAMPLES - len(rollouts.sampled)]
         if len(rollouts.sampled) < _MOST_SAMPLES or not rollouts.scored:
             rollouts.scored += scored[:_MOST_SAMPLES]
-        rollouts.add_groups([one for one in rewarded if one.completion])
+        size = getattr(self._trainer, "num_generations", 2)
+        rollouts.add_groups([one for one in rewarded if one.completion], size)
         findings = judge_subject(Reads.ROLLOUTS, rollouts, self._guard)
         if findings or len(rollouts.groups) >= GROUPS_OF_EQUAL_REWARDS or self._steps >= _STEPS:
             self.close()
