@@ -330,7 +330,8 @@ def test_a_classifier_pools_by_another_id_than_pads(tokenizer):
 def test_left_padding_leaks_only_with_learned_positions(name, leaks, dtype):
     tokenizer = kit.real_tokenizer(name, pad_token="<|endoftext|>", padding_side="left")
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    report = audit(tokenizer, model, kit.ended(tokenizer))
+    # Half precision is slow on a CPU, so the rows are short.
+    report = audit(tokenizer, model, kit.ended(tokenizer, ["The old boat is red.", "Yes it is"]))
     assert faults(report) == ({"padding-leaks": "warning"} if leaks else {})
     assert report.skipped == []
 
