@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import transformers as hf
 import yaml
 
 import kit
@@ -30,6 +31,17 @@ def check(model, rows, *options, **config):
     status, out, errors = kit.run("check", model, "--json", *options)
     assert out, errors
     return status, report_in(out)
+
+
+def forbid_loading_weights(monkeypatch):
+    """`from_pretrained` may still be tried on tensors that have no values."""
+    stock = hf.PreTrainedModel.from_pretrained.__func__
+
+    def from_pretrained(cls, name, **options):
+        assert name is None and all(one.is_meta for one in options["state_dict"].values())
+        return stock(cls, name, **options)
+
+    monkeypatch.setattr(hf.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
 
 
 def report_in(text):

@@ -6,7 +6,7 @@ import datasets
 import pandas as pd
 import pytest
 import transformers as hf
-from kit_check import lines, write
+from kit_check import forbid_loading_weights, lines, write
 
 import kit
 import safepad
@@ -35,7 +35,7 @@ def report(model, data, *options):
 
 @pytest.mark.downloads
 def test_a_hub_id_is_checked_without_its_weights(monkeypatch):
-    monkeypatch.delattr(hf.PreTrainedModel, "from_pretrained")
+    forbid_loading_weights(monkeypatch)
     status, out, _ = run("check", kit.SMOL_INSTRUCT, "--fail-on", "warning")
     assert (status, out.splitlines()[0]) == (0, "safepad: the tokenizer and the model checked.")
 

@@ -6,9 +6,8 @@ import os
 import datasets
 import numpy as np
 import pytest
-import transformers as hf
 from accelerate.state import AcceleratorState
-from kit_check import check, lines, write
+from kit_check import check, forbid_loading_weights, lines, write
 
 import kit
 import safepad
@@ -253,7 +252,7 @@ def test_an_encoder_decoder_and_a_classifier(tmp_path, tokenizer):
 
 
 def test_the_report_says_how_the_rows_were_read(qwen, tmp_path, monkeypatch):
-    monkeypatch.delattr(hf.PreTrainedModel, "from_pretrained")
+    forbid_loading_weights(monkeypatch)
     rows = [{"instruction": question, "output": answer} for question, answer in kit.PAIRS]
     first, second = (write(tmp_path / name, json.dumps(rows)) for name in ("a.json", "b.json"))
     # As a shell passes --data *.json, and then one more.
@@ -385,3 +384,13 @@ def test_a_finding_names_the_files_rows_even_if_trl_drops_them_all(qwen, tmp_pat
     rows = [{"prompt": chat[:1], "completion": chat[1:]} for chat in kit.CHATS[:4]]
     report = check(qwen, rows, "--chat-template", template)[1]
     assert (report.ok, report.findings[0].all_rows) == (False, [0, 1, 2, 3])
+
+
+@pytest.mark.skipif(kit.TRL < (1, 20), reason="old releases cut pairs after they are collated")
+def test_a_preference_pair_counts_as_one_row(plain):
+    long, short = " red" * 40, " sky"
+    answers = [(long, long + short)] * 4 + [(long, short)] * 3 + [(" red", short)] * 9
+    rows = [{"prompt": "What", "chosen": one, "rejected": other} for one, other in answers]
+    found = kit.finding(check(plain, rows, "--max-length", 30)[1], "stop-truncated")
+    assert (found.count, found.out_of, found.all_rows) == (7, 16, list(range(7)))
+    assert found.message.startswith("7 of 16 rows")
