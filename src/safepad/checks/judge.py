@@ -195,7 +195,7 @@ def _finding(rule: Rule, verdict: Verdict, evidence: Evidence) -> Finding:
         or [excerpt(one, evidence.tokens) for one in verdict.occurrences[:_EXCERPTS]],
     )
     count = verdict.count
-    return finding.in_rows([*count.rows], count.count, count.total) if count else finding
+    return finding.in_rows([*count.rows], *count.in_dataset) if count else finding
 
 
 def _loss_may_correct(rule: Rule, split: str | None, evidence: Evidence) -> bool:

@@ -71,7 +71,9 @@ class Split:
         """Counts are exact unless the collator changes the fact; then they come from the sample."""
         tally = self.tally_for(fact)
         partial = tally is not self.scan and self.sample.tried != self.size
-        return Count(tally.counts[fact], tally.counts[Fact.ROW], tally.rows.get(fact, ()), partial)
+        total, read = tally.counts[Fact.ROW], self.size if tally is self.scan else self.sample.tried
+        of_pairs = self.run.settings.objective.compares_answers and total / 2 == read
+        return Count(tally.counts[fact], total, tally.rows.get(fact, ()), partial, of_pairs)
 
     def count_of(self, rows: list[int], among: int | None = None) -> Count:
         """A count of `rows`, by their indices, out of `among` rows or else out of the sample."""

@@ -142,6 +142,8 @@ class Count:
     rows: Iterable[int]
     #: The rows that were read are not all that there are.
     partial: bool = False
+    #: `count` and `total` are of answers, and each row of the dataset holds two.
+    of_pairs: bool = False
 
     def __bool__(self) -> bool:
         return self.count > 0
@@ -152,10 +154,18 @@ class Count:
         for part in (self.rows, other.rows):
             rows.add(np.fromiter(part, np.int64))
         count = round(first.total * (self.share + other.share))
-        return Count(count, first.total, rows, first.partial)
+        return Count(count, first.total, rows, first.partial, first.of_pairs)
 
     def __str__(self) -> str:
-        return f"{self.count:,} of {self.total:,} {'sampled ' if self.partial else ''}rows"
+        count, total = self.in_dataset
+        return f"{count:,} of {total:,} {'sampled ' if self.partial else ''}rows"
+
+    @property
+    def in_dataset(self) -> tuple[int, int]:
+        """The count and the total as users know their rows, where a preference pair is one."""
+        if self.of_pairs:
+            return sum(1 for _ in self.rows) or self.count, self.total // 2
+        return self.count, self.total
 
     @property
     def examples(self) -> list[int]:
