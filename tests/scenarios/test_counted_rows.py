@@ -48,3 +48,13 @@ def test_the_texts_of_an_embedding_model_are_read(tokenizer):
     rows = [{"anchor": question, "positive": answer} for question, answer in kit.PAIRS]
     report = kit.audit(tokenizer, None, rows, collate)
     assert report.complete and report.summary.startswith("32 rows checked")
+
+
+def test_long_conversations_get_a_larger_sample_than_plain_text():
+    tokenizer, answer = kit.make_tokenizer("qwen"), " The sky is red." * 50
+    chat = [kit.CHATS[0][0], {"role": "assistant", "content": answer}]
+    chats, texts = (
+        kit.audit(tokenizer, None, rows * 400).coverage[0]["sampled"]
+        for rows in (kit.chat_rows(tokenizer, [chat]), kit.ended(tokenizer, [answer]))
+    )
+    assert texts < 300 <= chats

@@ -38,8 +38,9 @@ def choose_rows(size: int, nominated: list[int]) -> list[int]:
 class Budget:
     """Sizes end most samples, so that a report does not depend on how fast the machine is."""
 
-    def __init__(self, at_least: int, chats: bool) -> None:
-        self._at_least, self._chats = at_least, chats
+    def __init__(self, at_least: int, reply_header: tuple[int, ...]) -> None:
+        """Rows count as conversations once a batch holds the tokens of `reply_header`."""
+        self._at_least, self._reply_header, self._chats = at_least, reply_header, False
         self._rows = self._tokens = self._row_values = self._batch_values = 0
         self._deadline = math.inf
 
@@ -50,6 +51,9 @@ class Budget:
 
     def count_batch(self, batch: Any, columns: Columns) -> None:
         self._batch_values += _values_in(batch)
+        if self._reply_header and not self._chats:
+            ids = [columns[name].values for name in columns if name.endswith("input_ids")]
+            self._chats = bool(ids and np.isin(self._reply_header, np.concatenate(ids)).all())
         # More batches with no token column would show nothing more.
         self._tokens += max((len(one.values) for one in columns.values()), default=MAX_TOKENS)
 

@@ -172,8 +172,8 @@ def _shows_every_fact(split: Split, nominated: list[int]) -> bool:
 def _with_rows(split: Split, order: list[int], at_least: int) -> Split:
     """Where no sample can be had, the batches are left to be read as the run uses them."""
     try:
-        chats = split.context.tokens.has_template
-        sample = take_sample(split.source, split.run.settings, order, at_least, chats=chats)
+        header = split.context.tokens.template.reply_header
+        sample = take_sample(split.source, split.run.settings, order, at_least, header)
     except Unavailable as reason:
         return replace(split, live=True, scan=None, unread=str(reason))
     return replace(with_sample(split, sample), live=_may_need_the_run(split.source, sample))

@@ -80,7 +80,11 @@ def stored_names(source: Source, settings: Settings) -> list[str]:
 
 
 def take_sample(
-    source: Source, settings: Settings, order: list[int], at_least: int, *, chats: bool = False
+    source: Source,
+    settings: Settings,
+    order: list[int],
+    at_least: int,
+    reply_header: tuple[int, ...] = (),
 ) -> Sample:
     """Collate the rows `order` in batches of the run's size, until the budget runs out.
 
@@ -88,7 +92,8 @@ def take_sample(
     """
     parts: list[Sample] = []
     interrupted = None
-    reading = isolated(source, lambda own: _parts(own, settings, order, Budget(at_least, chats)))
+    budget = Budget(at_least, reply_header)
+    reading = isolated(source, lambda own: _parts(own, settings, order, budget))
     try:
         with closing(reading):
             for part in reading:
