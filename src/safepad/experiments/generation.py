@@ -73,7 +73,7 @@ class Rehearsal:
             if forced != trained:
                 kind: Any = "starts" if place < given else "writes"
                 return Departure(kind, max(place - given, 0), forced)
-        row, scores = torch.tensor([ids]), None
+        row, scores, ends = torch.tensor([ids]), None, self._possible_ends(ids, criteria)
         for place in range(len(start), len(ids)):
             if processors:
                 scores = processors(row[:, :place], self._scores(ids[place]))[0]
@@ -81,14 +81,19 @@ class Rehearsal:
                     is_forced = scores.isfinite().sum() == 1
                     written = int(scores.argmax()) if is_forced else None
                     return Departure("writes", place - given, written)
-            rest = ids[place + 1 :]
-            if target.is_answer and rest and criteria(row[:, : place + 1], scores).any():
-                return (
-                    Departure("ends", place + 1 - given)
-                    if self._tokens.words(rest).strip()
-                    else None
-                )
+            if target.is_answer and place in ends and criteria(row[:, : place + 1], scores).any():
+                is_early = self._tokens.words(ids[place + 1 :]).strip()
+                return Departure("ends", place + 1 - given) if is_early else None
         return None
+
+    def _possible_ends(self, ids: list[int], criteria: Any) -> set[int]:
+        """Asking `criteria` about every token of every target would take a third of an audit."""
+        if self._model.generation_config.stop_strings:
+            return set(range(len(ids)))
+        named = [one.eos_token_id for one in criteria if hasattr(one, "eos_token_id")]
+        stops = {token for some in named for token in some.flatten().tolist()}
+        length = criteria.max_length or len(ids)
+        return {at for at, token in enumerate(ids) if token in stops or at + 1 >= length}
 
     def causes(self, target: Target, departure: Departure) -> dict[str, Any]:
         """The settings without which `generate` does not depart from `target` in that way."""
