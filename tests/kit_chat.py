@@ -119,16 +119,20 @@ def chat_findings(report):
     return {one.code: one for one in report.findings if one.code in CHAT_CODES}
 
 
-def judged(tokenizer, rows):
-    """The findings of an audit, read in this process: a sweep makes too many to fork for each."""
+def evidence_of(tokenizer, rows):
+    """As an audit gathers it, but in this process: a sweep makes too many to fork for each."""
     evidence = unread_evidence(
         read_run(None, tokenizer=tokenizer, model=None, dataset=rows, collator=None)
     )
     columns = {name: [row[name] for row in rows] for name in ("input_ids", "labels")}
     batch = Batch.of(list(range(len(rows))), token_columns(columns), columns)
     split = with_sample(evidence.splits[0], Sample((batch,), tried=len(rows)))
+    return replace(evidence, splits=(split,))
+
+
+def judged(tokenizer, rows):
     guard = Guard()
-    faults, _ = judge_run(replace(evidence, splits=(split,)), guard)
+    faults, _ = judge_run(evidence_of(tokenizer, rows), guard)
     assert not guard.skipped, guard.skipped
     return [fault.finding for fault in faults]
 

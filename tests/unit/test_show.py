@@ -14,12 +14,12 @@ def shown(capsys, *args, **parts):
     return capsys.readouterr().out.splitlines()
 
 
-def test_the_four_looks_differ_without_colour(tokenizer, model, capsys):
+def test_the_looks_differ_without_colour(tokenizer, model, capsys):
     rows = [
         {**row, "labels": [-100] * 6 + row["input_ids"][6:]} for row in kit.ended(tokenizer)[:2]
     ]
     assert shown(capsys, kit.make_trainer(tokenizer, model, rows), rows=1) == [
-        "trained   ‹ignored›   ⟦stop⟧   ░ padding   ▓ padding in the loss",
+        "trained   ‹ignored›   ⟦trained stop⟧   ⟨ignored stop⟩   ░ padding   ▓ padding in the loss",
         "",
         "row 0: 11 tokens, 5 trained, 2 padding",
         "‹<s> What colour is the apple?› The apple is red. ⟦</s>⟧ ░ ░",
@@ -29,20 +29,33 @@ def test_the_four_looks_differ_without_colour(tokenizer, model, capsys):
 def test_a_masked_stop_and_trained_padding_stand_out(capsys):
     tokenizer = kit.make_tokenizer(pad_token="</s>")
     parts = {"dataset": kit.ended(tokenizer)[:2], "tokenizer": tokenizer}
-    assert shown(capsys, collator=kit.lm_collator(tokenizer), **parts)[3].endswith("‹⟦</s>⟧› ░ ░")
+    assert shown(capsys, collator=kit.lm_collator(tokenizer), **parts)[3].endswith("‹⟨</s>⟩› ░ ░")
     parts["dataset"] = [{**row, "labels": row["input_ids"]} for row in parts["dataset"]]
     collator = hf.DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=2)
     assert shown(capsys, collator=collator, **parts)[3].endswith("red. ⟦</s>⟧ ▓ ▓")
 
 
-def test_characters_stay_whole_where_a_long_row_folds(capsys):
+def test_only_ignored_tokens_are_folded_and_characters_stay_whole(capsys):
     tokenizer = kit.make_tokenizer("gpt2")
     rows = kit.ended(tokenizer, ["What" + "🍌語" * 200 + " red"])
-    line = shown(capsys, tokenizer=tokenizer, dataset=rows)[3]
-    assert line.startswith("What 🍌 語 🍌")
-    assert line.endswith("語 red ⟦<|endoftext|>⟧")
-    assert "… 1,307 more tokens, 1,307 trained …" in line
+    assert shown(capsys, tokenizer=tokenizer, dataset=rows)[3].count("🍌 語") == 200
+    ids = rows[0]["input_ids"]
+    labels = [-100] * 701 + ids[701:715] + [-100] * (len(ids) - 716) + ids[-1:]
+    line = shown(capsys, tokenizer=tokenizer, dataset=[{"input_ids": ids, "labels": labels}])[3]
+    assert line.startswith("‹What 🍌 語 🍌")
+    assert line.endswith("語 red› ⟦<|endoftext|>⟧")
+    assert "› 🍌 語 🍌 語 ‹" in line
+    assert "… 605 more ignored tokens …" in line
     assert "\ufffd" not in line
+
+
+def test_a_row_that_is_served_otherwise_shows_the_difference(capsys):
+    tokenizer = kit.make_tokenizer("qwen")
+    text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>%s\nThe sky."
+    rows = kit.ended(tokenizer, [text % "assistant", text % "bot"])
+    lines = shown(capsys, tokenizer=tokenizer, dataset=rows)
+    assert [line.split()[0] for line in lines if "»" in line] == ["trained", "served"]
+    assert "»bot«" in lines[-2] and "»assistant«" in lines[-1]
 
 
 @pytest.mark.downloads

@@ -1,13 +1,13 @@
 """What safepad makes of the chat templates that the installed TRL ships."""
 
-import os
-
 import jinja2
 import kit_chat
 import pytest
 
 import kit
 import safepad
+from safepad.chat.drops import sampled_drops
+from safepad.chat.round_trip import round_trip
 from safepad.model.tokens import Tokens
 
 EOS = "<|endoftext|>"
@@ -33,14 +33,6 @@ ENDINGS = {
 }
 
 
-#: One of each design. With SAFEPAD_ALL_TEMPLATES=1, the sweep takes them all.
-DESIGNS = """deepseek_r1_distill gemma4_v10 gptoss mistral_v3
-    qwen3 qwen3_8 smollm2 smolvlm"""
-SWEPT = [
-    name
-    for name in kit_chat.TRL_TEMPLATES
-    if name in DESIGNS.split() or os.environ.get("SAFEPAD_ALL_TEMPLATES")
-]
 #: What a rendered row must hold, beside its question and its answer.
 WORDS = {
     "tool": ["Oslo", "It rains.", "Tells the weather."],
@@ -49,47 +41,52 @@ WORDS = {
 }
 
 
+def rendered(tokenizer, row):
+    """The slow way: the row's ids, and the ids of each answer's prompt."""
+    messages = Tokens(tokenizer).template.readable(row["messages"])
+    options = {"tools": row.get("tools"), "return_dict": False}
+    prompts = [
+        tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True, **options)
+        for turn, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+    return messages, tokenizer.apply_chat_template(messages, **options), prompts
+
+
 @pytest.mark.parametrize("name", kit_chat.TRL_TEMPLATES)
-def test_trls_templates(name):
-    tokenizer = kit_chat.trls_tokenizer(name)
-    template = Tokens(tokenizer).template
-    expected = next((end for start, end in ENDINGS.items() if name.startswith(start)), None)
-    if expected is None:
-        pytest.skip("TRL has added this family since. Add its ending to ENDINGS.")
-    assert tokenizer.convert_ids_to_tokens(template.end_of_turn) == expected
-
-
-def prompts_start_the_row(tokenizer, row):
-    """The slow way: render the prompt of each answer, and compare it with the row's ids."""
-    for turn, message in enumerate(row["messages"]):
-        if message["role"] == "assistant":
-            prompt = tokenizer.apply_chat_template(
-                row["messages"][:turn],
-                tools=row.get("tools"),
-                add_generation_prompt=True,
-                return_dict=False,
-            )
-            yield row["input_ids"][: len(prompt)] == prompt
-
-
-@pytest.mark.parametrize("name", SWEPT)
 def test_each_alarm_about_a_template_is_true_and_none_is_missed(name):
     tokenizer = kit_chat.trls_tokenizer(name)
-    for kind in kit_chat.KINDS:
+    ending = next((end for start, end in ENDINGS.items() if name.startswith(start)), None)
+    if ending is not None:  # TRL may have added a family since.
+        assert tokenizer.convert_ids_to_tokens(Tokens(tokenizer).template.end_of_turn) == ending
+    rows, lossy, otherwise = [], set(), set()
+    for kind, make in kit_chat.KINDS.items():
+        row = make(*kit.CHATS[0])
         try:
-            data = kit_chat.templated(tokenizer, kit_chat.rows_of(kind, 2))
+            messages, ids, prompts = rendered(tokenizer, row)
         except (jinja2.TemplateError, TypeError):
             assert kind == "tool"  # It refuses aloud, so no run would start.
             continue
-        report = safepad.audit(tokenizer=tokenizer, dataset=data)
-        found, row = kit_chat.chat_findings(report), data[0]
-        assert report.complete
-        text = tokenizer.decode(row["input_ids"])
+        text, start = tokenizer.decode(ids), len(prompts[-1])
         words = [*(turn["content"] for turn in kit.CHATS[0]), *WORDS.get(kind, [])]
-        assert ("template-drops" in found) == any(word not in text for word in words), kind
-        if "template-drops" not in found:  # That finding speaks for both.
-            matches = any(prompts_start_the_row(tokenizer, row))
-            assert ("prompt-mismatch" in found) == (not matches), kind
+        source = {**row, "messages": messages, "input_ids": ids, "labels": ids}
+        if any(word not in text for word in words):
+            lossy.add(len(rows))
+            rows.append(source)
+        elif any(ids[: len(prompt)] != prompt for prompt in prompts):
+            otherwise.add(len(rows))
+            rows.append(source)
+        else:
+            last_answer = [-100] * start + ids[start:]
+            rows += [source, {**source, "labels": last_answer}]
+            rows += [{"input_ids": ids, "labels": labels} for labels in (ids, last_answer)]
+    split = kit_chat.evidence_of(tokenizer, rows).splits[0]
+    drops, _ = sampled_drops(split)
+    assert {drop.conversation.index for drop in drops} == lossy
+    trip = round_trip(split)
+    assert trip.templated == len(rows)
+    assert {breach.row.index for breach in trip.breaches} - lossy == otherwise, [
+        (breach.row.index, breach.cause.name) for breach in trip.breaches]
 
 
 @pytest.mark.parametrize(

@@ -23,15 +23,15 @@ def show(
 ) -> None:
     """Print the first `rows` rows as the run's collator makes them. Nothing is changed.
 
-    The middle of a long row is left out, unless `full` is set. The other arguments stand in for
-    a trainer, as in `audit`.
+    The middle of a long run of ignored tokens is left out, unless `full` is set. The other
+    arguments stand in for a trainer, as in `audit`.
 
     >>> from tokenizers import Tokenizer, models
     >>> from transformers import PreTrainedTokenizerFast
     >>> words = Tokenizer(models.WordLevel({"</s>": 0, "Hi": 1, "there": 2}, "</s>"))
     >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
     >>> show(tokenizer=tokenizer, dataset=[{"input_ids": [1, 2, 0], "labels": [-100, 2, 0]}])
-    trained   ‹ignored›   ⟦stop⟧   ░ padding   ▓ padding in the loss
+    trained   ‹ignored›   ⟦trained stop⟧   ⟨ignored stop⟩   ░ padding   ▓ padding in the loss
     <BLANKLINE>
     row 0: 3 tokens, 2 trained, 0 padding
     ‹Hi› there ⟦</s>⟧

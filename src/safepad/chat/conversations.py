@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -59,10 +59,13 @@ class Renderer:
 
     def ids(self, conversation: Conversation) -> list[int]:
         """Empty if the template refuses the conversation."""
-        return list(self._through(chat_ids, conversation))
+        return self._through(chat_ids, conversation) or []
 
     def text(self, conversation: Conversation) -> str:
-        return str(self._through(chat_text, conversation))
+        return self._through(chat_text, conversation) or ""
+
+    def refuses(self, conversation: Conversation) -> bool:
+        return self._through(chat_text, conversation) is None
 
     def _through(self, render: Any, conversation: Conversation) -> Any:
         messages: Sequence[Message] = conversation.messages
@@ -72,7 +75,7 @@ class Renderer:
         try:
             return render(self.tokens.tokenizer, self.source, messages, **options)
         except Exception:  # A template is a program, and may refuse any conversation.
-            return ""
+            return None
 
 
 def conversations_of(split: Split, index: list[int]) -> list[Conversation]:
@@ -94,14 +97,15 @@ def spread_conversations(table: object, objective: Objective) -> list[Conversati
 def _read(table: object, index: list[int], objective: Objective) -> list[Conversation]:
     conversations = []
     for number, row in _rows_at(table, index).items():
-        example = example_in(row, objective)
-        if example is not None and objective is Objective.ONLINE_RL:
-            example = type(example)(example.exchange[0], (), example.options)
-        for whole in example.wholes if example else ():
-            if example and isinstance(whole, list):
-                conversations.append(
-                    Conversation(number, whole, example.options, len(example.prompt))
-                )
+        if (example := example_in(row, objective)) is None:
+            continue
+        if objective is Objective.ONLINE_RL:  # The model writes the answer.
+            example = replace(example, prompt=example.exchange[0], answers=())
+        conversations += [
+            Conversation(number, whole, example.options, len(example.prompt))
+            for whole in example.wholes
+            if isinstance(whole, list)
+        ]
     return conversations
 
 

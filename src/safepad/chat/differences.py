@@ -15,28 +15,36 @@ def sides(breach: Breach, tokens: Tokens) -> tuple[str, str]:
     """The trained and the served text, each with what differs marked »like this«."""
     row, place = breach.row, breach.place
     trained, served = row.text[place : place + 2000], (breach.served or "")[:2000]
-    if trained[: len(served)][:_MARKED] == served[:_MARKED] and trained.startswith(served):
+    if trained.startswith(served) or served.startswith(trained):
         return _as_tokens(breach, tokens)
-    shared = len(shared_start([trained, served]))
-    before = row.text[: place + shared]
-    before = before if len(before) <= _BEFORE else "… " + before[-_BEFORE:]
-    trained, served = trained[shared:], served[shared:]
-    # The two agree again from the first tag that both have, and from the text that leads up to it.
-    tag = next((one for one in TAG.findall(served) if one in trained[: 4 * _MARKED]), None)
-    ends = [len(side) if tag is None else side.index(tag) for side in (trained, served)]
-    if tag is None:
-        ends[0] = min(
-            len(trained), len("".join(ATOM.findall(trained)[: len(ATOM.findall(served))]))
-        )
-    atoms = [
-        ATOM.findall(side[:end])[::-1] for side, end in zip((trained, served), ends, strict=True)
-    ]
-    same = len("".join(atoms[0][: shared_length(*atoms)]))
-    one, other = (
-        f"{before}»{_short(side[: end - same], _MARKED)}«{_short(side[end - same :], _AFTER)}"
-        for side, end in zip((trained, served), ends, strict=True)
-    )
+    one, other = marked(row.text[:place], trained, served)
     return _readable(one, tokens), _readable(other, tokens)
+
+
+def marked(before: str, trained: str, served: str) -> tuple[str, str]:
+    """Two ways in which `before` goes on, each with its first difference marked.
+
+    >>> marked("Hi", "<a>bot:<b>", "<a>model:<b>")
+    ('Hi<a>»bot«:<b>', 'Hi<a>»model«:<b>')
+    """
+    shared = shared_start([trained, served])
+    before += shared
+    before = before if len(before) <= _BEFORE else "… " + before[-_BEFORE:]
+    trained, served = trained[len(shared) :], served[len(shared) :]
+    # The two agree again from the first tag that both have, and in what leads up to that tag.
+    tag = next((one for one in TAG.findall(served) if one in trained[: 4 * _MARKED]), None)
+    if tag is None:
+        theirs = ATOM.findall(served)
+        mine = ATOM.findall(trained)[: max(len(theirs), 1)]
+    else:
+        mine, theirs = (ATOM.findall(side.partition(tag)[0]) for side in (trained, served))
+    same = shared_length(mine[::-1], theirs[::-1])
+
+    def line(side: str, atoms: list[str]) -> str:
+        differing = "".join(atoms[: len(atoms) - same])
+        return f"{before}»{_short(differing, _MARKED)}«{_short(side[len(differing) :], _AFTER)}"
+
+    return line(trained, mine), line(served, theirs)
 
 
 def _as_tokens(breach: Breach, tokens: Tokens) -> tuple[str, str]:

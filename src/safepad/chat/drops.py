@@ -62,8 +62,9 @@ def kept_and_dropped(
 ) -> tuple[list[Part], list[Part]]:
     traced = Traced(conversation.messages, conversation.options.get("tools"))
     options = {**conversation.options, "tools": traced.tools}
-    text = renderer.text(replace(conversation, messages=traced.messages, options=options))
-    if not text:  # A template that refuses a conversation drops nothing in silence.
+    conversation = replace(conversation, messages=traced.messages, options=options)
+    text = renderer.text(conversation)
+    if not text and renderer.refuses(conversation):  # A template that refuses it is not silent.
         return [], []
     kept = traced.found_in(text)
     written = set(kept)
@@ -91,14 +92,14 @@ def sampled_drops(split: Split) -> tuple[list[Drop], int]:
             collated[row.index].append(row.real_ids)
     drops = []
     for conversation in conversations:
-        found = _drops_in(conversation, renderer)
+        found = drops_in(conversation, renderer)
         if found and collated:
             found = _missing_from(collated[conversation.index], found, renderer)
         drops += found
     return drops, len({conversation.index for conversation in conversations})
 
 
-def _drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
+def drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
     kept, dropped = kept_and_dropped(renderer, conversation)
     if not conversation.options.get("tools") and "tools" in (renderer.source or ""):
         # A server will be given the tools that the model is to call, and will write them.

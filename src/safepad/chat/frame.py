@@ -87,11 +87,13 @@ class Frame:
 
     def __init__(self, tokens: Tokens) -> None:
         self.tokens, self.pieces = tokens, Pieces(tokens)
-        roles = [seam.after.value for seam in self._seams("uau")]
-        if roles != list("uaue"):
+        # Mistral's own tokenizer refuses one of these, and which depends on its mode.
+        dialogue = self._seams("uaua") or self._seams("uau")
+        if [seam.after.value for seam in dialogue[:3]] != list("uau"):
             raise NoFrame
-        opening, earlier, next_question, unanswered = (one.text for one in self._seams("uau"))
-        exchange = self._seams("ua") or self._seams("uau")[:3]
+        opening, earlier, next_question = (one.text for one in dialogue[:3])
+        exchange = self._seams("ua") or dialogue[:3]
+        unanswered = "".join(seam.text for seam in self._seams("u")[-1:])
         #: Before the first question, any default system prompt included.
         self.opening = opening
         #: Between an answer and the next question.

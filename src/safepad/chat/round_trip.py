@@ -42,6 +42,8 @@ class RoundTrip:
     #: How many rows were read, and how many of them use the template.
     rows: int = 0
     templated: int = 0
+    #: Why rows that may be conversations could not be read.
+    unread: str | None = None
 
 
 def round_trip_of(evidence: Evidence, split: Split) -> RoundTrip:
@@ -62,7 +64,7 @@ def round_trip(split: Split) -> RoundTrip:
     try:
         frame = Frame(tokens)
     except NoFrame:
-        return RoundTrip()
+        return RoundTrip(unread="the chat template's turns could not be told apart")
     facts: dict[int, set[Fact]] = defaultdict(set)
     for fact in (*_BOS_FAULTS, *_ENDING_FAULTS, *_LABEL_FAULTS, *_OTHER_FACTS):
         if fact is Fact.BOS_MISSING and not split.count(fact).at_least(0.5):

@@ -8,6 +8,7 @@ from safepad.chat.breaches import Cause
 from safepad.chat.round_trip import round_trip_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.round_trips import Wording, verdict_on
+from safepad.report.errors import Unavailable
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
@@ -94,4 +95,7 @@ _EXAMPLE = """
 )
 def role_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     """The labels do not follow the turns, or a conversation has no answer or an unknown role."""
-    return verdict_on(round_trip_of(evidence, split), _WORDINGS, split)
+    trip = round_trip_of(evidence, split)
+    if trip.unread:
+        raise Unavailable(trip.unread)
+    return verdict_on(trip, _WORDINGS, split)

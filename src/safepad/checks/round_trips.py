@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Breach, Cause
+from safepad.chat.conversations import Renderer
 from safepad.chat.differences import sides
 from safepad.chat.round_trip import RoundTrip
+from safepad.chat.trl_templates import fitting_template, starts_answers_as_prompted
 from safepad.checks.levels import SYSTEMATIC, worst_of
 from safepad.checks.registry import Verdict
 from safepad.report.findings import Severity
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Wording:
-    """The texts are formatted with the fields of `_fields`."""
+    """How a cause is told. `_verdict` fills in the fields of the texts."""
 
     message: str
     fix: str
@@ -58,7 +60,7 @@ def _verdict(breaches: list[Breach], count: Count, wording: Wording, split: Spli
         "surplus": (first.served or "").removeprefix(first.detail),
         "trained": trained.partition("»")[2].partition("«")[0],
         "written": served.partition("»")[2].partition("«")[0],
-        "or_template": "",
+        "or_template": _or_template(split) if "{or_template}" in wording.fix else "",
     }
     return Verdict(
         wording.severity,
@@ -68,3 +70,8 @@ def _verdict(breaches: list[Breach], count: Count, wording: Wording, split: Spli
         [one.row.occurrence(one.place) for one in breaches],
         excerpts=(f"trained  {trained}", f"served   {served}") if trained else (),
     )
+
+
+def _or_template(split: Split) -> str:
+    line = fitting_template(Renderer.of(split), starts_answers_as_prompted, "")
+    return f"{line}; or " if line else ""

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.conversations import Renderer
-from safepad.chat.drops import Drop, keeps, sampled_drops
+from safepad.chat.drops import Drop, drops_in, keeps, sampled_drops
 from safepad.chat.round_trip import round_trip_of
 from safepad.chat.tracers import REASONING_KEYS, Kind
+from safepad.chat.trl_templates import fitting_template
 from safepad.checks.levels import SYSTEMATIC, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.round_trips import Wording, verdict_on
@@ -61,7 +62,7 @@ _A_CALL = {"tool_calls": [{"type": "function", "function": {"name": "f", "argume
         ids = tokenizer.apply_chat_template(chats, return_dict=False)
         data = Dataset.from_dict({"messages": chats, "input_ids": ids})
         report = safepad.audit(tokenizer=tokenizer, model=model, dataset=data)""",
-    known_problems="""It reads up to 64 rows, and needs their conversations. Packing, streams,
+    known_problems="""It reads up to 300 rows, and needs their conversations. Packing, streams,
         remove_columns, a dataset class of your own and the preference trainers of TRL 0.x leave
         only tokens, and in those it can find only answers that came out empty; safepad check reads
         the conversations before TRL prepares them. It does not follow images or audio.""",
@@ -101,6 +102,8 @@ def _in_split(evidence: Evidence, split: Split) -> Verdict | None:
         harm = "The model is trained to answer without seeing it."
     elif worst.part.kind is Kind.REASONING:
         explains = ["prompt-mismatch"]
+    if not worst.is_on_purpose and (line := _template_for(worst, Renderer.of(split))):
+        fix = f"{line}; or {fix}"
     return Verdict(
         severity,
         f"In {count}, the chat template leaves out {what}, such as {_start(worst.part.text)!r} in "
@@ -110,6 +113,17 @@ def _in_split(evidence: Evidence, split: Split) -> Verdict | None:
         explains=tuple(explains),
         split=split.source.name,
     )
+
+
+def _template_for(drop: Drop, renderer: Renderer) -> str | None:
+    """One of TRL's that writes all of this conversation. A role is better renamed."""
+
+    def drops_nothing(other: Renderer) -> bool:
+        lost = (one for one in drops_in(drop.conversation, other) if not one.is_on_purpose)
+        return not other.refuses(drop.conversation) and not any(lost)
+
+    needs = "think|reasoning" if drop.part.kind is Kind.REASONING else "tool_calls"
+    return None if drop.part.kind is Kind.TEXT else fitting_template(renderer, drops_nothing, needs)
 
 
 def _rank(drop: Drop) -> tuple[bool, bool, bool, int]:

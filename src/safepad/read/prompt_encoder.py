@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from safepad.model.objective import Objective
 from safepad.model.rendering import Message
 from safepad.model.tokens import Tokens
-from safepad.read.text import Row, encode_prompt
+from safepad.read.example import Row, example_in
+from safepad.read.text import encode_prompt
 
 #: A column of `PromptEncoder`'s batches, present where the prompts are conversations.
 FROM_CONVERSATIONS = "from_conversations"
@@ -42,7 +44,5 @@ class PromptEncoder:
 
 def _prompt_of(row: Row) -> str | list[Message] | None:
     """Distillation also takes whole conversations. None for a row that holds only its ids."""
-    prompt: str | list[Message] | None = row.get("prompt")
-    if prompt is None and (messages := row.get("messages")):
-        return list(messages[:-1] if messages[-1].get("role") == "assistant" else messages)
-    return prompt
+    example = example_in(row, Objective.ONLINE_RL)
+    return (example.exchange[0] or None) if example else None

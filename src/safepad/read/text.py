@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from safepad.model.encoding import encode, encode_all
 from safepad.model.late import datasets
 from safepad.model.rendering import Message, chat_ids, chat_text
 from safepad.model.tokens import Tokens
+from safepad.read.example import Row, as_messages, example_in, template_options
 from safepad.read.run import Source
 
-#: One row of a dataset, by column.
-Row = Mapping[str, Any]
-
-CHAT_COLUMNS = ("messages", "conversations", "completion")
-_SHAREGPT = {"from": "role", "value": "content"}
 #: A shorter header with no special token, such as a newline, may stand in any text.
-TELLING_TOKENS = 3
+_TELLING_TOKENS = 3
 _DECODED_TOKENS = 256
 _NAMED_CHARACTERS = 8
 
@@ -43,7 +37,7 @@ def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
 
 
 def _holds_header(ids: list[int], header: tuple[int, ...]) -> bool:
-    if len(header) < TELLING_TOKENS:
+    if len(header) < _TELLING_TOKENS:
         return False
     starts = (at for at, token in enumerate(ids) if token == header[0])
     return any(tuple(ids[at : at + len(header)]) == header for at in starts)
@@ -74,22 +68,6 @@ def _text_in(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def as_messages(turns: Sequence[Message]) -> list[Message]:
-    """ShareGPT's keys renamed as TRL renames them. It leaves the roles as they are.
-
-    >>> as_messages([{"from": "human", "value": "Hi"}])
-    [{'role': 'human', 'content': 'Hi'}]
-    """
-    return [{_SHAREGPT.get(key, key): value for key, value in turn.items()} for turn in turns]
-
-
-def template_options(row: Row) -> dict[str, Any]:
-    """What TRL passes from a row to the chat template: its tools and its own options."""
-    tools = row.get("tools")
-    tools = json.loads(tools) if isinstance(tools, str) and tools else tools
-    return {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
-
-
 def render(tokens: Tokens, messages: Sequence[Message], row: Row) -> str:
     """`messages` through the chat template, with the tools and the options that `row` gives."""
     options = {"add_generation_prompt": False, **template_options(row)}
@@ -106,22 +84,18 @@ def encode_prompt(
     return chat_ids(tokens.tokenizer, tokens.template_source, as_messages(prompt), **options)
 
 
-def _with_eos(tokens: Tokens, text: str) -> str:
-    eos = tokens.tokenizer.eos_token or ""
-    return text if text.endswith(eos) else text + eos
-
-
 def _whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | None:
     """The text that SFTTrainer tokenizes for `row`, and whether it is a rendered conversation."""
-    answers = [row[name] for name in ("completion", "chosen", "rejected") if row.get(name)]
-    if "prompt" in row and answers:
-        whole = row["prompt"] + max(answers, key=lambda answer: len(str(answer)))
-    else:
-        found = (row[name] for name in ("messages", "conversations", column) if name in row)
-        whole = next(found, None)
-    if isinstance(whole, list) and whole and isinstance(whole[0], Mapping):
+    example = example_in(row, text_column=column)
+    if example is None or not example.answers:
+        return None
+    whole, eos = (
+        max(example.wholes, key=lambda one: len(str(one))),
+        tokens.tokenizer.eos_token or "",
+    )
+    if isinstance(whole, list):
         return render(tokens, whole, row), True
-    return (_with_eos(tokens, whole), False) if isinstance(whole, str) else None
+    return whole.removesuffix(eos) + eos, False
 
 
 def uncut_lengths(tokens: Tokens, rows: list[Row], column: str) -> list[int] | None:
@@ -140,5 +114,5 @@ def uncut_lengths(tokens: Tokens, rows: list[Row], column: str) -> list[int] | N
 
 def has_conversations(source: Source) -> bool:
     """Whether the trainer made these rows from conversations, with the chat template."""
-    rows = original_rows(source, [0])
-    return any(isinstance(row.get(name), list) for row in rows for name in CHAT_COLUMNS)
+    examples = map(example_in, original_rows(source, [0]))
+    return any(example and example.is_chat and example.answers for example in examples)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["text", "stop", "padding", "fold"]
 
-_HEAD, _TAIL, _PADS = 48, 48, 12
+_TOKENS_KEPT, _PADS_KEPT = 48, 6
 _BEFORE, _AFTER = 8, 3
 _TOKENS_A_CHARACTER = 8
 
@@ -31,25 +31,24 @@ class Piece:
 
 
 def folded_row(row: Occurrence, tokens: Tokens, full: bool = False) -> list[Piece]:
-    """The row. Unless `full`, the middle of a long text or of long padding is left out."""
+    """The row. Unless `full`, the middle of each long run of ignored tokens is left out."""
     marks = row.marks
     first, last = marks.rows.offsets[row.row : row.row + 2].tolist()
-    start, end = int(marks.start[row.row]), int(marks.end[row.row])
+    real = range(int(marks.start[row.row]), int(marks.end[row.row]))
     shown = []
-    for begin, stop, head, tail, what in (
-        (first, start, 0, _PADS, "padding"),
-        (start, end, _HEAD, _TAIL, "tokens"),
-        (end, last, _PADS, 0, "padding"),
+    for (is_real, is_trained), run in groupby(
+        range(first, last), lambda position: (position in real, _is_trained(row, position))
     ):
-        if full or stop - begin <= head + tail + _PADS:
-            shown += _pieces(row, tokens, begin, stop)
+        span, kept = list(run), _TOKENS_KEPT if is_real else _PADS_KEPT
+        begin, end = span[0], span[-1] + 1
+        if full or is_trained or len(span) <= 3 * kept:
+            shown += _pieces(row, tokens, begin, end)
             continue
-        hidden = range(begin + head, stop - tail)
-        trained = sum(_is_trained(row, position) for position in hidden)
-        note = f"… {len(hidden):,} more {what}, {trained:,} trained …"
-        shown += _pieces(row, tokens, begin, hidden.start)
-        shown += [Piece(note, "fold"), *_pieces(row, tokens, hidden.stop, stop)]
-    return shown
+        note = f"… {len(span) - 2 * kept:,} more {'ignored tokens' if is_real else 'padding'} …"
+        shown += _pieces(row, tokens, begin, begin + kept)
+        shown += [Piece(note, "fold"), *_pieces(row, tokens, end - kept, end)]
+    # A character whose tokens lie in two runs comes with both.
+    return [next(same) for _, same in groupby(shown, lambda piece: (piece.span, piece.text))]
 
 
 def excerpt(occurrence: Occurrence, tokens: Tokens) -> str:
@@ -75,7 +74,9 @@ def drawn(pieces: list[Piece]) -> Iterator[tuple[str, str]]:
     for ignored, group in groupby(pieces, is_ignored):
         run = list(group)
         for place, piece in enumerate(run):
-            word = f"⟦{piece.text}⟧" if piece.kind == "stop" else _glyph(piece)
+            word = _glyph(piece)
+            if piece.kind == "stop":
+                word = f"⟦{word}⟧" if piece.trained else f"⟨{word}⟩"
             if ignored:
                 word = f"‹{word}" if place == 0 else word
                 word = f"{word}›" if place == len(run) - 1 else word
@@ -90,7 +91,8 @@ def drawn(pieces: list[Piece]) -> Iterator[tuple[str, str]]:
 LEGEND = [
     ("trained", "trained"),
     ("‹ignored›", "ignored"),
-    ("⟦stop⟧", "stop"),
+    ("⟦trained stop⟧", "stop"),
+    ("⟨ignored stop⟩", "ignored-stop"),
     ("░ padding", "padding"),
     ("▓ padding in the loss", "trained-padding"),
 ]
@@ -101,8 +103,10 @@ def _glyph(piece: Piece) -> str:
 
 
 def _is_trained(row: Occurrence, position: int) -> bool:
-    labels = row.marks.rows.labels
-    return labels is None or bool(labels[position] != IGNORE)
+    marks = row.marks
+    if marks.rows.labels is None:
+        return bool(marks.start[row.row] <= position < marks.end[row.row])
+    return bool(marks.rows.labels[position] != IGNORE)
 
 
 def _pieces(row: Occurrence, tokens: Tokens, begin: int, end: int) -> list[Piece]:
@@ -135,8 +139,7 @@ def _pieces(row: Occurrence, tokens: Tokens, begin: int, end: int) -> list[Piece
         kind: Kind = (
             "padding" if position not in real else "stop" if token in tokens.stops else "text"
         )
-        labelled = marks.rows.labels is not None or kind != "padding"
-        trained = labelled and any(_is_trained(row, one) for one in span)
+        trained = any(_is_trained(row, one) for one in span)
         if stop > begin and begin < end:
             pieces.append(Piece(printable(text), kind, trained, span))
         position = stop

@@ -2,11 +2,15 @@
 
 from collections import Counter
 
+from safepad.chat.differences import sides
+from safepad.chat.round_trip import round_trip
 from safepad.read.gather import unread_evidence
 from safepad.read.isolation import is_stream
 from safepad.read.marked_sample import with_sample
 from safepad.read.run import Run
 from safepad.read.sample import take_sample
+from safepad.read.split import Split
+from safepad.report.console import printable
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact, Occurrence
 from safepad.rows.pieces import Piece, folded_row
@@ -49,15 +53,26 @@ def collated_rows(run: Run, count: int, full: bool = False) -> list[tuple[str, l
         for row in marks.occurrences(Fact.ROW)
         if row.marks is marks
     ]
-    titled, seen = [], Counter[str]()
+    titled, seen, notes = [], Counter[str](), _differences(split)
     for index, side, row in sorted(found, key=lambda entry: entry[0]):
         name = f"row {index}{side}"
         seen[name] += 1
         if index < count:  # A pair of answers, or a packed row's documents, share an index.
             part = f", part {seen[name]}" if seen[name] > 1 else ""
             pieces = folded_row(row, evidence.tokens, full)
-            titled.append((f"{name}{part}: {_counts(row)}", pieces))
+            titled.append((f"{name}{part}: {_counts(row)}", pieces + notes.get(row.row, [])))
     return titled
+
+
+def _differences(split: Split) -> dict[int, list[Piece]]:
+    """For each row that a server would prompt otherwise, the first difference."""
+    notes = {}
+    for breach in round_trip(split).breaches:
+        if breach.served is not None:
+            trained, served = map(printable, sides(breach, split.context.tokens))
+            lines = [Piece(f"\ntrained  {trained}", "fold"), Piece(f"\nserved   {served}", "fold")]
+            notes[breach.row.occurrence(0).row] = lines
+    return notes
 
 
 def _counts(row: Occurrence) -> str:

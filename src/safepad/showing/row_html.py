@@ -14,5 +14,8 @@ def rows_html(rows: list[tuple[str, list[Piece]]]) -> str:
 
 
 def _words(words: list[tuple[str, str]]) -> str:
-    spans = (f'<span class="{look}">{escaped(word)}</span>' for word, look in words)
+    spans = (f'<span class="{look}">{escaped(word.lstrip())}</span>' for word, look in words)
+    spans = (
+        "<br>" * word.startswith("\n") + span for (word, _), span in zip(words, spans, strict=True)
+    )
     return f'<p class="mono">{" ".join(spans)}</p>'

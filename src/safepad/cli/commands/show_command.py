@@ -16,7 +16,7 @@ def show(
     more_data: options.MoreData = None,
     data: options.DataNames = None,
     rows: Annotated[int, typer.Option(min=1, help="How many rows to print.")] = 3,
-    full: Annotated[bool, typer.Option("--full", help="Print every token of a long row.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Print every ignored token too.")] = False,
     trainer: options.TrainerChoice = None,
     config: options.ConfigPath = None,
     chat_template: options.ChatTemplate = None,
