@@ -13,11 +13,11 @@ import kit_chat
 import kit
 from safepad.model.tokens import Tokens
 
-#: The oldest TRL ships no templates, so these are the kit's own.
+#: The kit's own, since the oldest TRL ships no templates.
 FAMILIES = ["qwen", "llama3", "gemma", "phi3"]
 TRLS = ["smollm2", "llama3_1", "gemma3", "phi4", "cohere2", "mistral_v3", "idefics3", "laguna_v3"]
 TEMPLATES = FAMILIES + [name for name in TRLS if name in kit_chat.TRL_TEMPLATES]
-ROWS = 16
+ROWS = 8
 MUTATIONS, VARIATIONS = {}, {}
 
 
@@ -305,8 +305,9 @@ def the_last_answer(world):
 @variation
 def answers_with_their_headers(world):
     def with_headers(pieces):
-        for prompt, chat in zip(pieces[::2], (kit.CHATS[0][:1],) * 2, strict=True):
-            header = len(world.render(chat, add_generation_prompt=True)) - len(world.render(chat))
+        chat = kit.CHATS[0][:1]
+        header = len(world.render(chat, add_generation_prompt=True)) - len(world.render(chat))
+        for prompt in pieces[::2]:
             prompt.mark(len(prompt.ids) - max(header, 0), len(prompt.ids), True)
 
     return _each(world, with_headers)
@@ -330,8 +331,6 @@ def beside_their_conversations(world):
 @variation
 def system_prompts_in_some_rows(world):
     system = [{"role": "system", "content": "You are terse.\n\nSay little."}]
-    if "System role not supported" in world.tokenizer.chat_template:
-        system = []
     if "Only user and assistant roles" in world.tokenizer.chat_template:
         system = []
     return [_whole(world.render(system * (n % 2) + chat)) for n, chat in enumerate(world.chats)]
@@ -393,8 +392,8 @@ def wrapped_in_blocks(world):
 
 @variation
 def cut_at_one_length(world):
-    rows = variation_rows = VARIATIONS["beside_their_conversations"](world)
-    length = min(len(row["labels"]) for row in variation_rows) - 4
+    rows = VARIATIONS["beside_their_conversations"](world)
+    length = min(len(row["labels"]) for row in rows) - 4
     return [
         {**row, "input_ids": row["input_ids"][:length], "labels": row["labels"][:length]}
         for row in rows

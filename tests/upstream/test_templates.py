@@ -86,7 +86,8 @@ def test_each_alarm_about_a_template_is_true_and_none_is_missed(name):
     trip = round_trip(split)
     assert trip.templated == len(rows)
     assert {breach.row.index for breach in trip.breaches} - lossy == otherwise, [
-        (breach.row.index, breach.cause.name) for breach in trip.breaches]
+        (breach.row.index, breach.cause.name) for breach in trip.breaches
+    ]
 
 
 @pytest.mark.parametrize(

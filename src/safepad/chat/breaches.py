@@ -14,7 +14,7 @@ from safepad.rows.schema import IGNORE
 
 
 class Cause(Enum):
-    """Those that say more come first."""
+    """Of several in one row, the first in this order is reported."""
 
     # Trained as prompted.
     ANSWERING_ROLE = auto()
@@ -27,6 +27,7 @@ class Cause(Enum):
     OTHER_TOKENS = auto()
     MERGED_SPACE = auto()
     UNTRIMMED = auto()
+    # These do no harm that was shown.
     NEEDS_OPTION = auto()
     MERGED_NEWLINE = auto()
     NO_SYSTEM_PROMPT = auto()

@@ -38,6 +38,11 @@ class Conversation:
     def roles(self) -> list[str]:
         return [str(message.get("role")) for message in self.messages]
 
+    @property
+    def completes_with_answers_only(self) -> bool:
+        """False where a completion holds a tool's result, say, which TRL then trains on purpose."""
+        return not self.prompt_turns or set(self.roles[self.prompt_turns :]) == {"assistant"}
+
     def prompt_of(self, turn: int) -> Conversation:
         """What a client sends to get that turn."""
         return Conversation(self.index, self.messages[:turn], self.options, turn)

@@ -222,7 +222,8 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     >>> any_of(["a", "ab"]).match("abc")[0], any_of([]).search("abc")
     ('ab', None)
     """
-    return re.compile("|".join(map(re.escape, sorted(set(texts), key=len)[::-1])) or "(?!)")
+    longest_first = sorted(sorted(set(texts)), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) if longest_first else "(?!)")
 
 
 def _seams_in(text: str) -> list[Seam]:

@@ -10,6 +10,8 @@ from safepad.chat.frame import TAG, Frame, Header, Role
 from safepad.chat.parsing import Parse, Turn
 from safepad.model.encoding import encode
 
+_LONGEST_HEADER = 120
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -33,12 +35,11 @@ def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[An
         header = row.text.find(frame.opener, turn.opening, turn.begin)
         headers = frame.headers
         is_followed = row.text.startswith(prompt[: header + 1]) and len(prompt) > header
-        if (
-            header >= 0
-            and is_followed
-            and turn is parse.answers[-1]
-            and len(prompt) <= turn.end + 40
-        ):
+        # Gemma 4 puts a call and its result inside the turn, so its last prompt ends far into it.
+        is_asked = (
+            is_followed and turn is parse.answers[-1] and not frame.extra.search(prompt, header)
+        )
+        if header >= 0 and is_asked and len(prompt) < header + _LONGEST_HEADER:
             # The row's options, its system prompt or a tool's result may each change the header.
             headers = [Header(prompt[header:]), *headers[1:]]
         elif header < 0 or row.text[turn.opening : header] != frame.closer:

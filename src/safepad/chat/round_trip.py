@@ -91,6 +91,10 @@ class _Judge:
         self._has_cut_rows = self._settings.splits_documents or any(
             Fact.OPEN_LONGEST in row.facts for row in rows
         )
+        #: Truncation from the left makes rows of one length. A lone longest row is chance.
+        self._keeps_ends = (
+            self._settings.keeps_end or sum(Fact.LONGEST in row.facts for row in rows) > 1
+        )
         self._has_default_opening = any(row.text.startswith(frame.opening) for row in rows)
 
     def breaches_in(self, row: ChatRow) -> list[Breach]:
@@ -100,7 +104,7 @@ class _Judge:
         has_media = Fact.HAS_PLACEHOLDER in row.facts or "\0" in row.text
         parse = self.parser.parse(
             row.text,
-            may_continue=is_cut or self._has_cut_rows,
+            may_continue=self._has_cut_rows or (is_cut and self._keeps_ends),
             any_bos=bool(row.facts & _BOS_FAULTS),
             has_media=has_media,
         )
@@ -134,21 +138,14 @@ class _Judge:
             if parse.lacks_system_prompt and not self._has_cut_rows:
                 cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
                 prompted.append(Breach(cause, row, 0, frame.opening))
-        labelled = (
-            []
-            if Fact.UNLABELLED in row.facts
-            else list(bad_answers(row, parse, frame, is_cut=is_cut))
-        )
+        labelled: list[Breach] = []
+        if Fact.UNLABELLED not in row.facts:
+            labelled += bad_answers(row, parse, frame, is_cut=is_cut)
         if objective is Objective.LABELS and not row.facts & _LABEL_FAULTS:
-            extras = list(masked_extras(row, answers, frame))
-            prompted += extras
-            if not extras and all(one.cause.value > Cause.UNTRIMMED.value for one in prompted):
-                turns = source.conversation if source else None
-                answers_only = (
-                    not turns
-                    or not turns.prompt_turns
-                    or set(turns.roles[turns.prompt_turns :]) == {"assistant"}
-                )
+            prompted += masked_extras(row, answers, frame)
+            # Where the prompt is another one, so is the place at which the answer starts.
+            if all(one.cause.value > Cause.UNTRIMMED.value for one in prompted):
+                answers_only = source is None or source.conversation.completes_with_answers_only
                 labelled += stray_labels(row, parse, answers, frame, answers_only=answers_only)
         return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
 

@@ -55,16 +55,16 @@ def original_rows(source: Source, index: list[int]) -> list[Row]:
 
 def unknown_characters(tokens: Tokens, rows: list[Row]) -> list[str]:
     """The commonest characters in the text of `rows` that the tokenizer does not know."""
-    counts = Counter(character for row in rows for character in _text_in(row))
+    counts = Counter(character for row in rows for character in text_in(row))
     characters = [character for character, _ in counts.most_common(1000)]
     encoded = encode_all(tokens.tokenizer, characters, specials=False) if characters else []
     unknown = [one for one, ids in zip(characters, encoded, strict=True) if tokens.unk in ids]
     return unknown[:_NAMED_CHARACTERS]
 
 
-def _text_in(value: object) -> str:
+def text_in(value: object) -> str:
     if isinstance(value, Mapping | list):
-        return "".join(map(_text_in, value.values() if isinstance(value, Mapping) else value))
+        return "".join(map(text_in, value.values() if isinstance(value, Mapping) else value))
     return value if isinstance(value, str) else ""
 
 
