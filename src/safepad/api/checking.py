@@ -78,6 +78,8 @@ def _with_file_rows(finding: Finding, preparation: Preparation) -> Finding:
     of_file = {"trainer-fails", "rows-dropped"}
     if preparation.dropped and preparation.trainer == "SFTTrainer":
         of_file.add("no-labels")
+    if finding.code == "template-drops" and not finding.excerpts:  # It read the file's own rows.
+        return finding
     if finding.code in of_file or finding.split not in preparation.misreadings:
         return finding
     numbers = preparation.numbers.get(finding.split or "")

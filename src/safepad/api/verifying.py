@@ -84,6 +84,7 @@ def ask_model(
     trust_remote_code: bool = False,
 ) -> Generations:
     # These import torch, which asking a server does not need.
+    from safepad.checks.saved_templates import against_rendered_rows
     from safepad.checks.shipped import report_on_folder
     from safepad.saved.checkpoint import adapter_once_saved
     from safepad.saved.loading import load_to_generate
@@ -124,10 +125,11 @@ def ask_model(
             "the format that it was trained on, with --prompt or --data (in Python, prompts= or "
             "dataset=)."
         )
-    of_folder = None
+    of_folder = Report()
     if checkpoint is not None and saved is not None:
         of_folder = report_on_folder(tokenizer, structure, saved)
         model = load_to_generate(checkpoint, tokenizer)
+    merge(of_folder, against_rendered_rows(tokenizer, rows), [])
     return replace(sample_model(model, tokenizer, saved, request, rows), of_folder=of_folder)
 
 

@@ -43,7 +43,7 @@ def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Repor
         Guard(),
         Report(),
     )
-    codes = {"weights-mismatch", "tokenizer-mismatch"}
+    codes = {"weights-mismatch", "tokenizer-mismatch", "prompt-mismatch"}
     faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
     merge(report, once_each(faults), [*skipped, *guard.skipped])
     guard.warn()
