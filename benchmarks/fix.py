@@ -64,14 +64,12 @@ def main(name, count):
     print(f"| {ours:.1f} s | {theirs:.1f} s | {ours / theirs:.2f} |")
     wide = wide_positions(count)
     seconds = timed(lambda: fitted_change(wide, count // 5))
-    print(
-        f"\nAt a hidden size of 8,192, solving {len(wide.own):,} positions takes {seconds:.1f} s."
-    )
+    print(f"\nSolving {len(wide.own):,} positions of hidden size 8,192 takes {seconds:.1f} s.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=96)
+    parser.add_argument("--rows", type=int, default=64)
     options = parser.parse_args()
     main(options.model, options.rows)

@@ -172,6 +172,14 @@ def test_a_merge_finds_tensors_that_transformers_renames_on_loading(tmp_path, to
     assert kind == "backbone alone" or before.keys() == after.keys()
 
 
+def test_an_adapter_that_would_be_lost_is_not_merged(tmp_path, tokenizer):
+    adapter, _ = adapted(kit.save(tmp_path / "base", "plain"), tmp_path / "adapter", tokenizer)
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    save_file({key.replace(".layers.", ".text.layers."): one for key, one in tensors.items()}, path)
+    status, _, errors = kit.run("fix", adapter, "--merge", "--out", tmp_path / "out")
+    assert (status, "no place for" in errors, (tmp_path / "out").exists()) == (2, True, False)
+
+
 def test_links_are_followed_and_never_written_through(tmp_path):
     blobs, folder = kit.save(tmp_path / "blobs", "llama2", pad_token="[PAD]"), tmp_path / "model"
     folder.mkdir()

@@ -45,17 +45,8 @@ def merge_into(folder: Path, saved: Checkpoint) -> list[Change]:
     model, lost_tie = _merged(base, saved)
     changes += [UNTIED] * lost_tie
     merged = as_saved(model, model.state_dict(), stored)
-    parted = {layer.weight.data_ptr() for layer in embedding_layers(model) if lost_tie}
-    on_disk = {merged[key].data_ptr() for key in merged.keys() & stored.keys()}
-    new: Tensors = {}
-    for key, digest in _digests(merged).items():
-        tensor, is_changed = merged[key], digest != before.get(key)
-        if key in stored and is_changed:
-            is_plain = stored[key].dtype.itemsize > 1 and stored[key].shape[1:] == tensor.shape[1:]
-            new[key] = tensor.to(stored[key].dtype if is_plain else tensor.dtype, copy=True)
-        # A tensor that is tied to one in the files needs no place there.
-        elif tensor.data_ptr() not in on_disk and (is_changed or tensor.data_ptr() in parted):
-            new[key] = tensor
+    parted = [layer.weight for layer in embedding_layers(model) if lost_tie]
+    new = _to_write(merged, before, stored, parted)
     # A quantiser keeps its scales beside each weight, as in "q_proj.weight.absmax".
     layers = tuple(f"{key.rpartition('.')[0]}." for key in new if is_quantized)
     scales = {key for key in stored if key not in merged and key.startswith(layers)}
@@ -103,6 +94,13 @@ def _merged(base: Model, saved: Checkpoint) -> tuple[Any, bool]:
     inputs, outputs = embedding_layers(base)
     is_tied = outputs is not None and outputs.weight is inputs.weight
     wrapped = with_adapter(base, saved)
+    # PEFT says what it could not place only when it loads into a wrapper that exists.
+    loading = wrapped.load_adapter(saved.name, "default")
+    if loading.missing_keys and loading.unexpected_keys:
+        raise ValueError(
+            f"its base model has no place for {loading.unexpected_keys[0]}, so a merge would lose "
+            "what it learnt. Run safepad check on it"
+        )
     if is_tied:  # Merging into one of the two layers must not change the other.
         plain_layer(outputs).weight = torch.nn.Parameter(inputs.weight.detach().clone())
     model = wrapped.merge_and_unload()
@@ -110,6 +108,23 @@ def _merged(base: Model, saved: Checkpoint) -> tuple[Any, bool]:
     if is_tied and torch.equal(inputs.weight, outputs.weight):
         outputs.weight = inputs.weight
     return model, is_tied and outputs.weight is not inputs.weight
+
+
+def _to_write(
+    merged: Tensors, before: dict[str, int], stored: Tensors, parted: list[torch.Tensor]
+) -> Tensors:
+    """The tensors that changed, in their stored dtype, and `parted` ones that the files lack."""
+    on_disk = {merged[key].data_ptr() for key in merged.keys() & stored.keys()}
+    needed, new = {tensor.data_ptr() for tensor in parted}, {}
+    for key, digest in _digests(merged).items():
+        tensor, is_changed = merged[key], digest != before.get(key)
+        if key in stored and is_changed:
+            is_plain = stored[key].dtype.itemsize > 1 and stored[key].shape[1:] == tensor.shape[1:]
+            new[key] = tensor.to(stored[key].dtype if is_plain else tensor.dtype, copy=True)
+        # A tensor that is tied to one in the files needs no place there.
+        elif tensor.data_ptr() not in on_disk and (is_changed or tensor.data_ptr() in needed):
+            new[key] = tensor
+    return new
 
 
 def _digests(tensors: Tensors) -> dict[str, int]:

@@ -96,7 +96,7 @@ class _Regression:
         variance = torch.stack([share @ (rows - self.mean) ** 2 for share, rows in blocks]).sum(0)
         variance += variance.median() / 100 + 1e-12
         self.spread: torch.Tensor = variance.sqrt() * positions.scale
-        #: The head has no bias. This row adds 1 to the mean output, and varies least in doing so.
+        #: A head seldom has a bias. This row adds 1 to the mean output, with the least variance.
         self.lift: torch.Tensor = self.mean / variance / (self.mean**2 / variance).sum()
 
     def change(self, unknowns: torch.Tensor) -> torch.Tensor:
