@@ -8,7 +8,7 @@ import numpy as np
 
 from safepad.rows.endings import Stops
 from safepad.rows.facts import Fact, Marks
-from safepad.rows.ragged import Ints, row_at
+from safepad.rows.ragged import Ints, rare_positions, row_at
 
 if TYPE_CHECKING:
     from safepad.rows.marking import RowContext
@@ -36,7 +36,7 @@ def mark_beginnings(marks: Marks, given_start: Ints, stops: Stops, context: RowC
     if tokens.adds_bos:  # A row may also start as a template that has no BOS does.
         missing = ~has_bos & (ids[start] != template.first_token)
     elif template.first_token == tokens.bos and template.reply_header:
-        chats = np.flatnonzero(ids == template.reply_header[0])
+        chats = rare_positions(ids == template.reply_header[0])
         chats = chats[stops.opens_reply(chats)]
         missing = ~has_bos & np.isin(row, row_at(chats, marks.rows.offsets))
     else:
@@ -59,7 +59,7 @@ def _mark_inner_bos(marks: Marks, opened: Ints, stops: Stops) -> None:
     is_bos = ids == tokens.bos
     if np.count_nonzero(is_bos) == len(opened):
         return
-    position = np.flatnonzero(is_bos)
+    position = rare_positions(is_bos)
     row = row_at(position, marks.rows.offsets)
     # Where no stop token follows, BOS may be all that keeps two documents apart.
     inside = (position > marks.start[row]) & (stops.last_in(position, marks.end[row]) >= 0)

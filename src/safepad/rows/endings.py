@@ -119,7 +119,7 @@ def _opens_first_turn(marks: Marks, stops: Stops, position: Ints, row: Ints) -> 
     template = stops.tokens.template
     if not template.leaves_answer_open or not template.reply_header:
         return np.zeros(len(position), bool)
-    replies = np.flatnonzero(stops.ids == template.reply_header[0])
+    replies = rare_positions(stops.ids == template.reply_header[0])
     replies = np.append(replies[stops.opens_reply(replies)], _FAR)
     first_reply = replies[np.searchsorted(replies, marks.start[row])]
     is_early: Flags = (position < first_reply) & (first_reply < marks.end[row])
