@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safepad
 from safepad.live import loops, tap, watcher
 
-MODEL, BATCH, LENGTH, STEPS = "EleutherAI/pythia-70m", 4, 256, 3
+MODEL, BATCH, LENGTH, STEPS = "EleutherAI/pythia-70m", 4, 256, 2
 HOOKS = {
     tap.Tap: ("_enter", "_leave", "_embed", "_start", "_finish", "_receive"),
     loops.Watch: ("_after_optimizer_step",),

@@ -47,6 +47,12 @@ def with_z_loss(model, ids, mask, stop_weight=1):
     )
 
 
+def with_entropy_bonus(model, ids, mask):
+    logits = model(ids, mask).logits
+    entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+    return weighted(logits[:, :-1], ids[:, 1:], mask[:, 1:]) - 0.01 * entropy
+
+
 def with_advantages(model, ids, mask):
     advantages = torch.tensor([[1.0], [0.0], [-1.0], [-0.5]])
     return weighted(model(ids, mask).logits[:, :-1] / 0.7, ids[:, 1:], mask[:, 1:] * advantages)
@@ -97,7 +103,7 @@ def mask_not_shifted(model, ids, mask):
     "loss_of",
     [
         *(by_position, models_own, shifted_by_hand, fused, with_z_loss, with_advantages),
-        *(from_embeddings, packed, packed_and_shifted, in_two_passes, smoothed),
+        *(from_embeddings, packed, packed_and_shifted, in_two_passes, smoothed, with_entropy_bonus),
     ],
 )
 def test_a_sound_loop_is_read_and_silent(tokenizer, model, loss_of):
@@ -156,6 +162,17 @@ def test_a_loop_that_samples_its_own_answers(trains_stop, expected):
     assert faults(watched(model, tokenizer, loss_of, [()] * 3)) == expected
 
 
+@pytest.mark.parametrize(("by_id", "expected"), [(False, {}), (True, {"stop-masked": "error"})])
+def test_an_attention_mask_that_is_made_from_a_pad_that_is_eos(by_id, expected):
+    def loss_of(model, ids, mask):
+        return weighted(
+            model(ids, ids != 2).logits[:, :-1], ids[:, 1:], (ids != 2 if by_id else mask)[:, 1:]
+        )
+
+    tokenizer = kit.make_tokenizer(pad_token="</s>")
+    assert faults(watched(kit.make_model(tokenizer), tokenizer, loss_of)) == expected
+
+
 def lora(model):
     return get_peft_model(
         model,
@@ -185,7 +202,6 @@ SETUPS = {
     "bf16 weights": (lambda model: model.bfloat16(), {}),
     "autocast": (lambda model: model, {"around": lambda: torch.autocast("cpu")}),
     "only the head": (head_only, {}),
-    "torch.compile": (lambda model: torch.compile(model, backend="eager"), {"steps": 1}),
 }
 
 
@@ -198,13 +214,11 @@ def test_the_weights_are_the_same_and_a_fault_stops_the_run(tokenizer, prepare, 
             labels=ids.masked_fill((ids == hidden) | (mask == 0), -100),
         ).loss
 
-    torch.compiler.reset()
     plain, seen = (prepare(kit.make_model(tokenizer, attention_dropout=0.1)) for _ in range(2))
     report = watched(seen, tokenizer, loss_of, **options)
     assert (faults(report), report.complete) == ({}, True)
     train(plain, batches(tokenizer), loss_of, **options)
     assert kit.same_weights(plain, seen)
-    torch.compiler.reset()
     safepad.watch(seen, tokenizer)
     with pytest.raises(safepad.SafePadError, match="stop-masked"):
         train(seen, batches(tokenizer), functools.partial(loss_of, hidden=2), **options)
@@ -300,6 +314,16 @@ def test_a_step_that_cannot_be_read_says_why(tokenizer, model, loss_of, why, cap
     report = watched(model, tokenizer, loss_of)
     assert (faults(report), report.complete) == ({}, False)
     assert why in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compiled_model_is_read_even_if_it_has_run_before(tokenizer, is_warm):
+    torch.compiler.reset()
+    compiled = torch.compile(Plain(len(tokenizer)), backend="aot_eager")
+    data = [next(batches(tokenizer))] * 2
+    train(compiled, data, by_position, steps=int(is_warm))
+    report = watched(compiled, tokenizer, without_stops, data, steps=1 + is_warm)
+    assert (faults(report), report.complete) == ({"stop-masked": "error"}, True)
 
 
 def test_a_whole_graph_is_not_broken(tokenizer):

@@ -40,6 +40,10 @@ class Comparison:
         self._reports: dict[frozenset[str], Report] = {}
 
     @property
+    def doubts_loss(self) -> bool:
+        return bool(self._doubted)
+
+    @property
     def has_stored_rows(self) -> bool:
         return any(split.source.name == TRAIN for split in self._stored.read_splits)
 

@@ -20,6 +20,7 @@ STOP_PROB, PAD_FRACTION, STOP_RATE = (
 )
 #: How many documents of a packed row are read.
 _PACKED_STOPS = 8
+_MEASURE_EVERY = 4
 
 
 class Sums:
@@ -29,9 +30,14 @@ class Sums:
         self.are_rollouts = False
         #: A row's last target is a stop token, although its inputs do not hold one.
         self.stops_are_cut_off = False
+        self._is_awaited = True
         self._recent: dict[str, Any] = {}
         self._untaken: dict[str, Counter[str]] = {"metrics": Counter(), "history": Counter()}
         self._stops: dict[tuple[torch.device, int], Tensor] = {}
+
+    def wants(self, number: int) -> bool:
+        """Whether to measure the pass with this number. Each log gets at least one."""
+        return number % _MEASURE_EVERY == 0 or self._is_awaited
 
     def add_call(self, call: Call) -> None:
         ids, mask, tokens = call.get("input_ids"), call.get("attention_mask"), self._tokens
@@ -47,7 +53,7 @@ class Sums:
 
     def add_pass(self, done: Pass, sizes: Tensor, head: Head | None, samples_loss: bool) -> None:
         """`sizes` are those of the gradient at each position."""
-        trained, largest = sizes != 0, sizes.max()
+        trained, largest, self._is_awaited = sizes != 0, sizes.max(), False
         self._add(batches=1, nonfinite=~largest.isfinite(), moved=largest != 0)
         following = ahead(done.ids.to(sizes.device), UNKNOWN)
         is_stop = self._stop_positions(done, following, trained)
@@ -79,6 +85,7 @@ class Sums:
     def take(self, reader: str) -> Counter[str]:
         """The sums since `reader` last took them. This waits for the device."""
         recent, self._recent = self._recent, {}
+        self._is_awaited |= reader == "metrics"
         for sums in self._untaken.values():
             sums.update({name: float(value) for name, value in recent.items()})
         taken, self._untaken[reader] = self._untaken[reader], Counter()

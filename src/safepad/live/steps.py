@@ -23,7 +23,7 @@ _LIKELY_RANK = 0.05
 _FEWEST_ROWS = 3
 _NO_GRADIENT = (
     "no gradient has reached the model's last hidden states. They are hidden by "
-    "torch.compile(fullgraph=True), by compiling first, and by a call with no token ids"
+    "torch.compile(fullgraph=True), and by a call with no token ids"
 )
 
 
@@ -113,7 +113,7 @@ class FirstSteps:
             return trained_rows.prompt_batch(done, targets)
         if self.stored.task == "seq2seq":
             return trained_rows.seq2seq_batch(done, targets, rows)
-        return trained_rows.causal_batch(done, targets, rows, self.stored.tokens.pad)
+        return trained_rows.causal_batch(done, targets, rows, self.stored.tokens)
 
     def _rows_to_judge(self, done: Pass, targets: Tensor, is_piece: bool) -> Tensor:
         """A row with no gradient may have no labels, or only a weight or an advantage of 0."""

@@ -55,7 +55,7 @@ class Tap:
         self._is_off = self._is_queued = False
         #: The model was called with a cache, as `generate` does.
         self.has_generated = False
-        self._awaited = 0
+        self._awaited, self._may_be_bypassed = 0, True
         entry, backbone = parts.entry, parts.backbone
         self._handles = [
             entry.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True),
@@ -73,6 +73,14 @@ class Tap:
         self._is_off = True
         for handle in self._handles:
             handle.remove()
+
+    def recompile_if_bypassed(self) -> None:
+        """A graph that was compiled before the hooks came runs without them, and torch does not
+        notice. Call this after a step.
+        """
+        if self._may_be_bypassed and self._parts.backbone is not None:
+            torch._dynamo.reset_code_caches()
+        self._may_be_bypassed = False
 
     @contextmanager
     def _deaf(self) -> Iterator[None]:
@@ -129,6 +137,7 @@ class Tap:
     def _finish(self, module: Any, args: Any, output: Any) -> None:
         if not self._listens or "started" not in vars(self._thread):
             return
+        self._may_be_bypassed = False
         call, inputs = vars(self._thread).pop("started")
         vars(self._thread).pop("embedded", None)
         hidden = args[0] if self._parts.last else _first_tensor(output)

@@ -126,7 +126,9 @@ class _Reader:
         in_padding[:, 0] = False  # T5's decoder starts on the pad token.
         if self.head is not None and in_padding.any():
             places = _spread(in_padding, _PADDING_SAMPLE)
-            if not (self._name_or_guess(places) == self.next.flatten()[places]).any():
+            if not torch.isin(
+                self._name_or_guess(places), self.ids[self.is_padding | is_stop]
+            ).any():
                 self.trained &= ~in_padding
         ends = self.trained & self.is_end & ~in_padding
         last_stop = last_in_row(self.trained & torch.isin(self.next, self.stops))

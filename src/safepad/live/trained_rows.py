@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from safepad.live.tap import Call, Pass
+from safepad.model.tokens import Tokens
 from safepad.read.evidence import Evidence
 from safepad.read.marked_sample import with_sample
 from safepad.read.sample import Batch, Sample
-from safepad.rows.ragged import Ragged, offsets_of
+from safepad.rows.ragged import Ints, Ragged, offsets_of
 from safepad.rows.schema import IGNORE
 
 
@@ -69,7 +70,7 @@ def seq2seq_batch(done: Pass, targets: Tensor, rows: Tensor) -> Batch:
     return Batch.of([], {}, {k: one.cpu()[rows] for k, one in columns.items() if one is not None})
 
 
-def causal_batch(done: Pass, targets: Tensor, rows: Tensor, pad: int | None) -> Batch:
+def causal_batch(done: Pass, targets: Tensor, rows: Tensor, tokens: Tokens) -> Batch:
     """Each target becomes the label of the next position. A target past the end of its row's
     text, as after shifting by hand, joins the row as a token.
     """
@@ -84,13 +85,15 @@ def causal_batch(done: Pass, targets: Tensor, rows: Tensor, pad: int | None) -> 
     columns = {name: column.values.copy() for name, column in batch.collated.items()}
     ids, mask, positions = map(columns.get, ("input_ids", "attention_mask", "position_ids"))
     assert ids is not None
+    if mask is not None and tokens.pad_is_stop:
+        _show_hidden_stops(ids.reshape(-1, width), mask.reshape(-1, width), tokens)
     learnt = targets[rows].flatten().numpy()
     is_last = np.arange(len(ids)) % width == width - 1
     is_new = (learnt != IGNORE) & (learnt != np.roll(ids, -1))
     is_added = (learnt != IGNORE) & is_last
     if mask is None and positions is not None:
         is_added |= is_new & (np.roll(positions, -1) == positions.min())
-    is_padding = (ids == pad) if mask is None else (ids == pad) | (mask == 0)
+    is_padding = (ids == tokens.pad) | (False if mask is None else mask == 0)
     written = np.flatnonzero(is_new & ~is_added & ~is_padding & np.roll(is_padding, -1))
     ids[written + 1] = learnt[written]
     if mask is not None:
@@ -105,3 +108,10 @@ def causal_batch(done: Pass, targets: Tensor, rows: Tensor, pad: int | None) -> 
     names = [*(name for name in names if name != "shift_labels"), *columns]
     collated = {name: Ragged(values, offsets) for name, values in columns.items()}
     return replace(batch, names=list(dict.fromkeys(names)), collated=collated, whole=None)
+
+
+def _show_hidden_stops(ids: Ints, mask: Ints, tokens: Tokens) -> None:
+    """A mask that is made from the pad id hides each row's stop token, even the longest row's."""
+    if ids.shape[1] > 1 and not mask[:, -1].any() and mask[:, -2].any():
+        is_open = (mask[:, :-1] != 0) & ~np.isin(ids[:, :-1], [*tokens.stops])
+        mask[:, 1:] |= is_open & (mask[:, 1:] == 0) & (ids[:, 1:] == tokens.pad)

@@ -67,7 +67,10 @@ class Watcher:
         #: None once a weight may have changed.
         self.fail_on = fail_on
         self.announcer = Announcer(self.ranks, guard, ignore)
-        self.evidence = self.stored = gather(run, self.ranks, guard)
+        stored = gather(run, self.ranks, guard)
+        if stored is not None and not run.has_trainer and stored.splits and stored.splits[0].live:
+            stored = replace(stored, splits=(replace(stored.splits[0], unread="no step was read"),))
+        self.evidence = self.stored = stored
         self.history = History(0, objective=run.settings.objective)
         #: More readers of the run. Each has `see(call)`, `findings()` and `close()`.
         self.companions: list[Any] = []
@@ -127,7 +130,7 @@ class Watcher:
         with self.guard("reading the steps"):
             for companion in self.companions:
                 companion.see(call)
-            if self.sums is not None:
+            if self.sums is not None and self._is_measured(self.passes + 1):
                 self.sums.add_call(call)
             if self.reads_steps:
                 self._read_call(call)
@@ -158,7 +161,7 @@ class Watcher:
             if self.steps is not None and self.steps.wants_more and (head or is_due):
                 self.steps.add_pass(done, gradient, head)
                 self.steps.first_call = self.steps.first_call or done.call
-            if self.sums is not None:
+            if self.sums is not None and self._is_measured(self.passes):
                 if self.steps is not None:
                     self.sums.stops_are_cut_off = self.steps.stops_are_cut_off
                 self.sums.add_pass(done, gradient_sizes(gradient), head, not self.run.has_trainer)
@@ -187,6 +190,8 @@ class Watcher:
             if any(has_doubled for _, has_doubled in states) or not self._any_rank_reads:
                 self.judge(together=True)
         with self.guard("reading the steps"):
+            if self._tap is not None:
+                self._tap.recompile_if_bypassed()
             for companion in self.companions:
                 self.announcer.add(companion.findings())
             if self.steps is not None and self.steps.first_loss and not self.history.first_loss:
@@ -232,6 +237,9 @@ class Watcher:
         companions, self.companions = self.companions, []
         for companion in companions:
             companion.close()
+
+    def _is_measured(self, number: int) -> bool:
+        return self.sums is not None and (number <= LIVE_BATCHES or self.sums.wants(number))
 
     def _attach(self) -> None:
         stored, comparison = self.stored, self._comparison
@@ -281,7 +289,9 @@ class Watcher:
                 self.evidence = live
         # A classifier's gradient names no token, and nobody expects it to.
         writes_text = self.evidence is not None and self.evidence.task in (None, *GENERATING)
-        if steps and steps.problem and self.awaits_first_step and writes_text:
+        # What a stock loss trains is known from the labels that it is given.
+        is_known = not self._comparison.doubts_loss and bool(steps and steps.count)
+        if steps and steps.problem and self.awaits_first_step and writes_text and not is_known:
             merge(report, [], [Skip("what the loss trains", steps.problem)])
             mark_incomplete(report, "what the loss trains was not read")
         return report
