@@ -2,8 +2,6 @@
 
 import argparse
 import statistics
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -12,6 +10,8 @@ import transformers as hf
 
 import safepad
 
+#: The peer is slow, so it writes every fourth sample, and its time is multiplied by four.
+PEER_STEP = 4
 CASES = {
     "No arguments": {},
     "A long answer, cut at 24 tokens": {"prompts": "Tell me a long story.", "max_new_tokens": 24},
@@ -43,18 +43,14 @@ def main(name):
     print("| 16 samples | Stopped | Tokens | `verify` | One by one | Ratio |")
     print("|---|---|---|---|---|---|")
     for title, options in CASES.items():
-        # Two runs come before the peer and two after, so that a noisy moment favours neither.
+        # One run comes before the peer and one after, so that a noisy moment favours neither.
         verify = partial(safepad.verify, model, tokenizer, **options)
-        runs = [timed(verify), timed(verify)]
-        report = runs[0][1]
-        theirs, _ = timed(partial(one_by_one, model, tokenizer, report.samples))
-        ours = statistics.median(seconds for seconds, _ in [*runs, timed(verify), timed(verify)])
+        first, report = timed(verify)
+        some, _ = timed(partial(one_by_one, model, tokenizer, report.samples[::PEER_STEP]))
+        ours, theirs = statistics.fmean([first, timed(verify)[0]]), some * PEER_STEP
         tokens = sum(sample["tokens"] for sample in report.samples)
         times = f"{ours:.1f} s | {theirs:.1f} s | {theirs / ours:.1f}x"
         print(f"| {title} | {report.measures['stop_rate']:.0%} | {tokens} | {times} |")
-    command = [sys.executable, "-m", "safepad", "verify", name]
-    whole, _ = timed(partial(subprocess.run, command, check=True, capture_output=True))
-    print(f"\nThe whole command, with imports and loading, takes {whole:.0f} s.")
 
 
 if __name__ == "__main__":

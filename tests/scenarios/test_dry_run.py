@@ -72,6 +72,20 @@ def test_nothing_runs_after_the_audit():
     assert not Path("finally").exists()
 
 
+def test_a_trainer_that_crashes_saves_nothing():
+    script = TRAINER + "trainer.get_train_dataloader = None\n"
+    script += "try: trainer.train()\nexcept Exception: trainer.save_model('out')"
+    status, said = dry_run("PYTHON train.py; rm -r out", script)
+    assert (status, "TypeError" in said, "ended before its audit" in said) == (3, True, True)
+
+
+def test_a_train_method_of_the_users_own_is_ended():
+    script = TRAINER + "batch = next(iter(trainer.get_train_dataloader()))\n"
+    script += "trainer.train = lambda: trainer.accelerator.backward(trainer.model(**batch).loss)\n"
+    status, said = dry_run("PYTHON train.py; rm -r out", script + "trainer.train()")
+    assert (status, "began to train with no audit" in said) == (3, True)
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -103,7 +117,10 @@ def test_a_saved_model_is_not_overwritten_before_the_audit(save):
 
 def test_logs_and_what_the_command_made_itself_may_be_written():
     Path("config.json").write_text("{}")
-    script = "for name in ['config.json', 'base.safetensors'] * 2: open(name, 'w').write('new')"
+    Path("site-packages").mkdir()
+    Path("site-packages/editable.pth").write_text("src")
+    names = ["config.json", "base.safetensors", "site-packages/editable.pth"]
+    script = f"for name in {names} * 2: open(name, 'w').write('new')"
     assert "no trainer started" in dry_run("PYTHON train.py", script)[1]
     assert Path("config.json").read_text() == "new"
 

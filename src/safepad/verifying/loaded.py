@@ -8,7 +8,6 @@ from typing import Any
 from safepad.experiments.output_rows import output_table
 from safepad.experiments.untrained import untrained_among
 from safepad.model.encoding import encode
-from safepad.model.late import torch
 from safepad.model.limits import limits_of
 from safepad.model.protocols import Model
 from safepad.model.saved_model import SavedModel
@@ -29,8 +28,7 @@ from safepad.verifying.questions import (
     repeated,
     token_limit,
 )
-from safepad.verifying.references import Encoded, encoded
-from safepad.verifying.trials import Ending, chance_of_stopping
+from safepad.verifying.references import Encoded, chance_of_stopping, encoded
 
 _GENERATE = (
     "Check that model.generate works with this tokenizer and these prompts. Logits that are not "
@@ -79,7 +77,7 @@ def sample_model(
         tokens,
         saved,
         has_own_prompts=not request.prompts and not rows,
-        stop_prob=_stop_prob(model, tokens, asked, is_seq2seq),
+        stop_prob=_stop_prob(model, tokens, asked),
         reference_length=fmean(lengths or [0]),
         prompt_stop=last_tokens.pop() if ends_in_stop else None,
         stop_is_untrained=not all_stopped and _stop_is_untrained(model, tokens),
@@ -110,23 +108,17 @@ def _that_fit(model: Model, asked: list[Encoded]) -> list[Encoded]:
     return fitting
 
 
-def _stop_prob(
-    model: Model, tokens: Tokens, asked: list[Encoded], is_seq2seq: bool
-) -> float | None:
+def _stop_prob(model: Model, tokens: Tokens, asked: list[Encoded]) -> float | None:
     """Of any token that ends a turn, even one at which generation does not stop."""
-    endings = [
-        Ending(one.reference, one.prompt if is_seq2seq else None) for one in asked if one.reference
-    ]
-    if not endings:
-        return None
+    endings = [one for one in asked if one.reference]
     rows = limits_of(model).output_rows or tokens.size
-    stops = torch.tensor(sorted(token for token in tokens.stops if token < rows))
-    if not len(stops):
+    stops = sorted(token for token in tokens.stops if token < rows)
+    if not endings or not stops:
         return None
     chances, remedy = [], "Give data that this model's own tokenizer has encoded."
     with progress("Scoring", len(endings)) as bar, blamed_on("Cannot score the answers", remedy):
         for ending in endings:
-            chances.append(chance_of_stopping(model, ending, stops, tokens.tokenizer))
+            chances.append(chance_of_stopping(model, tokens, ending, stops))
             bar.update()
     return fmean(chances)
 

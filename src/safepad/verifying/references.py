@@ -1,14 +1,23 @@
-"""A question as token ids: the prompt, and the reference answer up to where it should stop."""
+"""A question as token ids, and the chance that the model stops where its reference answer ends."""
 
 from __future__ import annotations
 
+import inspect
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from safepad.model.encoding import encode
+from safepad.model.late import torch
+from safepad.model.limits import limits_of
+from safepad.model.observing import observing
+from safepad.model.protocols import Model
 from safepad.model.rendering import chat_ids
+from safepad.model.structure import text_config, unwrap
 from safepad.model.tokens import Tokens
 from safepad.read.example import template_options
 from safepad.read.text import encode_prompt
+from safepad.report.errors import Unavailable
 from safepad.rows.schema import IGNORE
 from safepad.verifying.questions import Question
 
@@ -76,3 +85,26 @@ def _answer_start(tokens: Tokens, ids: list[int], labels: list[int] | None) -> i
             return end
     masked = [place for place, label in enumerate((labels or [])[: len(ids)]) if label == IGNORE]
     return masked[-1] + 1 if masked and masked[-1] else max(len(ids) // 2, 1)
+
+
+def chance_of_stopping(model: Model, tokens: Tokens, asked: Encoded, stops: list[int]) -> float:
+    """The probability of one of `stops` after the reference answer, from one forward pass."""
+    limits, plain, ids = limits_of(model), unwrap(model), asked.reference or []
+    is_seq2seq = plain.config.is_encoder_decoder
+    rows = (is_seq2seq and limits.output_rows) or limits.input_rows or math.inf
+    # On a GPU, an index out of range is an assertion that ends the process.
+    if not all(0 <= one < rows for one in ids):
+        raise Unavailable("a row holds an id that the model has no embedding row for")
+    with observing(model, tokens.tokenizer) as device:
+        read = torch.tensor([asked.prompt if is_seq2seq else ids], device=device)
+        inputs: dict[str, Any] = {"input_ids": read, "attention_mask": torch.ones_like(read)}
+        if is_seq2seq:
+            inputs["labels"] = torch.tensor([[*ids, stops[0]]], device=device)
+        elif "logits_to_keep" in inspect.signature(plain.forward).parameters:
+            inputs["logits_to_keep"] = 1
+        logits = model(**inputs).logits[0, -1].float()
+    # Unsloth can return hidden states under this name.
+    hidden_size = getattr(text_config(plain), "hidden_size", None)
+    if len(logits) <= max(stops) or len(logits) == hidden_size != limits.output_rows:
+        raise Unavailable("the model's logits are not scores of its vocabulary")
+    return float(logits.softmax(-1)[stops].sum())

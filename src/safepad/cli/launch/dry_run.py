@@ -112,6 +112,10 @@ class Guards:
 
 def _is_part_of_a_model(path: str) -> bool:
     folder, name = os.path.split(path)
+    if folder.endswith(
+        ("site-packages", "dist-packages")
+    ):  # pip removes Python's own .pth files there.
+        return False
     names = os.listdir(folder) if _BESIDE_WEIGHTS.fullmatch(name) else [name]
     return any(map(_WEIGHTS.fullmatch, names))
 
