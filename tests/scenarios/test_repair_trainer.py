@@ -281,7 +281,7 @@ def test_whisper_keeps_its_pad_and_gets_its_stop():
     parts = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
     sizes = {f"{side}_{name}": parts[name] for side in ("encoder", "decoder") for name in parts}
     config = hf.AutoConfig.from_pretrained(
-        "openai/whisper-tiny", d_model=8, max_source_positions=5, **sizes
+        "openai/whisper-tiny", d_model=8, max_source_positions=5, forced_decoder_ids=None, **sizes
     )
 
     def by_id(rows):
