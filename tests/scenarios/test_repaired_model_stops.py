@@ -122,6 +122,9 @@ def test_an_adapter_stops_after_a_reload_and_after_a_merge(base_models, tmp_path
     assert (changes[0].before, changes[0].after) == (END, EOS)
     ours, theirs = (one.data_collator([one.train_dataset[0]]) for one in (trainer, plain))
     assert torch.equal(ours["input_ids"], theirs["input_ids"])
+    ends = ours["input_ids"] == trainer.processing_class.convert_tokens_to_ids(END)
+    assert set(ours["labels"][ends & (theirs["labels"] != -100)].tolist()) == {0}
+    assert set(ours["labels"][ends.roll(1)].tolist()) == {-100}
     trainer.add_callback(safepad.SafePadCallback(fail_on="warning"))
     rates, size = shipped(trainer, tmp_path)
     assert min(rates) >= 0.95

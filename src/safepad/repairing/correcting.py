@@ -12,10 +12,12 @@ from safepad.model.objective import GENERATING
 from safepad.model.protocols import Collator
 from safepad.repairing import relabel
 from safepad.repairing.block import blocks_of, write_back
+from safepad.repairing.splicing import like
 from safepad.repairing.token_edits import TokenEdits
 from safepad.report.remedy import Cure
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, token_columns
 from safepad.rows.marking import RowContext
+from safepad.rows.ragged import as_array
 
 #: In the order in which they are made.
 _LABEL_CURES = {
@@ -31,7 +33,7 @@ _LABEL_CURES = {
 class Corrections:
     cures: frozenset[Cure] = frozenset()
     token_edits: TokenEdits = field(default_factory=TokenEdits)
-    #: Ids that are replaced wherever they stand, and ids that are replaced only as labels.
+    #: Ids that are replaced wherever they stand, and stop tokens replaced only as labels.
     new_ids: Mapping[int, int] = field(default_factory=dict)
     new_labels: Mapping[int, int] = field(default_factory=dict)
     #: Loss masks that the trainer would have dropped. The user's collator does not get them.
@@ -88,8 +90,12 @@ class CorrectingCollator:
                 write_back(batch, block)
         multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
         corrections.token_edits.edit_batch(batch, self.context, multiple)
-        for name in {"labels", "shift_labels"}.intersection(batch):
-            batch[name] = _replaced(batch[name], corrections.new_labels)
+        for old, new in corrections.new_labels.items():
+            for name in {"labels", "shift_labels"}.intersection(batch):
+                labels = relabel.with_other_stop(
+                    as_array(batch[name]), old, new, self.context.tokens
+                )
+                batch[name] = like(batch[name], labels)
         return batch
 
     def _stored(self, rows: list[Any]) -> Columns:
@@ -112,8 +118,6 @@ class CorrectingCollator:
 
 
 def _replaced(ids: Any, new_ids: Mapping[int, int]) -> Any:
-    if not new_ids:
-        return ids
     if isinstance(ids, list | tuple):
         return [_replaced(one, new_ids) for one in ids]
     if not isinstance(ids, torch.Tensor | np.ndarray):

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from safepad.model.tokens import Tokens
 from safepad.repairing.block import Block
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.marking import mark
-from safepad.rows.ragged import Flags, positions_between
+from safepad.rows.ragged import Flags, Ints, positions_between
 from safepad.rows.schema import IGNORE
 
 
@@ -72,6 +73,22 @@ def label_stops(block: Block) -> None:
         attended = rows.attended.copy()
         attended[stops] = True
         block.write("attention_mask", attended)
+
+
+def with_other_stop(labels: Ints, old: int, new: int, tokens: Tokens) -> Ints:
+    """Make `new` the label of each `old`, and leave the separator up to the next turn out of the loss.
+
+    The model never writes past its stop. And since it hardly tells an untrained `old` from the word
+    before it, a newline that is trained after `old` would compete with the stop token.
+    """
+    flat = labels.flatten()
+    for stop in np.flatnonzero(flat == old).tolist():
+        end = stop + 1
+        while end < len(flat) and tokens.is_blank(int(flat[end])):
+            end += 1
+        end += end < len(flat) and flat[end] in tokens.template.prompt_markers - tokens.stops
+        flat[stop], flat[stop + 1 : end] = new, IGNORE
+    return flat.reshape(labels.shape)
 
 
 def correct_attention(block: Block) -> None:
