@@ -86,8 +86,10 @@ def stray_labels(
 def _trains_all_text(row: ChatRow, parse: Parse, frame: Frame) -> bool:
     """Markers and placeholders may be masked by their ids. Other checks judge that."""
     tokens, end = frame.tokens, min(row.token_from(parse.turns[-1].end), len(row.ids) - 1)
-    masked = (row.ids[position] for position in np.flatnonzero(~row.trained[1:end]) + 1)
-    return all(token in tokens.special or not 0 <= token < tokens.size for token in masked)
+    masked = np.flatnonzero(~row.trained[1:end]) + 1
+    # `repair` masks the whitespace after a stop token, which the model never writes.
+    text = (at for at in masked if not tokens.ends_on_stop(row.ids, at + 1))
+    return all(row.ids[at] in tokens.special or not 0 <= row.ids[at] < tokens.size for at in text)
 
 
 def _stop_of(row: ChatRow, answer: Answer, frame: Frame) -> int:
