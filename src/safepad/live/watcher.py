@@ -138,7 +138,8 @@ class Watcher:
         if any(self.ranks.gather(crashes)) if together else crashes:
             self.judge(together=together)
             self._enforce(self.fail_on and "error")
-            self.announcer.announce()  # The pass may be the run's last.
+            if not self.announcer.report.ok:  # The pass will be the run's last.
+                self.announcer.announce()
 
     def on_failure(self) -> None:
         """The report may say why the forward pass failed."""
@@ -205,6 +206,7 @@ class Watcher:
             self._judged, self._own = state, self._own_report()
         if together:
             self._other_ranks = self.ranks.gather(self._own)
+            del self._other_ranks[self.ranks.rank % self.ranks.size]
         self.announcer.replace([self._own, *self._other_ranks])
 
     def metrics(self, sums: Counter[str]) -> dict[str, float]:
