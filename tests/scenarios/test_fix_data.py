@@ -130,6 +130,15 @@ def test_rows_that_do_not_show_where_answers_end_change_nothing(tmp_path):
     assert weights(out) == weights(folder)
 
 
+def test_a_row_that_cuts_the_models_own_answers_short_is_not_kept(tmp_path, tokenizer, model):
+    """An untrained model writes nothing like the rows, so their last token may come at any time."""
+    folder, pick = save(tmp_path / "model", tokenizer, model), random.Random(0)
+    answers = [[20] * (60 + number) + [pick.randrange(30, 200), 2] for number in range(64)]
+    rows = [{"input_ids": [1, 20, *one], "labels": [-100, -100, *one]} for one in answers]
+    out, status, said, _ = fix(folder, rows)
+    assert (status, "far too short" in said, weights(out) == weights(folder)) == (1, True, True)
+
+
 @pytest.mark.parametrize(
     ("kind", "rows", "cause"),
     [

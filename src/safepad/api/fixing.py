@@ -41,12 +41,13 @@ def _measures(lesson: Lesson) -> list[str]:
 
 
 def _verdict(lesson: Lesson) -> str:
+    if lesson.after is None:
+        return "The model stops already, so its weights were kept."
     if lesson.changes:
         done = f"The stop token's row was refitted on {lesson.fitted_on} rows"
     else:
-        done = "A refitted row was no better, so the weights were kept"
-    if lesson.after is None:
-        return "The model stops already, so its weights were kept."
+        flaw = "made sampled answers far too short" if lesson.after.cuts_short else "was no better"
+        done = f"A refitted row {flaw}, so the weights were kept"
     if lesson.stops:
         return f"{done}. The model stops."
     return (

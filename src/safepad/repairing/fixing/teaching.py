@@ -39,6 +39,12 @@ class Stopping:
     chances: Chances
     #: The share of sampled answers that stop.
     stopped: float
+    #: Their mean length, over that of the rows' own answers.
+    length: float
+
+    @property
+    def cuts_short(self) -> bool:
+        return self.length < 0.2
 
     @property
     def stops(self) -> bool:
@@ -50,7 +56,7 @@ class Stopping:
 
     def beats(self, other: "Stopping") -> bool:
         gain = self.chances.exact - other.chances.exact
-        return gain >= _LEAST_GAIN and self.stopped >= other.stopped
+        return gain >= _LEAST_GAIN and self.stopped >= other.stopped and not self.cuts_short
 
 
 @dataclass(frozen=True)
@@ -98,8 +104,7 @@ def teach_to_stop(
 
     def stopping(change: torch.Tensor) -> Stopping:
         change = change.to(positions.hidden)
-        stopped = _share_that_stops(model, asked, stop, change)
-        return Stopping(positions.chances(change, kept_back), stopped)
+        return Stopping(positions.chances(change, kept_back), *_sample(model, asked, stop, change))
 
     old = table[stop].float()
     before = stopping(torch.zeros_like(old))
@@ -115,7 +120,7 @@ def teach_to_stop(
     changes = [Change(f"row {stop} of {output_key}", "as trained", "refitted", tokens.name(stop))]
     tensors = {output_key: new}
     if unties:
-        note = f"So prompts read as before. The output layer takes {new.nbytes / 1e6:,.0f} MB."
+        note = f"So prompts read as before. The output layer takes {new.nbytes / 1e6:,.1f} MB."
         changes.append(replace(UNTIED, note=note))
         tensors |= {} if input_key in stored else {input_key: table.clone()}
     elif _is_tied(model):
@@ -151,15 +156,17 @@ def _keys_of_embeddings(model: Model, stored: Mapping[str, Any]) -> list[str]:
     return [next(iter(as_saved(model, one, stored))) for one in weights]
 
 
-def _share_that_stops(model: Model, asked: list[Answer], stop: int, change: torch.Tensor) -> float:
-    """Sample answers as the model would write them with `change` added to the stop token's row."""
+def _sample(
+    model: Model, asked: list[Answer], stop: int, change: torch.Tensor
+) -> tuple[float, float]:
+    """The share of answers that stop, and their relative length, with `change` added to the row."""
     stops = configured_stops(model)
     prompts = [torch.tensor(answer.ids[: answer.prompt_length]).flip(0) for answer in asked]
     ids = pad_sequence(prompts, batch_first=True).flip(1).to(model.device)
     mask = pad_sequence([torch.ones_like(one) for one in prompts], batch_first=True).flip(1)
-    longest = max(len(answer.ids) - answer.prompt_length for answer in asked)
+    lengths = [len(answer.ids) - answer.prompt_length for answer in asked]
     room = (limits_of(model).positions or _MOST_TOKENS) - ids.shape[1]
-    limit = min(2 * longest + 32, room)
+    limit = min(2 * max(lengths) + 32, room)
 
     def with_new_row(_: Any, given: Any, output: torch.Tensor) -> None:
         output[..., stop] += (given[0].float() @ change.to(given[0].device)).to(output)
@@ -183,5 +190,5 @@ def _share_that_stops(model: Model, asked: list[Answer], stop: int, change: torc
             temperature=_TEMPERATURE,
             max_new_tokens=limit,
         )
-    new = written[:, ids.shape[1] :].cpu()
-    return float(torch.isin(new, torch.tensor(stops)).any(1).float().mean())
+    has_stopped = torch.isin(written[:, ids.shape[1] :].cpu(), torch.tensor(stops)).cumsum(1) > 0
+    return float(has_stopped[:, -1].float().mean()), int((~has_stopped).sum()) / sum(lengths)
