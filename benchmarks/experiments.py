@@ -1,6 +1,6 @@
 """What all the experiments on the model cost, in training steps of the same run.
 
-They are run as the callback runs them: on a sampled batch, and again on the first real call.
+They are run as the callback runs them: for a sampled batch, and then for the first real call.
 Memory is the peak of what torch allocates beyond the weights and the optimizer's state.
 """
 
@@ -21,14 +21,13 @@ from safepad.read.ranks import Ranks
 from safepad.read.trainer import read_run
 from safepad.report.guard import Guard
 
-MODEL, ROUNDS = "EleutherAI/pythia-70m", 3
+MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 3
 CODES = {"attention-leak", "padding-leaks", "pooling-pad-mismatch", "generation-mismatch"}
 #: The rows of a batch, their layout, and whether only an adapter is trained.
 RUNS = {
-    "8 rows": (8, "right", False),
-    "8 rows, LoRA": (8, "right", True),
+    "4 rows": (4, "right", False),
     "2 rows padded left, LoRA": (2, "left", True),
-    "4 rows packed into one, LoRA": (4, "packed", True),
+    "2 rows packed into one, LoRA": (2, "packed", True),
 }
 
 
@@ -50,13 +49,13 @@ def peak_bytes(work):
 
 
 def measure(size, layout, uses_lora):
-    tokenizer = hf.AutoTokenizer.from_pretrained(MODEL, pad_token="<|padding|>")
+    tokenizer = hf.AutoTokenizer.from_pretrained(MODEL, pad_token="<empty_output>")
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     model.config.use_cache = False
     model.generation_config.suppress_tokens = [tokenizer.pad_token_id]  # A rule to rehearse.
     if uses_lora:
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
-    texts = [f"The boat by door {n} is a pale yellow. " * (5 + n % 5) for n in range(32)]
+    texts = [f"The boat by door {n} is a pale yellow. " * (3 + n % 3) for n in range(32)]
     rows = [dict(tokenizer(text + tokenizer.eos_token)) for text in texts]
     collator = hf.DataCollatorWithFlattening()
     if layout != "packed":
@@ -84,6 +83,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    print("| A batch of pythia-70m | Time, in steps | Memory, in steps |\n|---|---|---|")
+    print("| A batch of SmolLM2-135M | Time, in steps | Memory, in steps |\n|---|---|---|")
     for name, settings in RUNS.items():
         print("| {} | {:.2f} | {:.2f} |".format(name, *measure(*settings)), flush=True)

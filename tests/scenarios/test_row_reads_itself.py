@@ -2,6 +2,7 @@
 
 import copy
 
+import kit_media
 import pytest
 import torch
 import transformers as hf
@@ -212,3 +213,10 @@ def test_a_mask_that_numbers_documents_is_judged_by_the_real_call(tokenizer, mod
     callback, rows = safepad.SafePadCallback(), kit.ended(tokenizer)
     kit.make_trainer(tokenizer, model, rows, collate, callbacks=[callback], max_steps=1).train()
     assert faults(callback.report) == LEAKS
+
+
+def test_as_many_images_as_rows_by_chance():
+    processor, model = kit_media.llava()
+    rows = kit_media.vision_rows(processor, kit_media.vision_examples([2, 0, 1, 1]))
+    report = audit(processor, model, rows)
+    assert faults(report) == {} and not [entry for entry in report.skipped if "leak" in entry]

@@ -111,9 +111,9 @@ def pooling_misses_the_end(evidence: Evidence) -> Verdict | None:
     )
 
 
-def _found(result: Leak | Unavailable | None) -> Leak | None:
-    if isinstance(result, Unavailable):
-        raise Unavailable(str(result))
+def _found(result: Leak | str | None) -> Leak | None:
+    if isinstance(result, str):
+        raise Unavailable(result)
     return result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -73,6 +73,16 @@ class Call:
 
     def real(self, side: str) -> torch.Tensor:
         return self.documents(side) > 0
+
+    @property
+    def is_packed(self) -> bool:
+        return any(self.documents(side).max() > 1 for side in self.sides)
+
+    def padding(self, row: int | slice = slice(None)) -> Literal["left", "right"] | None:
+        real = [self.real(side)[row] for side in self.sides]
+        if not all(one[..., 0].all() for one in real):
+            return "left"
+        return None if all(one.all() for one in real) else "right"
 
     def rows(self, rows: list[int]) -> Call | None:
         """None where a column, such as the patches of all images, has no entry for each row."""

@@ -6,6 +6,7 @@ Each experiment changes what a row must not read, and sees whether the row's out
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,28 +43,38 @@ class Experiments:
         lengths = sum((call.real(side).sum(1) for side in call.sides), torch.zeros(len(call)))
         order = [row for row in lengths.argsort().tolist() if lengths[row] or not call.sides]
         self._short, self._long = order[0], order[-1]
-        if len(order) > 1 and (both := call.rows([self._short, self._long])) is not None:
-            call, self._short, self._long = both, 0, 1
-        self._call = call
-        self._is_packed = any(call.documents(side).max() > 1 for side in call.sides)
+        self._call, self._has_separable_rows = call, False
+        # A column of images may have as many entries as there are rows by chance.
+        with suppress(Unavailable):
+            if (both := call.rows(sorted({self._short, self._long}))) is not None:
+                harness.is_pooled(both)  # This runs the model, whose output is kept.
+                self._call, self._has_separable_rows = both, True
+                self._short, self._long = (
+                    int(self._short > self._long),
+                    int(self._long > self._short),
+                )
 
     def later_tokens(self) -> Leak | None:
         """A model may get its causal mask only with padding, so a row is also tried with none."""
         if leak := self._later(self._call, self._long, "later"):
             return leak
-        if self._is_packed or not self._padding() or (alone := self._alone(self._long)) is None:
+        if (
+            self._call.is_packed
+            or not self._call.padding(self._short)
+            or (alone := self._alone(self._long)) is None
+        ):
             return None
         return self._later(alone, 0, "later-unpadded")
 
     def other_rows(self) -> Leak | None:
         call = self._call
-        if self._is_packed:
+        if self._call.is_packed:
             return self._packed()
         if not call.sides:
             return None
         reference = self._view(call, self._short)
         # Padding on the right comes later, which is the other experiment's subject.
-        if (side := self._padding()) and (side == "left" or self._task != "causal"):
+        if (side := self._call.padding(self._short)) and (side == "left" or self._task != "causal"):
             if (alone := self._alone(self._short)) is None:
                 raise Unavailable("one row cannot be taken out of the batch")
             if leak := self._leak(side, self._view(alone, 0), reference):
@@ -78,7 +89,7 @@ class Experiments:
     def pooling_misses_the_end(self) -> bool:
         """Whether a pooled output is the very same when the row ends on other words."""
         call, harness = self._call, self._harness
-        if self._is_packed or not call.sides or not harness.is_pooled(call):
+        if self._call.is_packed or not call.sides or not harness.is_pooled(call):
             return False
         for row in {self._short, self._long}:
             reference = harness.read(self._view(call, row))
@@ -105,16 +116,16 @@ class Experiments:
 
     def _later(self, call: Call, row: int, source: Source) -> Leak | None:
         """Only a trained position counts: a prefix LM reads its prompt both ways on purpose."""
-        name = next(one for one in (*self._decoder_inputs(), "") if one in call.columns or not one)
-        if not name:
+        inputs = _TARGETS[:2] if self._task == "seq2seq" else call.sides
+        if (name := next((one for one in inputs if one in call.columns), None)) is None:
             raise Unavailable("the batches hold no ids for the decoder")
         text, labels = self._is_text(call, name), call.columns.get("labels")
         trained = text[row].clone()
         if isinstance(labels, torch.Tensor) and labels.shape == text.shape:
             trained &= labels[row].cpu() != IGNORE
-        if self._task == "causal":
+        if self._task == "causal" and trained.any():  # Of packed documents, take the longest.
             documents = call.documents(name)[row]
-            trained &= documents == documents[trained].mode().values if trained.any() else False
+            trained &= documents == documents[trained].mode().values
         places = (trained[:-1] & trained[1:]).nonzero()[:, 0].tolist()
         if not places:
             raise Unavailable("no row of the batch has two trained words in a row")
@@ -129,9 +140,6 @@ class Experiments:
                 return None
             leaks.append(leak)
         return min(leaks, key=lambda leak: leak.change)
-
-    def _decoder_inputs(self) -> tuple[str, ...]:
-        return _TARGETS[:2] if self._task == "seq2seq" else self._call.sides
 
     def _packed(self) -> Leak | None:
         """The second document is watched, while all the others change."""
@@ -148,11 +156,9 @@ class Experiments:
         excess = self._harness.excess(reference, other)
         return excess and Leak(source, *excess)
 
-    def _padding(self) -> Literal["left", "right"] | None:
-        return padding_of(self._call, self._short)
-
     def _alone(self, row: int) -> Call | None:
-        return self._call.alone(row, apart=_TARGETS if self._task == "seq2seq" else ())
+        apart = _TARGETS if self._task == "seq2seq" else ()
+        return self._call.alone(row, apart) if self._has_separable_rows else None
 
     def _view(self, call: Call, row: int) -> View:
         if self._task == "seq2seq" and "labels" in call.columns:
@@ -169,10 +175,3 @@ class Experiments:
         words, old = ids[self._is_text(call, name)], ids[where]
         others = words[words != old[0]] if len(old) else words
         return call.altered(name, where, int(others[0])) if len(others) else call
-
-
-def padding_of(call: Call, row: int | slice) -> Literal["left", "right"] | None:
-    real = [call.real(side)[row] for side in call.sides]
-    if any(not one[..., 0].all() for one in real):
-        return "left"
-    return "right" if any(not one.all() for one in real) else None

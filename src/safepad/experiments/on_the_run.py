@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 from safepad.experiments.call import Call
 from safepad.experiments.harness import harness_for
-from safepad.experiments.leaks import Experiments, Leak, padding_of
+from safepad.experiments.leaks import Experiments, Leak
 from safepad.model.late import torch
 from safepad.model.limits import limits_of
 from safepad.model.objective import GENERATING, Objective
+from safepad.model.protocols import Model
 from safepad.model.structure import is_transformers_model, text_config, unreadable_weights
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 
+T = TypeVar("T")
 
-@dataclass
+
+@dataclass(frozen=True)
 class Results:
     """For each experiment, what it found, or why it could not be run."""
 
     split: Split
-    later_tokens: Leak | Unavailable | None = None
-    other_rows: Leak | Unavailable | None = None
+    later_tokens: Leak | str | None = None
+    other_rows: Leak | str | None = None
     misses_the_end: bool = False
 
 
 def results_of(evidence: Evidence) -> list[Results]:
-    """For the training set, and for each other split that is padded on another side."""
+    """One for each layout that the run's batches have. The real call replaces the sampled one."""
     if evidence.run.settings.objective is Objective.ONLINE_RL:
         return []
     found: dict[object, Results] = {}
@@ -42,13 +46,23 @@ def results_of(evidence: Evidence) -> list[Results]:
             raise Unavailable("no whole batch could be kept")
         call = _as_the_model_takes_it(evidence, Call.of(batch))
         call = call if live else _with_a_plain_mask(call)
-        key = (Results, bool(live), padding_of(call, slice(None)) == "left")
+        key = (Results, _layout(call))
         if key not in evidence.experiments:
             evidence.experiments[key] = _run(evidence, split, call)
         found[key] = evidence.experiments[key]
     if not found:
         raise Unavailable("no batch was read")
     return list(found.values())
+
+
+def _layout(call: Call) -> Hashable:
+    """Calls that are alike in this would give the same results."""
+    inputs = frozenset(
+        (name, value.ndim)
+        for name, value in call.columns.items()
+        if isinstance(value, torch.Tensor) and value.ndim > 1 and not name.endswith("labels")
+    )
+    return inputs, call.is_packed, call.padding() == "left"
 
 
 def _as_the_model_takes_it(evidence: Evidence, call: Call) -> Call:
@@ -83,42 +97,33 @@ def _without_idle_placeholders(call: Call, placeholders: frozenset[int]) -> Call
 
 
 def _run(evidence: Evidence, split: Split, call: Call) -> Results:
-    results, task, tokens = Results(split), split.context.task, evidence.tokens
-    decodes = task == "causal" or (task == "seq2seq" and "labels" in call.columns)
-    settings = evidence.run.settings
+    model, settings, task = evidence.run.model, evidence.run.settings, split.context.task
+    call = _without_idle_placeholders(call, evidence.limits.placeholders)
+    _require_safe(evidence, call)
+    assert model is not None
+    with harness_for(model, {"use_cache": False} if settings.disables_cache else {}) as harness:
+        if settings.will_align_ids and evidence.limits.pools_by_pad:
+            text_config(evidence.model).pad_token_id = evidence.tokens.pad  # As Trainer will.
+        fixed = {*evidence.tokens.special, *evidence.limits.placeholders}
+        experiments = Experiments(harness, call, task, fixed)
+        if task in GENERATING:
+            return Results(split, _tried(experiments.later_tokens), _tried(experiments.other_rows))
+        # In an encoder, one word may move the output by less than half precision can show.
+        shows_a_word = harness.precision < 2**-10 or _is_causal(model)
+        misses_the_end = shows_a_word and _tried(experiments.pooling_misses_the_end) is True
+        return Results(split, None, _tried(experiments.other_rows), misses_the_end)
+
+
+def _tried(experiment: Callable[[], T]) -> T | str:
     try:
-        call = _without_idle_placeholders(call, evidence.limits.placeholders)
-        _require_safe(evidence, call)
-        assert evidence.run.model is not None
-        options = {"use_cache": False} if settings.disables_cache else {}
-        with harness_for(evidence.run.model, options) as harness:
-            if settings.will_align_ids and evidence.limits.pools_by_pad:
-                text_config(evidence.model).pad_token_id = tokens.pad
-            fixed = {*tokens.special, *evidence.limits.placeholders}
-            experiments = Experiments(harness, call, task, fixed)
-            if decodes:
-                try:
-                    results.later_tokens = experiments.later_tokens()
-                except Unavailable as reason:
-                    results.later_tokens = Unavailable(str(reason))
-            results.other_rows = experiments.other_rows()
-            if task not in GENERATING and (
-                harness.precision < 2**-10 or _is_causal(evidence.model)
-            ):
-                results.misses_the_end = experiments.pooling_misses_the_end()
+        return experiment()
     except Unavailable as reason:
-        # A new exception, since the traceback of this one would keep the outputs alive.
-        results.other_rows = results.other_rows or Unavailable(str(reason))
-        if decodes and results.later_tokens is None and isinstance(results.other_rows, Unavailable):
-            results.later_tokens = results.other_rows
-    return results
+        return str(reason)
 
 
-def _is_causal(model: Any) -> bool:
-    """In an encoder, one word may move the output by less than half precision can show."""
-    return all(vars(module).get("is_causal", True) for module in model.modules()) and any(
-        vars(module).get("is_causal") for module in model.modules()
-    )
+def _is_causal(model: Model) -> bool:
+    flags = [vars(module)["is_causal"] for module in model.modules() if "is_causal" in vars(module)]
+    return bool(flags) and all(flags)
 
 
 def _require_safe(evidence: Evidence, call: Call) -> None:
