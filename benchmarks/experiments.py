@@ -1,7 +1,9 @@
 """What all the experiments on the model cost, in training steps of the same run.
 
 They are run as the callback runs them: for a sampled batch, and then for the first real call.
-Memory is the peak of what torch allocates beyond the weights and the optimizer's state.
+Memory is the peak of what torch allocates beyond the weights and the optimizer's state. The model
+is a Llama that reads bytes. The experiments skip the output layer, so a small one is the
+worst case for them.
 """
 
 import itertools
@@ -21,11 +23,17 @@ from safepad.read.ranks import Ranks
 from safepad.read.trainer import read_run
 from safepad.report.guard import Guard
 
-MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 3
+ROUNDS = 3
+SIZES = {
+    "hidden_size": 384,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+}
 CODES = {"attention-leak", "padding-leaks", "pooling-pad-mismatch", "generation-mismatch"}
 #: The rows of a batch, their layout, and whether only an adapter is trained.
 RUNS = {
-    "4 rows": (4, "right", False),
+    "8 rows": (8, "right", False),
     "2 rows padded left, LoRA": (2, "left", True),
     "2 rows packed into one, LoRA": (2, "packed", True),
 }
@@ -49,14 +57,15 @@ def peak_bytes(work):
 
 
 def measure(size, layout, uses_lora):
-    tokenizer = hf.AutoTokenizer.from_pretrained(MODEL, pad_token="<empty_output>")
-    model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    tokenizer = hf.ByT5Tokenizer()
+    config = hf.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **SIZES)
+    model = hf.LlamaForCausalLM(config).train()
     model.config.use_cache = False
     model.generation_config.suppress_tokens = [tokenizer.pad_token_id]  # A rule to rehearse.
     if uses_lora:
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     texts = [f"The boat by door {n} is a pale yellow. " * (3 + n % 3) for n in range(32)]
-    rows = [dict(tokenizer(text + tokenizer.eos_token)) for text in texts]
+    rows = [dict(tokenizer(text)) for text in texts]
     collator = hf.DataCollatorWithFlattening()
     if layout != "packed":
         collator = SafePadCollator(tokenizer, padding_side=layout)
@@ -83,6 +92,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    print("| A batch of SmolLM2-135M | Time, in steps | Memory, in steps |\n|---|---|---|")
+    print("| A batch | Time, in steps | Memory, in steps |\n|---|---|---|")
     for name, settings in RUNS.items():
         print("| {} | {:.2f} | {:.2f} |".format(name, *measure(*settings)), flush=True)
