@@ -146,6 +146,15 @@ def test_arguments_that_are_encoded_twice():
         assert ("raw-conversation" in found) is expected
 
 
+def test_a_content_of_none_that_the_template_prints():
+    tokenizer = kit.make_tokenizer("qwen")
+    for content, expected in ((None, True), ("None", False)):
+        chat = [kit.CHATS[0][0], {"role": "assistant", "content": content}]
+        ids = tokenizer.apply_chat_template(chat, return_dict=False)
+        found = alarms(tokenizer, [{"messages": chat, "input_ids": ids, "labels": ids}])
+        assert found == ["raw-conversation"] * expected
+
+
 def test_text_that_the_tokenizer_loses():
 
     tokenizer = kit.make_tokenizer("qwen")

@@ -75,8 +75,8 @@ def round_trip(split: Split) -> RoundTrip:
     judge = _Judge(split, frame, rows)
     chats = [row for row in rows if judge.parser.is_templated(row.text)]
     breaches = [one for row in rows for one in judge.breaches_in(row)]
-    keys = (len({row.key for row in some}) for some in (rows, chats))
-    return RoundTrip(tuple(breaches), *keys)
+    read, templated = (len({row.key for row in some}) for some in (rows, chats))
+    return RoundTrip(tuple(breaches), read, templated)
 
 
 class _Judge:
@@ -109,7 +109,7 @@ class _Judge:
             has_media=has_media,
         )
         source = None
-        if self._sources[row.index] and not has_media:
+        if self._sources[row.index] and not (has_media or (is_cut and self._settings.keeps_end)):
             source = compare(row, parse, self._sources[row.index], self._frame, self._renderer)
         if source and source.breach and source.breach.served is None:
             return [source.breach]
@@ -135,7 +135,7 @@ class _Judge:
         else:
             prompted += split_otherwise(row, parse, answers, frame)
             prompted += () if parse.is_partial else untrimmed(row, parse, frame)
-            if parse.lacks_system_prompt and not self._has_cut_rows:
+            if parse.lacks_system_prompt and not (self._has_cut_rows or self._settings.keeps_end):
                 cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
                 prompted.append(Breach(cause, row, 0, frame.opening))
         labelled: list[Breach] = []

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from safepad.chat.conversations import Renderer, conversations_of
 from safepad.chat.spelling import Pieces, Spelling
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.report.remedy import Remedy
@@ -48,7 +50,12 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
     """A conversation, a list of content parts or a call's arguments became printed data."""
     if not evidence.generates:
         return None
-    return _printed_conversation(split) or _printed_parts(split) or _escaped_arguments(split)
+    return (
+        _printed_conversation(split)
+        or _printed_parts(split)
+        or _escaped_arguments(split)
+        or _printed_none(split)
+    )
 
 
 def _escaped_arguments(split: Split) -> Verdict | None:
@@ -68,6 +75,30 @@ def _escaped_arguments(split: Split) -> Verdict | None:
         Remedy("give each call's arguments as a dict: json.loads(arguments)"),
         count,
         explains=("fragmented",),
+    )
+
+
+def _printed_none(split: Split) -> Verdict | None:
+    """A turn that only calls a tool often has None as its content."""
+    renderer, index = Renderer.of(split), [row.index for row in split.occurrences(Fact.ROW)]
+    conversations = conversations_of(split, index) if split.context.tokens.has_template else []
+    raw = set()
+    for one in conversations:
+        filled = [{**turn, "content": turn.get("content") or ""} for turn in one.messages]
+        if filled != one.messages:
+            printed, without = (
+                renderer.text(c).count("None") for c in (one, replace(one, messages=filled))
+            )
+            raw |= {one.index} if printed > without else set()
+    if not raw:
+        return None
+    count = split.count_of(sorted(raw), len({one.index for one in conversations}))
+    return Verdict(
+        "warning",
+        f"In {count}, the chat template prints a content that is None as the word 'None'. The "
+        "model is trained on that word.",
+        Remedy("give those turns an empty string as their content, or drop them"),
+        count,
     )
 
 

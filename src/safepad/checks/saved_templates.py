@@ -69,7 +69,7 @@ def against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Findi
         if isinstance(row.prompt, str) and not isinstance(row.answer, list):
             ids = encode(tokens.tokenizer, row.prompt + (row.answer or ""))
             rendered.append({"input_ids": ids})
-        elif row.is_whole:
+        elif row.is_whole and isinstance(row.prompt, list):
             rendered.append({"input_ids": list(row.prompt)})
     run, guard = Run(tokenizer, sources=(Source(TRAIN, rendered),), on_command_line=True), Guard()
     evidence = gather(run, Ranks(), guard) if rendered else None
