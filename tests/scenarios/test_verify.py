@@ -167,6 +167,15 @@ def test_masked_eos_is_named_and_repair_cures_it():
     assert reports[2].findings == reports[3].findings == []
 
 
+def test_the_first_remedy_of_not_stopping_needs_no_training(tmp_path, monkeypatch):
+    folder, data = save(tmp_path / "model", *trained_on(kit.TEXTS)), tmp_path / "FILE.jsonl"
+    data.write_text("\n".join(map(json.dumps, kit.COMPLETIONS)))
+    status, report = asked("verify", folder, "--data", data, "--max-new-tokens", 32)
+    assert (status, codes(report)) == (1, {"not-stopping": "error"})
+    command = report["findings"][0]["fix"].partition(";")[0].replace("FILE", data.name)
+    assert asked("verify", follow(command, tmp_path, monkeypatch), "--data", data)[0] == 0
+
+
 @pytest.mark.parametrize(
     ("family", "form"),
     [
