@@ -76,7 +76,7 @@ def label_stops(block: Block) -> None:
 
 
 def with_other_stop(labels: Ints, old: int, new: int, tokens: Tokens) -> Ints:
-    """Make `new` the label of each `old`, and leave the separator up to the next turn out of the loss.
+    """Make `new` the label of each `old`, and mask the separator between it and the next turn.
 
     The model never writes past its stop. And since it hardly tells an untrained `old` from the word
     before it, a newline that is trained after `old` would compete with the stop token.
