@@ -52,10 +52,13 @@ def test_each_document_under_a_packing_mask_is_judged(tokenizer, model, mask_kin
     assert faults(report) == {"stop-absent": "warning"}
 
 
-def test_repair_is_not_offered_where_it_would_have_to_move_packed_tokens(tokenizer, model):
-    rows = trained_whole([1, *row["input_ids"]] for row in kit.ended(tokenizer))
-    report = safepad.audit(kit.make_trainer(tokenizer, model, rows, packer("bool")))
-    assert "repair" not in finding(report, "special-doubled").fix
+def test_repair_edits_rows_before_they_are_packed(tokenizer, model):
+    good = trained_whole(row["input_ids"] for row in kit.ended(tokenizer))
+    rows = trained_whole([1, *row["input_ids"]] for row in good)
+    trainer = kit.make_trainer(tokenizer, model, rows, packer("bool"))
+    assert safepad.repair(trainer)
+    ours, expected = trainer.data_collator(rows[:4]), packer("bool")(good[:4])
+    assert all(ours[name].tolist() == expected[name].tolist() for name in expected)
 
 
 @pytest.mark.parametrize("kind", ["CPO", "ORPO"])
