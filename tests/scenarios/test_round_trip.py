@@ -59,6 +59,13 @@ def test_a_fault_in_one_long_row_of_a_hundred():
     assert found.severity == "warning" and {row % 100 for row in found.all_rows} == {50}
 
 
+def test_rows_of_one_length_are_not_taken_for_blocks():
+    tokenizer = kit.make_tokenizer("qwen")
+    for role, expected in (("user", []), ("human", ["prompt-mismatch"])):
+        ids = tokenizer(texts_of(kit.CHATS[0]).replace("user", role))["input_ids"]
+        assert alarms(tokenizer, [{"input_ids": ids, "labels": ids}] * 4) == expected
+
+
 def beside(chats, texts, template=kit.CHATML):
     """The findings for rows of `texts` that keep `chats` beside them."""
     tokenizer = kit.make_tokenizer("qwen", chat_template=template)

@@ -81,9 +81,7 @@ class Parser:
             rf"(?:{any_of(closers).pattern}|{stop})"
             rf"(?:(?:\s|{filler})*\Z|(?:{filler})*(?={restart}))"
         )
-        # One of Llama 3's templates ends each conversation as if another answer came next.
-        if self._seams[True].get(frame.ending) is Role.ANSWER:
-            del self._seams[True][frame.ending]
+        self._ending = re.compile(f"(?P<ending>{ending})")
         self._finders = {
             state: re.compile(
                 f"(?P<seam>{any_of(seams).pattern})|(?P<ending>{ending if state else '(?!)'})"
@@ -119,6 +117,8 @@ class Parser:
         turn = self._first_turn(parse, text, 0, may_continue, any_bos)
         place = turn.begin
         while found := self._finders[turn.role is Role.ANSWER].search(text, place):
+            if turn.role is Role.ANSWER and found[0] == frame.ending:  # It may be a seam as well.
+                found = self._ending.match(text, found.start()) or found
             start, place = found.span()
             if found.lastgroup == "seam":
                 if turn.role is Role.ANSWER and found[0] in self._within_answer:
@@ -152,7 +152,8 @@ class Parser:
         elif found and (found["seam"].strip() or not may_continue):
             turn.role, turn.begin = self._starts[found["seam"]], found.end()
         elif found := self._start_on_question.match(text, place):
-            turn.role, turn.begin, parse.lacks_system_prompt = Role.USER, found.end(), True
+            turn.role, turn.begin = Role.USER, found.end()
+            parse.lacks_system_prompt = not text.startswith(self._frame.opening, place)
         elif may_continue:
             found = self._any_seam.search(text)
             is_answer = found is None or found[0] in self._seams[True]

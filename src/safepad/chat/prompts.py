@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.frame import TAG, Frame, Header, Role
 from safepad.chat.parsing import Parse, Turn
-from safepad.model.encoding import encode
+from safepad.chat.spelling import encoded_again
 
 _LONGEST_HEADER = 120
 
@@ -108,20 +108,17 @@ def split_otherwise(
     row: ChatRow, parse: Parse, answers: list[Answer], frame: Frame
 ) -> Iterator[Breach]:
     """Text whose tokens are not those that it encodes to, as when its pieces were encoded apart."""
-    tokens, turns = frame.tokens, parse.turns
+    turns = parse.turns
     # A row that was cut in a word has the tokens of the whole word.
     begin = row.token_from(0 if turns[0].opening is not None else turns[0].end)
     end = row.token_from(turns[-1].closing or turns[-1].opening or 0)
     ids, offset = row.ids[begin:end], row.places[begin]
-    again = encode(tokens.tokenizer, tokens.decode(ids)) if ids else ids
-    if again == ids or sum(map(tokens.added.__contains__, ids)) > sum(
-        map(tokens.added.__contains__, again)
-    ):
+    again = encoded_again(ids, frame.tokens, frame.pieces)
+    if again == ids:
         return
-    fresh = frame.spell(again)
-    if fresh.text != row.text[offset : row.places[end]]:  # Decoding lost something.
-        return
-    places = {offset + place for place in fresh.places} ^ set(row.places[begin : end + 1])
+    places = {offset + place for place in frame.spell(again).places} ^ set(
+        row.places[begin : end + 1]
+    )
     # A server's prompt ends on a whole token too, and so does each packed conversation.
     meant = {answer.start for answer in answers} | {turn.closing for turn in turns if turn.is_last}
     if min(places, default=None) not in (None, *meant):

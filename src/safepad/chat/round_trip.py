@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -87,14 +87,18 @@ class _Judge:
         self._sources: dict[int, list[Conversation]] = defaultdict(list)
         for conversation in conversations_of(split, [row.index for row in rows]):
             self._sources[conversation.index].append(conversation)
+        longest = sum(Fact.LONGEST in row.facts for row in rows)
         #: The rest of a row that was cut may be another row.
-        self._has_cut_rows = self._settings.splits_documents or any(
-            Fact.OPEN_LONGEST in row.facts for row in rows
+        self._has_cut_rows = (
+            self._settings.splits_documents
+            or any(Fact.OPEN_LONGEST in row.facts for row in rows)
+            or 2 * longest > len(rows) > 2
         )
         #: Truncation from the left makes rows of one length. A lone longest row is chance.
-        self._keeps_ends = (
-            self._settings.keeps_end or sum(Fact.LONGEST in row.facts for row in rows) > 1
-        )
+        self._keeps_ends = self._settings.keeps_end or longest > 1
+        starts = Counter(tuple(row.ids[:2]) for row in rows)
+        #: Rows that were cut at random do not all start alike.
+        self._usual_start = {one for one, n in starts.items() if 2 * n > len(rows) and n > 2}
         self._has_default_opening = any(row.text.startswith(frame.opening) for row in rows)
 
     def breaches_in(self, row: ChatRow) -> list[Breach]:
@@ -104,8 +108,9 @@ class _Judge:
         has_media = Fact.HAS_PLACEHOLDER in row.facts or "\0" in row.text
         parse = self.parser.parse(
             row.text,
-            may_continue=self._has_cut_rows or (is_cut and self._keeps_ends),
-            any_bos=bool(row.facts & _BOS_FAULTS),
+            may_continue=self._may_continue(row),
+            # The preference trainers of TRL 0.x put BOS first, whatever the template does.
+            any_bos=bool(row.facts & _BOS_FAULTS) or self._settings.objective.compares_answers,
             has_media=has_media,
         )
         source = None
@@ -121,6 +126,11 @@ class _Judge:
             return list(self._unasked(row, parse, source))
         return self._in_turns(row, parse, source, is_cut)
 
+    def _may_continue(self, row: ChatRow) -> bool:
+        """Whether the row may start in the middle of a conversation."""
+        may_be_cut = self._has_cut_rows or (Fact.LONGEST in row.facts and self._keeps_ends)
+        return may_be_cut and tuple(row.ids[:2]) not in self._usual_start
+
     def _in_turns(
         self, row: ChatRow, parse: Parse, source: Comparison | None, is_cut: bool
     ) -> list[Breach]:
@@ -135,7 +145,7 @@ class _Judge:
         else:
             prompted += split_otherwise(row, parse, answers, frame)
             prompted += () if parse.is_partial else untrimmed(row, parse, frame)
-            if parse.lacks_system_prompt and not (self._has_cut_rows or self._settings.keeps_end):
+            if parse.lacks_system_prompt and not self._may_continue(row):
                 cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
                 prompted.append(Breach(cause, row, 0, frame.opening))
         labelled: list[Breach] = []

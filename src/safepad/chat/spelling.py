@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
+from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
 
 #: How byte-level and SentencePiece vocabularies write whitespace.
@@ -42,6 +43,23 @@ class Spelling:
 
     def splits_at(self, place: int) -> bool:
         return self.token_at(place) == self.token_from(place)
+
+
+def encoded_again(ids: list[int], tokens: Tokens, pieces: Pieces) -> list[int]:
+    """The ids that the text of `ids` encodes to. `ids` themselves where that cannot be told."""
+    text, markers = tokens.decode(ids), [token for token in ids if token in tokens.added]
+    for attempt in range(2):
+        if attempt:  # Older SentencePiece tokenizers put a space after each marker themselves.
+            for name in filter(None, map(tokens.text, set(markers))):
+                text = text.replace(f"{name} ", name)
+        again = encode(tokens.tokenizer, text)
+        if again == ids:
+            break
+        # Mistral's own tokenizer reads a marker in a text as letters.
+        keeps_markers = sum(token in tokens.added for token in again) >= len(markers)
+        if keeps_markers and Spelling(again, pieces).text == Spelling(ids, pieces).text:
+            return again
+    return ids
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
