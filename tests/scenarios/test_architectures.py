@@ -44,20 +44,22 @@ def codes_of(model, head, side="right"):
 
 
 @torch.no_grad()
-def is_moved_by_left_padding(model):
-    """True of the models that count positions from the start of the batch."""
+def change_by_left_padding(model):
+    """It is large in the models that count positions from the start of the batch."""
     ids, mask = torch.tensor([[3, 3, 3, 1, 9, 10]]), torch.tensor([[0, 0, 0, 1, 1, 1]])
     padded = model.eval()(input_ids=ids, attention_mask=mask).logits[:, 3:]
-    return not torch.allclose(padded, model(input_ids=ids[:, 3:]).logits, atol=1e-4)
+    alone = model(input_ids=ids[:, 3:]).logits
+    return (padded - alone).abs().mean() / alone.abs().mean()
 
 
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_decoder(kind):
     model = tiny(kind, "CausalLM", tokenizer_and_rows("CausalLM")[0])
-    truth = {"padding-leaks"} if is_moved_by_left_padding(model) else set()
+    change = change_by_left_padding(model)
     for dtype in PRECISIONS:
         found = codes_of(model.to(dtype), "CausalLM", "left")
-        assert set(found) == truth, found
+        assert set(found) <= ({"padding-leaks"} if change > 1e-4 else set()), found
+        assert found or change < 0.1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from peft import LoraConfig, get_peft_model
 
 import kit
 from safepad.model.observing import observing
-from safepad.report.errors import Unavailable
 
 IDS = torch.tensor([[1, 9, 10, 11]])
 
@@ -25,12 +24,13 @@ def test_observers_of_quantization_aware_training_keep_their_ranges(model):
     assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
 
 
-def test_a_model_that_rescales_its_weights_for_inference_is_not_run():
+def test_a_model_that_rescales_its_weights_for_inference_keeps_them():
     config = hf.RwkvConfig(vocab_size=16, hidden_size=8, num_hidden_layers=2, rescale_every=1)
     model = hf.RwkvForCausalLM(config).train()
     before = copy.deepcopy(model)
-    with pytest.raises(Unavailable, match="rewrites its own weights"), observing(model):
-        model(IDS)
+    with observing(model):
+        logits = model(IDS).logits
+    torch.testing.assert_close(logits, copy.deepcopy(model).eval()(IDS).logits, atol=1e-2, rtol=0)
     assert kit.same_weights(model, before) and not model.rwkv.layers_are_rescaled
 
 

@@ -2,11 +2,12 @@
 
 `generate` is run up to its first token, which gives the tokens that it starts with and the rules
 that it would apply. Those rules are then applied to a model that has learnt a target perfectly.
-No weight is read, so this costs no forward pass, and works on a model that is sharded or not loaded.
+No weight is read, so this costs no forward pass, and works on sharded weights and on none.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ _CERTAINTY = 30.0
 _DEFAULT_LENGTH = 20
 _ROOM = 4
 #: These only choose among the tokens that are allowed, and the best token is always among them.
-_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 _NO_CACHE = {"use_cache": False, "cache_implementation": None}
 
 
@@ -74,8 +75,9 @@ class Rehearsal:
                 kind: Any = "starts" if place < given else "writes"
                 return Departure(kind, max(place - given, 0), forced)
         row, scores, ends = torch.tensor([ids]), None, self._possible_ends(ids, criteria)
+        tried = _some_places(len(start), len(ids))
         for place in range(len(start), len(ids)):
-            if processors:
+            if processors and place in tried:
                 scores = processors(row[:, :place], self._scores(ids[place]))[0]
                 if scores.argmax() != ids[place]:
                     is_forced = scores.isfinite().sum() == 1
@@ -176,3 +178,14 @@ class Rehearsal:
         length = len(target.prompt) + len(target.ids) + _ROOM
         unstated: Any = None
         return {"max_length": length, "max_new_tokens": unstated}
+
+
+def _some_places(begin: int, end: int) -> set[int]:
+    """Each place costs a pass over the vocabulary. Most rules act on an answer's start or end.
+
+    >>> len(_some_places(3, 20)), len(_some_places(0, 4096))
+    (17, 24)
+    """
+    middle = range(begin + 8, end - 4)
+    spread = middle[:: math.ceil(len(middle) / 12) or 1]
+    return {*range(begin, end)[:8], *spread, *range(begin, end)[-4:]}

@@ -164,6 +164,8 @@ def _training_mode_without_dropout(model: Model) -> list[torch.nn.Module]:
     by_design = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
     modules = {one for network in networks for one in network.modules()}
     switched = [module for module in modules if not isinstance(module, by_design)]
+    if any(vars(module).get("layers_are_rescaled") for module in switched):
+        return []  # RWKV has divided its weights for inference, and would now undo that in place.
     for module in switched:
         module.training = True
     return switched

@@ -12,8 +12,6 @@ from safepad.rows.facts import Marks
 from safepad.rows.schema import IGNORE
 
 _ROWS = 16
-#: Each token costs a pass over the vocabulary for each rule of `generate`.
-_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ def targets_of(split: Split, model: Any) -> list[Target]:
             target = _of_an_encoder_decoder(split, marks, row, model)
         else:
             target = _of_a_decoder(marks, row, split.context.tokens)
-        if target is not None and sum(len(one.ids) for one in found) < _TOKENS:
+        if target is not None:
             found.append(target)
     return found
 

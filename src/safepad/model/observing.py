@@ -15,7 +15,6 @@ import numpy as np
 from safepad.model.encoding import settings_kept, text_tokenizer
 from safepad.model.late import torch, transformers
 from safepad.model.protocols import Model
-from safepad.report.errors import Unavailable
 
 #: Quantised weights are kept in buffers too, and those are too large to copy.
 _LARGEST_COPIED_INTEGERS = 2**19
@@ -39,9 +38,6 @@ def observing(
     (0.0, True)
     """
     modules, weights = list(model.modules()), list(model.parameters())
-    # Weights are too large to copy, and RWKV divides its own in place when its mode changes.
-    if any("layers_are_rescaled" in vars(module) for module in modules):
-        raise Unavailable("the model rewrites its own weights when it runs")
     # An offloaded weight is on the meta device, where no input can be.
     devices = list(dict.fromkeys(weight.device for weight in weights if not weight.is_meta))
     with ExitStack() as stack:
@@ -123,6 +119,9 @@ def _prepare_for_inference(modules: list[torch.nn.Module]) -> None:
     for module in modules:
         # Not model.eval(), in which some layers do more than set this flag.
         module.training = module.training and _switches_modes_itself(module)
+        if vars(module).get("layers_are_rescaled") is False:
+            # In eval mode, RWKV would divide its weights in place, and they are too large to copy.
+            vars(module)["config"].rescale_every = 0
         if vars(module).get("support_avx512bf16_for_cpu"):
             # In eval mode, bitsandbytes would repack a 4-bit weight into a form that cannot train.
             vars(module)["support_avx512bf16_for_cpu"] = False
