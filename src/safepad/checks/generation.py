@@ -30,7 +30,7 @@ _ABOUT_LENGTH = {"max_length", "max_new_tokens", "forced_eos_token_id"}
         does not show it, and the settings are saved with the model.""",
     bad="model.generation_config.suppress_tokens = [tokenizer.eos_token_id]",
     good="model.generation_config.suppress_tokens = None",
-    known_problems="""Up to 16 rows are tried. Settings that you pass to `generate` yourself are
+    known_problems="""Up to 8 rows are tried. Settings that you pass to `generate` yourself are
         not seen.""",
 )
 def generation_mismatch(evidence: Evidence) -> Verdict | None:

@@ -182,6 +182,7 @@ def tokenizer_json_encodes_otherwise(evidence: Evidence, saved: SavedModel) -> V
     return Verdict(
         "warning",
         f"The tokenizer.json of {saved.name} keeps the {found.setting} of the tokenizer's last "
-        f"call: a text of {len(found.expected):,} tokens comes out with {len(found.found):,}. {harm}",
+        f"call: a text of {len(found.expected):,} tokens comes out with {len(found.found):,}. "
+        + harm,
         Remedy(f"call {call} before saving, or run: {command}", command),
     )

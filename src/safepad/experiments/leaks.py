@@ -72,14 +72,19 @@ class Experiments:
             return self._packed()
         if not call.sides:
             return None
-        side = call.padding(self._short)
-        # In a decoder, padding on the right comes later, which is the other experiment's subject.
-        if side is None or (side == "right" and self._task == "causal"):
-            return self._beside()
-        if (alone := self._alone(self._short)) is None:
-            raise Unavailable("one row cannot be taken out of the batch")
-        leak = self._leak(side, self._view(alone, 0), self._view(call, self._short))
-        return leak and (self._beside() or leak)  # Alone, the row also lacks its neighbours.
+        reference = self._view(call, self._short)
+        # Padding on the right comes later, which is the other experiment's subject.
+        if (side := self._call.padding(self._short)) and (side == "left" or self._task != "causal"):
+            if (alone := self._alone(self._short)) is None:
+                raise Unavailable("one row cannot be taken out of the batch")
+            if leak := self._leak(side, self._view(alone, 0), reference):
+                return leak
+        if len(call) == 1:
+            return None
+        others = (torch.arange(len(call)) != self._short)[:, None]
+        for name in call.sides:
+            call = self._replaced(call, name, others & self._is_text(call, name))
+        return self._leak("beside", reference, self._view(call, self._short))
 
     def pooling_misses_the_end(self) -> bool:
         """Whether a pooled output is the very same when the row ends on other words."""
@@ -135,15 +140,6 @@ class Experiments:
                 return None
             leaks.append(leak)
         return min(leaks, key=lambda leak: leak.change)
-
-    def _beside(self) -> Leak | None:
-        call = other = self._call
-        if len(call) == 1:
-            return None
-        others = (torch.arange(len(call)) != self._short)[:, None]
-        for name in call.sides:
-            other = self._replaced(other, name, others & self._is_text(other, name))
-        return self._leak("beside", self._view(call, self._short), self._view(other, self._short))
 
     def _packed(self) -> Leak | None:
         """The second document is watched, while all the others change."""

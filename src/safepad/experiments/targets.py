@@ -11,7 +11,7 @@ from safepad.read.split import Split
 from safepad.rows.facts import Marks
 from safepad.rows.schema import IGNORE
 
-_ROWS = 16
+_ROWS = 8
 
 
 @dataclass(frozen=True)
