@@ -75,7 +75,10 @@ def _stop_stays_unlikely(history: History) -> Verdict | None:
             return None
         if history.stop_row_is_frozen:
             cause = "The stop token is supervised, but its output row is frozen."
-            fix = 'train the output layer, as with LoraConfig(modules_to_save=["lm_head"])'
+            fix = (
+                'train the output layer, as with LoraConfig(modules_to_save=["lm_head"]); vLLM '
+                "serves such an adapter only merged"
+            )
         elif now < history.stop_share / 4:
             cause = "The stop token is supervised, but it is learned far more slowly than the rest."
             fix = "raise the learning rate, or train for longer"
