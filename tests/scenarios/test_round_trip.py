@@ -155,11 +155,13 @@ def test_arguments_that_are_encoded_twice():
 
 def test_a_content_of_none_that_the_template_prints():
     tokenizer = kit.make_tokenizer("qwen")
-    for content, expected in ((None, True), ("None", False)):
+    for content in (None, "None"):
         chat = [kit.CHATS[0][0], {"role": "assistant", "content": content}]
         ids = tokenizer.apply_chat_template(chat, return_dict=False)
         found = alarms(tokenizer, [{"messages": chat, "input_ids": ids, "labels": ids}])
-        assert found == ["raw-conversation"] * expected
+        # Some versions of transformers write nothing for None, which leaves the answer empty.
+        fault = "raw-conversation" if "None" in tokenizer.decode(ids) else "role-mismatch"
+        assert found == ([fault] if content is None else [])
 
 
 def test_text_that_the_tokenizer_loses():

@@ -41,9 +41,9 @@ WORDS = {
 }
 
 
-def rendered(tokenizer, row):
+def rendered(tokenizer, template, row):
     """The slow way: the row's ids, and the ids of each answer's prompt."""
-    messages = Tokens(tokenizer).template.readable(row["messages"])
+    messages = template.readable(row["messages"])
     options = {"tools": row.get("tools"), "return_dict": False}
     prompts = [
         tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True, **options)
@@ -56,14 +56,15 @@ def rendered(tokenizer, row):
 @pytest.mark.parametrize("name", kit_chat.TRL_TEMPLATES)
 def test_each_alarm_about_a_template_is_true_and_none_is_missed(name):
     tokenizer = kit_chat.trls_tokenizer(name)
+    template = Tokens(tokenizer).template
     ending = next((end for start, end in ENDINGS.items() if name.startswith(start)), None)
     if ending is not None:  # TRL may have added a family since.
-        assert tokenizer.convert_ids_to_tokens(Tokens(tokenizer).template.end_of_turn) == ending
+        assert tokenizer.convert_ids_to_tokens(template.end_of_turn) == ending
     rows, lossy, otherwise = [], set(), set()
     for kind, make in kit_chat.KINDS.items():
         row = make(*kit.CHATS[0])
         try:
-            messages, ids, prompts = rendered(tokenizer, row)
+            messages, ids, prompts = rendered(tokenizer, template, row)
         except (jinja2.TemplateError, TypeError):
             assert kind == "tool"  # It refuses aloud, so no run would start.
             continue
