@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from safepad.chat.conversations import Renderer, conversations_of
 from safepad.chat.spelling import Pieces, Spelling
 from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.model.rendering import Message
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
@@ -84,7 +85,9 @@ def _printed_none(split: Split) -> Verdict | None:
     conversations = conversations_of(split, index) if split.context.tokens.has_template else []
     raw = set()
     for one in conversations:
-        filled = [{**turn, "content": turn.get("content") or ""} for turn in one.messages]
+        filled: list[Message] = [
+            {**turn, "content": turn.get("content") or ""} for turn in one.messages
+        ]
         if filled != one.messages:
             printed, without = (
                 renderer.text(c).count("None") for c in (one, replace(one, messages=filled))
