@@ -163,7 +163,7 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
         ("a.jsonl", '{"messages": [{"role": "user", "content": null}]}', "a list of turns"),
         ("a.csv", 'input_ids\n"[1, 2]"\n', "list of integers"),
         ("a.parquet", "not parquet", "Cannot read"),
-        ("a.xlsx", "x", "Export its sheet as CSV"),
+        ("a.xlsx", "x", "Export a spreadsheet as CSV"),
         ("a.docx", "x", "Cannot tell the format"),
         pytest.param("a.txt", "a" * 17_000_000, "limit of 16 MB", id="too large"),
     ],

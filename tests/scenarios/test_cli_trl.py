@@ -185,8 +185,8 @@ def test_on_a_node_of_a_cluster_job_no_other_rank_is_awaited(plain, monkeypatch)
 
 def test_long_rows_are_stored_and_prepared_a_few_at_a_time(tmp_path):
     """A batch is held in memory whole, and a row takes far more there once it is tokenized."""
-    path = write(tmp_path / "a.jsonl", lines([{"text": "a" * 600_000}] * 6))
-    data = read_data(DataFiles((str(path),)), tmp_path)
+    path = write(tmp_path / "a.jsonl", lines([{"body": "a" * 600_000}] * 6))
+    data = read_data(DataFiles((str(path),), text_column="body"), tmp_path)
     rows = traced_rows.traced(data.rows, traced_rows.Trace(data.batch_size, np.arange(6)))
     mapped = rows.map(lambda row: {"text": row["text"].upper()})
     assert [max(map(len, one.data.to_batches())) for one in (rows, mapped)] == [1, 1]
@@ -394,3 +394,19 @@ def test_a_preference_pair_counts_as_one_row(plain):
     found = kit.finding(check(plain, rows, "--max-length", 30)[1], "stop-truncated")
     assert (found.count, found.out_of, found.all_rows) == (7, 16, list(range(7)))
     assert found.message.startswith("7 of 16 rows")
+
+
+@pytest.mark.parametrize("config", [{}, {"packing": True, "packing_strategy": "wrapped"}])
+def test_what_a_template_drops_is_told_by_the_files_rows(qwen, tmp_path, config):
+    rows = [{"messages": [*chat]} for chat in kit.CHATS]
+    rows[9]["messages"].insert(0, {"role": "narrator", "content": "It is dark."})
+    skipping = "{% set messages = messages | rejectattr('role', '==', 'narrator') | list %}"
+    options = ["--chat-template", write(tmp_path / "a.jinja", skipping + kit.CHATML)]
+    found = kit.finding(check(qwen, [{}, {}, *rows], *options, **config)[1], "template-drops")
+    assert (found.all_rows, "in row 11" in found.message) == ([11], True)
+
+
+def test_text_beside_a_prompt_is_not_told_to_lose_the_prompt(plain):
+    rows = [{"prompt": row["prompt"], "text": row["completion"]} for row in kit.COMPLETIONS]
+    assert "--column completion=text" in kit.finding(check(plain, rows)[1], "trainer-fails").fix
+    assert check(plain, rows, "--column", "completion=text") == check(plain, kit.COMPLETIONS)

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import datasets
@@ -36,6 +37,7 @@ SAME_ROWS = {
     "a.jsonl.gz": gzip.compress(lines(ROWS).encode()),
     "a.CSV.bz2": bz2.compress(CSV.encode()),
     "pretty.jsonl": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+    "commas first.json": "[" + "\n,".join(map(json.dumps, ROWS)) + "\n]",
     "joined.json": "".join(map(json.dumps, ROWS)),
     "wrapped.json": json.dumps({"version": 2, "data": ROWS}, indent=1),
     "capitals.jsonl": lines([{key.title(): row[key] for key in row} for row in ROWS]),
@@ -135,7 +137,7 @@ def test_openai_rows(read, tmp_path):
     chats = [{"messages": [USER, {**ASSISTANT, "weight": 1}]}, {"messages": [USER, call]}]
     write(tmp_path / "chats.jsonl", lines(chats))
     data = read("chats.jsonl")
-    assert (data.lost_column, list(data.rows)) == (None, chats)
+    assert (data.misreadings, list(data.rows)) == ((), chats)
     pair = {
         "preferred_output": [ASSISTANT],
         "non_preferred_output": [{**ASSISTANT, "content": "?"}],
@@ -174,6 +176,20 @@ def test_only_a_true_or_false_label_makes_kto_rows(read, tmp_path, label, last):
         ("a.jsonl", '{"completion": "a"}\n' + lines(ROWS), "row 0 has a null or empty 'prompt'"),
         ("a.jsonl", '{"instruction": "a", "output": null}', "row 0 has a null or empty 'output'"),
         ("a.jsonl.gz", "not gzip", "Not a gzipped file"),
+        ("a.json", FRAME.to_json(), "a whole table as one object"),
+        ("b.json", FRAME.to_json(orient="split"), "a whole table as one object"),
+        ("c.json", json.dumps(FRAME.to_dict("list")), "a whole table as one object"),
+        ("a.csv", "Who?,Owls\nWhy?,Mice\n", "add a first line that names the columns"),
+        ("a.jsonl", '{"text": "a"},\n' * 3, "3 of 3 rows .* Delete the comma"),
+        ("a.jsonl", '{"text": "a"}\nnull\n' * 2, "row 1 is None. 2 of 4 rows"),
+        ("a.csv", "instruction,output,history\na,b,[]\n", "where turns belong"),
+        ("a.jsonl", '{"instruction": "a", "output": ["b", "c"]}', "several texts"),
+        ("a.jsonl", lines([{**ROWS[0], "label": "false"}]), "true or false, and not as text"),
+        (
+            "a.jsonl",
+            lines([{"messages": [USER, ASSISTANT], "label": one} for one in (None, True)]),
+            "row 0 has a null or empty 'label'",
+        ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
@@ -192,9 +208,7 @@ def test_every_broken_line_is_named_at_once(read, tmp_path):
     content = ['{"text": "a"}'] * 9
     content[0], content[4], content[7] = "{'text': 'a'}", '{"text": "a', ""
     write(tmp_path / "a.jsonl", "\n".join([*content, '{"text": }']))
-    with pytest.raises(
-        BadInput, match=r"line 1 is not valid.*3 lines are broken: 1, 5, 10"
-    ) as seen:
+    with pytest.raises(BadInput, match=r"3 of 9 rows .*: line 1, line 5, line 10") as seen:
         read("a.jsonl")
     assert seen.value.rows == [0, 4, 8]
 
@@ -240,6 +254,16 @@ FORMATS = {
     "labelled turns": ({"messages": [USER, ASSISTANT], "label": False}, LABELLED),
     "labelled ShareGPT": ({"conversations": [HUMAN, GPT], "kto_tag": False}, LABELLED),
     "labelled Alpaca": ({"instruction": "Hi", "output": "Hello", "kto_tag": False}, LABELLED),
+    "bare texts by turns": ({"conversations": ["Hi", "Hello"]}, {"messages": [USER, ASSISTANT]}),
+    "an answer beside its turns": ({"messages": [SYSTEM, USER], "output": "Hello"}, ANSWERED),
+    "a part in capitals": ({"System": "Be kind", "query": "Hi", "response": "Hello"}, ANSWERED),
+    **{
+        f"history as {kind}": (
+            {"instruction": "Hi", "output": "Hello", "history": history},
+            {"prompt": [USER, WORSE, USER], "completion": [ASSISTANT]},
+        )
+        for kind, history in {"pairs": [["Hi", "Go away"]], "turns": [USER, WORSE]}.items()
+    },
     "a list of turns": (CHAT["messages"], CHAT),
     "xtuner": ({"conversation": [{"output": "Hello", "input": "Hi", "system": "Be kind"}]}, CHAT),
     "Bedrock": (
@@ -291,6 +315,9 @@ def test_a_part_that_is_not_text_is_refused_and_not_left_out(read, tmp_path):
         ({"messages": [USER, ASSISTANT], "label": 0}, ["label"], []),
         ({"messages": [USER, ASSISTANT], "system": "Be kind"}, ["system"], ["warning"]),
         ({"messages": [USER, {**ASSISTANT, "weight": 0}, USER, ASSISTANT]}, [], ["warning"]),
+        ({"conversations": [HUMAN, {**GPT, "weight": 0}, HUMAN, GPT]}, [], ["warning"]),
+        ({"conversations": [{**HUMAN, "weight": 0}, {**GPT, "weight": 1}]}, [], []),
+        ({"messages": [USER, ASSISTANT], "output": "Hello"}, [], []),
         ({"question": "Why?", "chosen": "Yes", "rejected": "No"}, [], ["warning"]),
         ({"instruction": "Hi", "output": "Hello"}, [], ["info"]),
     ],
@@ -298,8 +325,7 @@ def test_a_part_that_is_not_text_is_refused_and_not_left_out(read, tmp_path):
 def test_what_trl_would_not_read_is_named(read, tmp_path, row, unread, levels):
     write(tmp_path / "a.jsonl", lines([row]))
     data = read("a.jsonl")
-    found = filter(None, [*data.misreadings, data.lost_column])
-    assert (data.unread_columns, [one.severity for one in found]) == (unread, levels)
+    assert (data.unread_columns, [one.severity for one in data.misreadings]) == (unread, levels)
 
 
 OWLS = [{"prompt": "Who?", "completion": "Owls, é"}]
@@ -312,6 +338,7 @@ PLAIN_CALL = {
     "quotes.tsv": ('prompt\tcompletion\n"Hi," I said\tx\n', "warning"),
     "nulls.csv": ("prompt,completion\na,None\nb,N/A\nc,d\n", "warning"),
     "numbers.csv": ("prompt;completion\na;007\nb;1.50\n", "warning"),
+    "labels.csv": ("prompt,completion,label\na,007,TRUE\nb,1,FALSE\n", "warning"),
     "blank rows.csv": ("prompt,completion\na,b\n,\nc,d\n", "warning"),
     "blank lines.txt": ("a\n\nb\n", "warning"),
     "late key.jsonl": (lines([{"text": "a" * 10**4}] * 1100 + [{"text": "b", "id": 1}]), "warning"),
@@ -334,3 +361,38 @@ def test_an_empty_row_of_ids_is_left_for_the_checks_to_name(read, tmp_path):
     rows = [{"input_ids": []}, {"input_ids": [7, 8]}]
     write(tmp_path / "a.jsonl", lines(rows))
     assert read("a.jsonl").rows.data.to_pylist() == rows
+
+
+def test_what_only_late_rows_hold_is_read_or_named(read, tmp_path):
+    asked = {"instruction": "Hi", "output": "Hello"}
+    write(tmp_path / "a.jsonl", lines([asked] * 60 + [{**asked, "system": "Be kind"}]))
+    assert read("a.jsonl").rows[60] == ANSWERED
+    chat = {"messages": [USER, ASSISTANT], "system": ""}
+    late = {"messages": [USER, {**ASSISTANT, "weight": 0}], "system": "Be kind"}
+    write(tmp_path / "b.jsonl", lines([chat] * 1100 + [late]))
+    data = read("b.jsonl")
+    assert (data.unread_columns, list(data.misreadings[-1].rows)) == (["system"], [1100])
+
+
+def test_one_refusal_numbers_the_faults_of_all_files(read, tmp_path):
+    write(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": null}\n')
+    write(tmp_path / "b.csv", "text\na\nb,c\n")
+    with pytest.raises(BadInput, match=r"line 2 is not.*row 2 has a null.*line 3 has more") as seen:
+        read("a.jsonl", "b.csv")
+    assert seen.value.rows == [1, 2, 4]
+
+
+def test_the_call_is_given_beside_the_conversion(read, tmp_path):
+    write(tmp_path / "a.json", json.dumps({"instances": [{"input": "Hi", "output": "Hello"}]}))
+    call, conversion = (one.fix for one in read("a.json").misreadings)
+    assert "field='instances'" in call and conversion.startswith("convert")
+
+
+@pytest.mark.parametrize("more", [{}, {"id": 1}])
+def test_parquet_files_that_load_dataset_cannot_join_are_named(read, tmp_path, more):
+    write(tmp_path / "a.parquet", FRAME.to_parquet())
+    write(tmp_path / "b.parquet", FRAME.assign(**more).to_parquet())
+    data = read("*.parquet")
+    assert (data.rows.to_list(), len(data.misreadings)) == (ROWS * 2, len(more))
+    with pytest.raises(datasets.exceptions.DatasetGenerationError) if more else nullcontext():
+        datasets.Dataset.from_parquet(str(tmp_path / "*.parquet"), cache_dir=str(tmp_path / "c"))

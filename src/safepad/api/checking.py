@@ -1,10 +1,7 @@
 """What `safepad check` and `safepad show` do, apart from their arguments and exit statuses."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import replace
-
 from safepad.api.exporting import gguf_report, with_runtimes
+from safepad.checks.file_numbers import renumbered
 from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
 from safepad.files.jobs.job import Job
@@ -15,7 +12,7 @@ from safepad.read.ranks import Ranks
 from safepad.read.run import TRAIN, Run
 from safepad.report.errors import BadInput
 from safepad.report.exceptions import brief
-from safepad.report.findings import Finding, Report, merge, skips_of
+from safepad.report.findings import Report, merge, skips_of
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 from safepad.rows.pieces import Piece
@@ -53,15 +50,14 @@ def shown(job: Job, full: bool) -> tuple[list[tuple[str, list[Piece]]], str]:
     note = f"Read as {_read_as(preparation)}."
     for dropped in preparation.dropped:
         note += f" It drops {len(dropped.rows)} of the first {dropped.total}."
-    if numbers := preparation.numbers.get(TRAIN):
-        rows = [(_renumbered(title, numbers), pieces) for title, pieces in rows]
+    if not (split := preparation.splits[TRAIN]).is_packed:
+        rows = [(renumbered(title, split.numbers), pieces) for title, pieces in rows]
     return rows, note
 
 
 def _report(run: Run, ignore: frozenset[str]) -> Report:
     guard, preparation = Guard(), preparation_of(run)
     report = report_on(gather(run, Ranks(), guard), run, ignore, guard)
-    report.findings = [_with_file_rows(one, preparation) for one in report.findings]
     dropped = {one.split: len(one.rows) for one in preparation.dropped}
     for entry in report.coverage:
         entry |= {"read_as": _read_as(preparation), "dropped": dropped.get(entry["split"], 0)}
@@ -71,34 +67,6 @@ def _report(run: Run, ignore: frozenset[str]) -> Report:
         report.skipped = []
         merge(report, [], [Skip("every check of the rows", "the trainer prepared none"), *others])
     return report
-
-
-def _with_file_rows(finding: Finding, preparation: Preparation) -> Finding:
-    """Checks number the rows that the trainer has prepared. A user needs those of the file."""
-    of_file = {"trainer-fails", "rows-dropped"}
-    if preparation.dropped and preparation.trainer == "SFTTrainer":
-        of_file.add("no-labels")
-    if finding.code == "template-drops" and not finding.excerpts:  # It read the file's own rows.
-        return finding
-    if finding.code in of_file or finding.split not in preparation.misreadings:
-        return finding
-    numbers = preparation.numbers.get(finding.split or "")
-    if numbers is None:  # A packed row is no row of the file, and a script must not drop one.
-        return replace(finding, all_rows=[])
-    message, *excerpts = (_renumbered(one, numbers) for one in (finding.message, *finding.excerpts))
-    rows = [numbers[row] for row in finding.all_rows]
-    finding = replace(finding, message=message, excerpts=excerpts)
-    return finding.in_rows(rows, finding.count, finding.out_of)
-
-
-def _renumbered(line: str, numbers: Sequence[int]) -> str:
-    """A finding names a row at the start of an excerpt, or as "in row 3" in its message."""
-
-    def in_file(found: re.Match[str]) -> str:
-        row = int(found[2])
-        return f"{found[1]}{numbers[row] if row < len(numbers) else row}"
-
-    return re.sub(r"(^row |\b[Ii]n row )(\d+)", in_file, line)
 
 
 def _has_no_rows(run: Run) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from safepad.checks.file_numbers import with_file_numbers
 from safepad.checks.judge import judge_run, once_each
+from safepad.read.preparation import preparation_of
 from safepad.read.run import Run
 from safepad.report.console import counted
 from safepad.report.findings import Report, mark_incomplete, merge
@@ -22,7 +24,7 @@ def report_on(evidence: Evidence | None, run: Run, ignore: frozenset[str], guard
     if evidence is not None:
         with guard("all checks"):
             faults, skipped = judge_run(evidence, guard)
-            findings = once_each(faults)
+            findings = once_each([with_file_numbers(one, preparation_of(run)) for one in faults])
             merge(
                 report,
                 [finding for finding in findings if finding.code not in ignore],

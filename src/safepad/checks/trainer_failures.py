@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import worst_of
-from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.model.rendering import is_conversation
 from safepad.read.example import CONTENT_COLUMNS, Row, as_messages
 from safepad.read.preparation import TrainerFailure, preparation_of
-from safepad.report.findings import SEVERITIES
 from safepad.report.remedy import Remedy
 from safepad.rows.tally import Count
 
@@ -70,28 +68,8 @@ def trainer_fails(evidence: Evidence) -> Verdict | None:
         Remedy(fix),
         count or None,
         split=failure.split,
+        numbering="file",
     )
-
-
-@rule("trainer-fails", Reads.RUN)
-def the_run_reads_the_file_otherwise(evidence: Evidence) -> Verdict | None:
-    verdicts = []
-    for split, (total, misreadings) in preparation_of(evidence.run).misreadings.items():
-        if misreadings:
-            rows = [row for one in misreadings for row in one.rows]
-            fixes = [one.fix for one in misreadings]
-            # Saving the rows as they were read does all that another call would do.
-            fixes = [fix for fix in fixes if "--save-rows" in fix][-1:] or fixes
-            verdicts.append(
-                Verdict(
-                    min((one.severity for one in misreadings), key=SEVERITIES.index),
-                    " ".join(one.sentence for one in misreadings),
-                    Remedy("; then ".join(fixes)),
-                    Count(len(rows), total, rows) or None,
-                    split=split,
-                )
-            )
-    return worst_of(verdicts)
 
 
 def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Cause | None:
@@ -115,7 +93,10 @@ def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Caus
             cause = f"Given a prompt column, TRL looks for a completion, and there is {list(row)}."
             return cause, "rename the answers to completion, as --column completion=NAME does"
         cause = f"Given a prompt column, TRL looks for a completion and never reads {other}."
-        return cause, f"remove the prompt column; to check it so, pass --text-column {other}"
+        fix = f"remove the prompt column; to check it so, pass --text-column {other}"
+        if other == "text" and str(row["prompt"]) not in row["text"]:
+            fix = f"if text holds the answers, rename it as --column completion=text does; or {fix}"
+        return cause, fix
     if trainer == "SFTTrainer" and other and not isinstance(row.get("labels", []), list):
         cause = "TRL takes a column named labels for the label of each token."
         return cause, f"remove the labels column; to check it so, pass --text-column {other}"

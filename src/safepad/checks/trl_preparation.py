@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_share
+from safepad.checks.levels import by_share, worst_of
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import keep_rows_whole
 from safepad.read.preparation import Dropped, preparation_of
+from safepad.report.findings import SEVERITIES
 from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
@@ -16,11 +17,32 @@ if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
 
 
+@rule("trainer-fails", Reads.RUN)
+def the_run_reads_the_file_otherwise(evidence: Evidence) -> Verdict | None:
+    return _misread(evidence, "trainer-fails")
+
+
 @rule("template-drops", Reads.RUN)
 def a_column_is_not_read(evidence: Evidence) -> Verdict | None:
-    for split, lost in preparation_of(evidence.run).lost_columns.items():
-        return Verdict(lost.severity, lost.sentence, Remedy(lost.fix), split=split)
-    return None
+    return _misread(evidence, "template-drops")
+
+
+def _misread(evidence: Evidence, code: str) -> Verdict | None:
+    verdicts = []
+    for name, split in preparation_of(evidence.run).splits.items():
+        if found := [one for one in split.misreadings if one.code == code]:
+            rows = [row for one in found for row in one.rows]
+            verdicts.append(
+                Verdict(
+                    min((one.severity for one in found), key=SEVERITIES.index),
+                    " ".join(one.sentence for one in found),
+                    Remedy("; then ".join(dict.fromkeys(one.fix for one in found))),
+                    Count(len(rows), split.total, rows) or None,
+                    split=name,
+                    numbering="file",
+                )
+            )
+    return worst_of(verdicts)
 
 
 @check(
@@ -52,6 +74,7 @@ def rows_dropped(evidence: Evidence) -> Verdict | None:
         Remedy(_longer(dropped)),
         count,
         split=dropped.split,
+        numbering="file",
     )
 
 
@@ -74,6 +97,7 @@ def unlabelled_rows_are_dropped(evidence: Evidence) -> Verdict | None:
         Remedy(fix),
         count,
         split=dropped.split,
+        numbering="file",
     )
 
 

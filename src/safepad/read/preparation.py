@@ -45,6 +45,19 @@ class Misreading:
     sentence: str
     fix: str
     rows: Sequence[int] = ()
+    #: The finding that tells of it.
+    code: str = "trainer-fails"
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    #: How many rows its files have.
+    total: int
+    misreadings: Sequence[Misreading]
+    #: The number in the files of each row that the trainer has kept.
+    numbers: Sequence[int]
+    #: The prepared rows are no longer those rows one by one.
+    is_packed: bool
 
 
 @dataclass(frozen=True)
@@ -58,12 +71,7 @@ class Preparation:
     lengths: Mapping[int, int] = field(default_factory=dict)
     dropped: tuple[Dropped, ...] = ()
     failure: TrainerFailure | None = None
-    #: For each split, how many rows the file has, and the ways in which they would be misread.
-    misreadings: Mapping[str, tuple[int, Sequence[Misreading]]] = field(default_factory=dict)
-    #: For each split in which it does so, how TRL leaves out a column that is meant for the model.
-    lost_columns: Mapping[str, Misreading] = field(default_factory=dict)
-    #: For each split, the number of each prepared row. A packed split has none.
-    numbers: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    splits: Mapping[str, FileSplit] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

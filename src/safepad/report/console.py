@@ -43,7 +43,7 @@ def paragraph(text: str, indent: str = "  ") -> str:
     )
 
 
-def listed(numbers: Sequence[int]) -> str:
+def listed(numbers: Sequence[int | str]) -> str:
     """The first twenty, and how many more there are.
 
     >>> listed([4, 17]), listed(range(25))[-17:]

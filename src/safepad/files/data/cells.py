@@ -4,16 +4,9 @@ import json
 from array import array
 from typing import Any
 
-from safepad.files.data.text_formats import MAX_ROW_SIZE, TOO_LARGE, Row
+from safepad.files.data.text_formats import MAX_ROW_SIZE, TOO_LARGE, Row, RowFault
 
 ID_COLUMNS = ("input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask")
-
-
-class RowFault(Exception):
-    """Its arguments are what is wrong, as in "has no text", and the remedy.
-
-    Rows with the same remedy are counted together.
-    """
 
 
 def filled(row: Row, name: str) -> Any:
@@ -24,8 +17,9 @@ def filled(row: Row, name: str) -> Any:
 
 def holds_conversations(row: Row, columns: tuple[str, ...]) -> bool:
     """Whether these columns of a file's first row hold turns, and not text."""
+    cells = {name: filled(row, name) for name in columns}
     name = [one for one in columns if one != "label"][-1]
-    is_listed = name != "input_ids" and isinstance(row.get(name), list)
+    is_listed = name != "input_ids" and isinstance(cells[name], list)
     return is_listed or name in ("messages", "conversations")
 
 
@@ -54,13 +48,13 @@ def _size_of_text(row: Row, columns: tuple[str, ...], are_turns: bool) -> int:
 
 def _require_kind(cell: Any, name: str, are_turns: bool) -> None:
     if name == "label":
-        wrong, kind = [] if isinstance(cell, bool) else [cell], "true or false"
+        wrong, kind = [] if isinstance(cell, bool) else [cell], "true or false, and not as text"
     elif not are_turns:
         wrong, kind = [] if isinstance(cell, str) else [cell], "text"
     else:
         turns = cell if isinstance(cell, list) and cell else [cell]
         wrong = [turn for turn in turns if turn is cell or not _is_turn(turn)]
-        kind = "a list of turns, each with a role and content"
+        kind = "a list of turns, each with a role and content, in JSON Lines or Parquet"
     if wrong:
         raise RowFault(f"has {wrong[0]!r:.60} for {name!r}", f"Write {name!r} as {kind}")
 

@@ -5,11 +5,12 @@ with its context, and one answer or two. So there is a table of names, and no li
 """
 
 from collections.abc import Collection, Mapping
+from itertools import cycle
 from typing import Any
 
-from safepad.files.data.cells import RowFault, filled
-from safepad.files.data.text_formats import Row
-from safepad.model.rendering import Message
+from safepad.files.data.cells import filled
+from safepad.files.data.text_formats import Row, RowFault
+from safepad.model.rendering import Message, is_conversation
 
 #: Each part, with the columns that may hold it. The first that is there, and still free, is read.
 PARTS = {
@@ -25,6 +26,7 @@ PARTS = {
         "output",
         "response",
         "output_text",
+        "completion",
     ),
     "rejected": ("rejected", "non_preferred_output", "rejected_response"),
     "label": ("label", "kto_tag"),
@@ -37,29 +39,34 @@ _NAMES = {
     "context": "Dolly",
     "instruction": "Alpaca",
 }
+_USERS = ("user", "human", "input")
 #: In the order in which they speak.
 _ROLES = {
     "system": "system",
-    **dict.fromkeys(("user", "human", "input"), "user"),
+    **dict.fromkeys(_USERS, "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "output", "function_call"), "assistant"),
     "observation": "tool",
 }
 
 
-def parts_among(names: Collection[str]) -> dict[str, str]:
+def parts_among(names: Collection[str], first_row: Row) -> dict[str, str]:
     """The column of each part that is among `names`.
 
-    >>> parts_among(["id", "input", "output"])
+    >>> parts_among(["id", "input", "output"], {})
     {'question': 'input', 'answer': 'output'}
     """
     parts: dict[str, str] = {}
     for part, columns in PARTS.items():
         if free := [one for one in columns if one in names and one not in parts.values()]:
             parts[part] = free[0]
-    if "turns" in parts:  # They hold the question, and the answer unless it is one of a pair.
-        repeated = {"history", "question", "context", *(() if "rejected" in parts else ["answer"])}
-        return {part: column for part, column in parts.items() if part not in repeated}
-    return parts
+    if "turns" not in parts:
+        return parts
+    # The turns hold the question, and mostly the answer too.
+    turns: Any = first_row.get(parts["turns"])
+    is_open = is_conversation(turns) and turns[-1].get("role", turns[-1].get("from")) in _USERS
+    repeated = {"history", "question", "context"}
+    repeated |= set() if is_open or "rejected" in parts else {"answer"}
+    return {part: column for part, column in parts.items() if part not in repeated}
 
 
 def columns_of(parts: Mapping[str, str]) -> tuple[str, ...]:
@@ -70,7 +77,7 @@ def columns_of(parts: Mapping[str, str]) -> tuple[str, ...]:
         return ("prompt", "chosen", "rejected")
     if "label" in parts:
         return ("prompt", "completion", "label")
-    return ("messages",) if "turns" in parts else ("prompt", "completion")
+    return ("prompt", "completion") if "answer" in parts else ("messages",)
 
 
 def described(parts: Mapping[str, str]) -> str:
@@ -87,19 +94,19 @@ def described(parts: Mapping[str, str]) -> str:
 
 def converted(parts: Mapping[str, str], as_chat: bool, row: Row) -> Row:
     """Without `as_chat`, a question and answers that are text stay text."""
-    cells = {part: row.get(column) for part, column in parts.items()}
+    cells: dict[str, Any] = {part: row.get(column) for part, column in parts.items()}
     needed = ("turns", "question", "answer", "rejected")
     for part in (one for one in needed if one in parts):
         filled(row, parts[part])
     turns = _turns(cells["system"], "system") if cells.get("system") else []
-    for asked, answered in cells.get("history") or ():
-        turns += _turns(asked, "user") + _turns(answered, "assistant")
-    asked, tools = cells.get("turns", cells.get("question")), row.get("tools")
+    turns += _turns(cells.get("history") or [], None)
+    asked: Any = cells.get("turns", cells.get("question"))
+    tools = row.get("tools")
     if isinstance(asked, dict) and "messages" in asked:
         asked, tools = asked["messages"], asked.get("tools")
     if cells.get("context"):
         asked = "\n\n".join(filter(None, [asked, cells["context"]]))
-    turns += _turns(asked, "user")
+    turns += _turns(asked, None if "turns" in parts else "user")
     options = {"tools": tools} if tools else {}
     columns = columns_of(parts)
     if columns == ("messages",):
@@ -114,20 +121,31 @@ def converted(parts: Mapping[str, str], as_chat: bool, row: Row) -> Row:
     return {**dict(zip(columns, [*contents, cells.get("label")], strict=False)), **options}
 
 
-def _turns(cell: Any, role: str) -> list[Message]:
-    """`cell` is a text, a turn, one of xtuner's exchanges, or a list of these."""
+def _turns(cell: Any, role: str | None) -> list[Message]:
+    """`cell` is a text, a turn, one of xtuner's exchanges, or a list of these.
+
+    With no `role`, it is a conversation, in which bare texts are a question and an answer by turns.
+    """
+    if isinstance(cell, list) and cell[1:] and all(isinstance(one, str) for one in cell):
+        if role is not None:
+            raise RowFault(f"has several texts in {cell!r:.60}", "Join them, or make a row of each")
+        speakers = cycle(("user", "assistant"))
+        return [{"role": next(speakers), "content": text} for text in cell]
     if isinstance(cell, list):
         return [turn for one in cell for turn in _turns(one, role)]
     if not isinstance(cell, dict):
+        if role is None:
+            remedy = "Write them as a list, in JSON Lines or Parquet"
+            raise RowFault(f"has {cell!r:.60} where turns belong", remedy)
         return [{"role": role, "content": _text(cell)}]
     given = {key: value for key, value in cell.items() if value is not None}
     if given and set(given) <= set(_ROLES):
-        speakers = [key for key in _ROLES if given.get(key)]
-        return [turn for key in speakers for turn in _turns(given[key], _ROLES[key])]
+        keys = [key for key in _ROLES if given.get(key)]
+        return [turn for key in keys for turn in _turns(given[key], _ROLES[key])]
     speaker = _popped(given, "role", "from", "author")
     content = _popped(given, "content", "value", "parts", "text")
     if role != "system":  # Vertex AI lets a system prompt have any role.
-        role = _ROLES.get(speaker, speaker or role)
+        role = _ROLES.get(speaker, speaker or role or "user")
     if content is None and "tool_calls" in given:
         return [{"role": role, **given}]
     return [{"role": role, "content": _text(cell if content is None else content), **given}]

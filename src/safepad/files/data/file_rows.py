@@ -1,6 +1,5 @@
 """Going through the rows of the files: to refuse those that are unfit, and to store them all."""
 
-import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,16 +10,16 @@ from typing import Any
 
 import datasets
 
-from safepad.files.data.cells import ID_COLUMNS, RowFault, checked_size, holds_conversations
+from safepad.files.data.cells import ID_COLUMNS, checked_size, holds_conversations
 from safepad.files.data.forms import Form, Hints, form_of
 from safepad.files.data.origins import Origin
-from safepad.files.data.text_formats import Row
-from safepad.files.data.unread_columns import MEDIA, unread_columns
+from safepad.files.data.text_formats import Row, RowFault
+from safepad.files.data.unread_columns import has_unweighted_answer, unread_columns
 from safepad.report.console import listed
 from safepad.report.errors import BadInput, blamed_on
 
-#: The columns of this many rows decide what kind of rows a file holds.
 _FIRST_ROWS = 50
+_LABELS_IN_CSV = {"true": True, "false": False, "1": True, "0": False}
 _BYTES_A_BATCH, _ROWS_A_BATCH = 500_000, 1000
 _TEXT = datasets.Value("string")
 _FEATURES = {
@@ -28,7 +27,6 @@ _FEATURES = {
     "flag": datasets.Value("bool"),
     "ids": [datasets.Value("int64")],
     ("content", "role"): [{"role": _TEXT, "content": _TEXT}],
-    ("from", "value"): [{"from": _TEXT, "value": _TEXT}],
 }
 
 
@@ -36,42 +34,78 @@ class FileRows:
     """The rows of one file after another, as often as they are needed."""
 
     def __init__(self, origins: Sequence[Origin], hints: Hints, limit: int | None) -> None:
-        self.forms: list[tuple[Origin, Form]] = []
-        self.unread: list[str] = []
-        self.has_media, self._limit = False, limit or sys.maxsize
+        self.origins, self._limit = origins, limit
+        self.forms: dict[str, Form] = {}
+        #: The columns of the files as they are written, and those of them that are not read.
+        self.names: dict[str, None] = {}
+        self.unread: dict[str, None] = {}
         for origin in origins:
-            if first_rows := list(islice(filter(None, _rows_of(origin)), _FIRST_ROWS)):
-                form = form_of(first_rows, origin.name, hints)
-                self.forms.append((origin, form))
-                self.unread += unread_columns(form, first_rows)
-                self.has_media |= not MEDIA.isdisjoint(first_rows[0])
-                if form.columns != (first := self.forms[0][1]).columns:
+            if sample := _sample_of(origin, limit):
+                form = self.forms[origin.name] = form_of(sample, origin.name, hints)
+                self.names |= dict.fromkeys(name for row in sample for name in row)
+                self.unread |= dict.fromkeys(unread_columns(form, sample))
+                if form.columns != self.form.columns:
                     raise BadInput(
                         f"{origin.name} holds {form.read_as}, but the data before it holds "
-                        f"{first.read_as}. A trainer takes one kind of rows, so check them apart."
+                        f"{self.form.read_as}. A trainer takes one kind of rows, so check them "
+                        "apart."
                     )
 
-    def __iter__(self) -> Iterator[tuple[str, int, Form, Row]]:
-        """Each row with its file's name, its place there, and its form. A blank row is {}."""
-        left = self._limit
-        for origin, form in self.forms:
+    @property
+    def form(self) -> Form:
+        return next(iter(self.forms.values()))
+
+    def __iter__(self) -> Iterator[tuple[Origin, int, Row | RowFault]]:
+        """Each row with its file and its place there. A blank row is {}."""
+        filled = 0
+        for origin in self.origins:
             for place, row in enumerate(_rows_of(origin)):
-                yield origin.name, place, form, row
-                if not (left := left - bool(row)):
+                yield origin, place, row
+                filled += bool(row)
+                if filled == self._limit:
                     return
 
+    def read(self, origin: Origin, row: Row | RowFault) -> Row:
+        """The row in TRL's columns. Raises `RowFault`."""
+        if isinstance(row, RowFault):
+            raise row
+        form = self.forms[origin.name]
+        row = form.read(row)
+        if "label" in form.columns:
+            label = row.get("label")
+            # Elsewhere "false" stays text in the user's run, and TRL takes any text for true.
+            if not isinstance(label, str) or origin.builder == "csv":
+                row["label"] = _LABELS_IN_CSV.get(str(label).lower(), label)
+        return row
+
     def converted(self) -> Iterator[Row]:
-        return (row and form.read(row) for _, _, form, row in self)
+        return (self.read(origin, row) if row else {} for origin, _, row in self)
 
 
-def _rows_of(origin: Origin) -> Iterator[Row]:
+def _rows_of(origin: Origin) -> Iterator[Row | RowFault]:
     with blamed_on(f"Cannot read {origin.name}", "Save it again, as UTF-8."):
         yield from origin.rows()
+
+
+def _sample_of(origin: Origin, limit: int | None) -> list[Row]:
+    """The first rows, and each later one that is the first to fill a column."""
+    sample: list[Row] = []
+    seen: set[str] = set()
+    for row in islice((row for row in _rows_of(origin) if row and isinstance(row, dict)), limit):
+        filled = {name for name, cell in row.items() if cell not in (None, "", [])}
+        if len(sample) < _FIRST_ROWS or not filled <= seen:
+            sample.append(row)
+            seen |= filled
+        elif "input_ids" in seen:  # No other column can change how these rows are read.
+            break
+    return sample
 
 
 @dataclass
 class Survey:
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
+    #: The rows with an answer that is marked as not to be trained on.
+    unweighted: "array[int]" = field(default_factory=lambda: array("q"))
     #: For each column, the kinds of its cells.
     kinds: dict[str, set[Any]] = field(default_factory=dict)
     #: In bytes.
@@ -85,30 +119,34 @@ class Survey:
 def surveyed(files: FileRows) -> Survey:
     """Look at every row before refusing any, so that one message names all that are unfit."""
     survey, are_turns = Survey(), None
-    faults: dict[str, tuple[str, list[int]]] = {}
-    for number, (name, place, form, row) in enumerate(files):
-        if not row:
+    firsts: dict[str, str] = {}
+    unfit: dict[str, dict[int, str]] = {}
+    for number, (origin, place, written) in enumerate(files):
+        if not written:
             continue
         survey.numbers.append(number)
         try:
-            row = form.read(row)
-            if are_turns is None and all(row.get(one) is not None for one in form.columns):
-                are_turns = holds_conversations(row, form.columns)
-            survey.size += checked_size(row, form.columns, bool(are_turns))
+            row, columns = files.read(origin, written), files.form.columns
+            if are_turns is None:
+                are_turns = holds_conversations(row, columns)
+            survey.size += checked_size(row, columns, are_turns)
         except RowFault as fault:
-            what, remedy = fault.args
-            faults.setdefault(remedy, (f"{name}: row {place} {what}", []))[1].append(number)
+            line = fault.line and f"line {fault.line}"
+            firsts.setdefault(fault.remedy, f"{origin.name}: {line or f'row {place}'} {fault.what}")
+            unfit.setdefault(fault.remedy, {})[number] = line or str(number)
             continue
+        if are_turns and has_unweighted_answer(row, columns):
+            survey.unweighted.append(number)
         for column, cell in row.items():
             survey.kinds.setdefault(column, set()).add(_kind_of(column, cell))
-    if faults:
+    if unfit:
         total = len(survey.numbers)
-        sentences = [_refusal(*fault, remedy, total) for remedy, fault in faults.items()]
-        raise BadInput(" ".join(sentences), [row for _, rows in faults.values() for row in rows])
+        sentences = [_refusal(firsts[one], [*unfit[one].values()], one, total) for one in unfit]
+        raise BadInput(" ".join(sentences), [row for rows in unfit.values() for row in rows])
     return survey
 
 
-def _refusal(first: str, rows: list[int], remedy: str, total: int) -> str:
+def _refusal(first: str, rows: list[str], remedy: str, total: int) -> str:
     alike = f" {len(rows):,} of {total:,} rows are like that: {listed(rows)}." if rows[1:] else ""
     dropping = f", or drop {'them' if rows[1:] else 'the row'}" if len(rows) <= total / 2 else ""
     return f"{first}.{alike} {remedy}{dropping}."

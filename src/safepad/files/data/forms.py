@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from safepad.files.data import conversions
-from safepad.files.data.cells import ID_COLUMNS, RowFault
-from safepad.files.data.text_formats import Row
+from safepad.files.data.cells import ID_COLUMNS
+from safepad.files.data.text_formats import Row, RowFault
 from safepad.model.rendering import is_conversation
 from safepad.read.example import CONTENT_COLUMNS, OPTION_COLUMNS
 from safepad.report.errors import BadInput
@@ -27,8 +27,7 @@ _TRL_FORMS = {
 _READ_BY_TRL = (*CONTENT_COLUMNS, *ID_COLUMNS, *OPTION_COLUMNS, "label", "margin", "seq_lengths")
 KNOWN_COLUMNS = {*_READ_BY_TRL, *(name for names in conversions.PARTS.values() for name in names)}
 #: Beside a prompt, these are answers to train on, and not references for a reward function.
-_ANSWERS = (*conversions.PARTS["answer"], *conversions.PARTS["rejected"])
-_BOOLEANS = {"true": True, "false": False}
+_ANSWERS = (*conversions.PARTS["answer"], *conversions.PARTS["rejected"], "completions")
 
 
 @dataclass(frozen=True)
@@ -48,13 +47,9 @@ class Form:
     def read(self, row: Row) -> Row:
         """Raises `RowFault` for a row that does not fit."""
         try:
-            converted = self.convert(_renamed(self.renamed, row) if self.renamed else row)
+            return self.convert(_renamed(self.renamed, row) if self.renamed else row)
         except (TypeError, ValueError, AttributeError, IndexError) as error:
             raise RowFault(f"does not fit {self.read_as}: {error}", "Correct it") from None
-        if "label" in self.columns:
-            label = converted.get("label")
-            converted["label"] = {**_BOOLEANS, "1": True, "0": False}.get(str(label).lower(), label)
-        return converted
 
 
 @dataclass(frozen=True)
@@ -75,23 +70,24 @@ class Hints:
     goes_straight_to_trl: bool = False
 
 
-def form_of(first_rows: list[Row], name: str, hints: Hints) -> Form:
-    names = _names_in(first_rows)
+def form_of(sample: list[Row], name: str, hints: Hints) -> Form:
+    names = _names_in(sample)
     if hints.text_column is not None:
-        return _one_column(first_rows, _column(hints.text_column, names, name))
+        return _one_column(sample, _column(hints.text_column, names, name))
     asked = {new: _column(old, names, name) for new, old in hints.renamed.items()}
     respelt = {_plain(key): key for key in names if key not in asked.values()}
     respelt = {new: old for new, old in respelt.items() if new in KNOWN_COLUMNS - set(names)}
     # TRL ignores a column "Prompt" beside "messages", so other spellings are a second choice.
     for renamed in (asked, {**respelt, **asked}):
-        rows = [_renamed(renamed, row) for row in first_rows]
-        if form := _fitting(rows, hints):
+        rows = [_renamed(renamed, row) for row in sample]
+        form = _fitting(rows, hints)
+        if form and not (form.is_foreign and respelt and renamed is asked):
             return replace(form, renamed=renamed)
     found = set(_names_in(rows))
     if "prompt" in found and (hints.trainer == "grpo" or found.isdisjoint(_ANSWERS)):
         convert = partial(_only, ("prompt", *OPTION_COLUMNS))
         return Form(("prompt",), "prompts with no completion", convert, renamed=renamed)
-    raise _unknown(first_rows, names, name)
+    raise _unknown(sample, names, name)
 
 
 def _names_in(rows: list[Row]) -> list[str]:
@@ -124,7 +120,7 @@ def _fitting(rows: list[Row], hints: Hints) -> Form | None:
     names -= {name for name in conversions.PARTS["label"] if not _is_kto_label(name, rows, hints)}
     if hints.trainer == "sft":  # It reads no pairs.
         names -= {"chosen", *conversions.PARTS["rejected"]}
-    parts = conversions.parts_among(names)
+    parts = conversions.parts_among(names, rows[0])
     convert = partial(conversions.converted, parts, hints.as_chat)
     columns = conversions.columns_of(parts)
     foreign = Form(columns, conversions.described(parts), convert, True) if columns else None
@@ -147,15 +143,15 @@ def _missed_by_trl(own: tuple[str, ...], parts: Mapping[str, str], rows: list[Ro
         asked = parts.get("turns") or parts["question"]
         return None if all(is_within(row.get(asked), row.get("chosen")) for row in rows) else asked
     if own in (("messages",), ("conversations",)):
-        return parts.get("rejected") or parts.get("label")
+        return parts.get("rejected") or parts.get("label") or parts.get("answer")
     return None
 
 
 def _has_foreign_turns(cell: Any) -> bool:
-    """ShareGPT's answers are lone turns, Bedrock's parts have no type, and PaLM's have authors."""
-    if isinstance(cell, dict):
+    """Lone turns, bare texts, Bedrock's parts that have no type, and PaLM's authors."""
+    turn = cell[0] if isinstance(cell, list) and cell else {}
+    if isinstance(cell, dict) or not isinstance(turn, dict):
         return True
-    turn = cell[0] if isinstance(cell, list) and cell and isinstance(cell[0], dict) else {}
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
     return "author" in turn or any(isinstance(one, dict) and "type" not in one for one in parts)
 
@@ -185,7 +181,7 @@ def _is_kto_label(name: str, rows: list[Row], hints: Hints) -> bool:
     if hints.trainer is not None:
         return hints.trainer == "kto"
     labels = [row[name] for row in rows if row.get(name) is not None]
-    return bool(labels) and all(str(label).lower() in _BOOLEANS for label in labels)
+    return bool(labels) and all(str(label).lower() in ("true", "false") for label in labels)
 
 
 def _one_column(rows: list[Row], column: str) -> Form:
@@ -212,7 +208,8 @@ def _unknown(rows: list[Row], names: list[str], name: str) -> BadInput:
             'row, as in {"messages": [...]}.'
         )
     return BadInput(
-        f"{name} has the columns {names!r:.300}, and none is known, or only one of a pair. Say "
+        f"{name} has the columns {names!r:.300}, and none is known, or only one of a pair. If "
+        "these are the cells of a row, add a first line that names the columns. Otherwise say "
         "what each holds. For whole texts or conversations: --text-column NAME. For two texts to "
         "be joined as they are: --column prompt=NAME --column completion=NAME. For a question and "
         "its answer: --column instruction=NAME --column output=NAME, with --column input=NAME for "

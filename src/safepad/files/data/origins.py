@@ -15,6 +15,7 @@ from safepad.files.data.forms import KNOWN_COLUMNS
 from safepad.files.data.text_formats import (
     COMPRESSIONS,
     Row,
+    RowFault,
     TextFile,
     json_values,
     table_rows,
@@ -43,9 +44,13 @@ class Origin:
 
     name: str
     #: A blank row has no cells.
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[[], Iterator[Row | RowFault]]
+    #: The name by which `load_dataset` knows a file's format.
+    builder: str | None = None
     #: None where it is datasets that reads the rows.
     file: TextFile | None = None
+    #: The rows of a Parquet or Arrow file, as datasets has copied them to the scratch folder.
+    loaded: datasets.Dataset | None = None
 
 
 class NoSuchSplit(BadInput):
@@ -113,10 +118,6 @@ def _format(path: Path) -> str:
     return (path.with_suffix("") if is_compressed else path).suffix.lower()
 
 
-def builder_of(path: Path) -> str:
-    return _BUILDERS[_format(path)]
-
-
 def _chosen(splits: Mapping[str, T], split: str | None, name: str) -> T:
     if split is None and len(splits) == 1:
         return next(iter(splits.values()))
@@ -130,46 +131,54 @@ def _chosen(splits: Mapping[str, T], split: str | None, name: str) -> T:
 
 def _file_origin(path: Path, split: str | None, encoding: str, scratch: Path) -> Origin:
     suffix = _format(path)
-    if suffix in _SPREADSHEETS:
-        raise BadInput(f"{path} is a spreadsheet. Export its sheet as CSV UTF-8, and give that.")
     if suffix not in _FORMATS:
         raise BadInput(
             f"Cannot tell the format of {path}. These are read: {', '.join(_FORMATS)}, also "
-            f"compressed as {', '.join(COMPRESSIONS)}. Convert it, or give it its format's suffix."
+            f"compressed as {', '.join(COMPRESSIONS)}. Convert it, or give it its format's suffix. "
+            "Export a spreadsheet as CSV UTF-8."
         )
-    builder = builder_of(path)
-    if builder in ("json", "csv", "text"):
-        file = TextFile(path, encoding)
-        if builder == "json":
-            return Origin(str(path), partial(_json_rows, file, split), file)
+    builder, file = _BUILDERS[suffix], TextFile(path, encoding)
+    if builder == "json":
+        return Origin(str(path), partial(_json_rows, file, split), builder, file)
+    if builder in ("csv", "text"):
         reader = _chosen({"train": table_rows if builder == "csv" else text_rows}, split, str(path))
-        return Origin(str(path), partial(reader, file), file)
+        return Origin(str(path), partial(reader, file), builder, file)
     # datasets reads a name as a glob pattern, so brackets in it would match nothing.
     pattern = glob.escape(str(path.absolute()))
     with blamed_on(f"Cannot read {path}", f"Save it again as {suffix}."):
         loaded = datasets.load_dataset(builder, data_files=pattern, cache_dir=str(scratch))
-    return dataset_origin(str(path), loaded, split)
+    rows = _chosen(loaded, split, str(path))
+    return Origin(str(path), partial(dataset_rows, rows), builder, loaded=rows)
 
 
-def _json_rows(file: TextFile, split: str | None) -> Iterator[Row]:
+def _json_rows(file: TextFile, split: str | None) -> Iterator[Row | RowFault]:
     """A file is one split, unless it is one object such as {"data": [...]} that holds the rows."""
     values = json_values(file)
     first = list(islice(values, 2))
     if len(first) == 1 and (lists := _lists_of_rows(first[0])):
         file.dialect["field"] = _chosen({key: key for key in lists}, split, str(file.path))
         first = [first[0][file.dialect["field"]]]
+    elif len(first) == 1 and _is_table(first[0]):
+        raise BadInput(
+            f"{file.path} holds a whole table as one object. Write a row on each line, as "
+            "to_json(orient='records', lines=True) does in pandas."
+        )
     else:
         _chosen({"train": None}, split, str(file.path))
-    rows = (row for value in chain(first, values) for row in _rows_in(value))
-    for number, row in enumerate(rows):
+    for row in (row for value in chain(first, values) for row in _rows_in(value)):
         if is_conversation(row):
             row = {"messages" if "role" in row[0] else "conversations": row}
-        if not isinstance(row, dict):
-            raise BadInput(
-                f"{file.path}: row {number} is {row!r:.40}. Make each row an object, as in "
-                '{"text": ...}.'
-            )
+        if not isinstance(row, dict | RowFault):
+            row = RowFault(f"is {row!r:.40}", 'Make each row an object, as in {"text": ...}')
         yield row
+
+
+def _is_table(value: Any) -> bool:
+    """One row has a cell of text, of turns or of ids. A table by columns or by keys has none."""
+    cells = value.values() if isinstance(value, dict) and "input_ids" not in value else ()
+    firsts = [cell[0] for cell in cells if isinstance(cell, list) and cell]
+    is_nested = len(cells) > 1 and all(isinstance(cell, dict | list) for cell in cells)
+    return is_nested and not any(isinstance(first, dict) for first in firsts)
 
 
 def _rows_in(value: Any) -> list[Any]:

@@ -1,19 +1,21 @@
 """Whether the user's own `load_dataset` call gets the rows that are written in the files."""
 
 import glob
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
-from safepad.files.data.cells import ID_COLUMNS, RowFault
+from safepad.files.data import conversions
+from safepad.files.data.cells import ID_COLUMNS
+from safepad.files.data.file_rows import FileRows
 from safepad.files.data.forms import Form
-from safepad.files.data.origins import Origin, builder_of, dataset_rows
-from safepad.files.data.text_formats import Row, TextFile
+from safepad.files.data.origins import dataset_rows
+from safepad.files.data.text_formats import Row, RowFault
 from safepad.read.example import OPTION_COLUMNS
 from safepad.read.preparation import Misreading
 from safepad.report.console import counted
@@ -21,10 +23,9 @@ from safepad.report.errors import is_out_of_space, reason_of
 from safepad.report.findings import Severity
 
 SAVE_ROWS = (
-    "run this command with --save-rows rows.parquet, and train on "
-    "load_dataset('parquet', data_files='rows.parquet', split='train')"
+    "run this command with --save-rows rows.parquet, which writes the columns that were read, and "
+    "train on load_dataset('parquet', data_files='rows.parquet', split='train')"
 )
-CONVERT = f"convert them alike in your script, or {SAVE_ROWS}"
 _WITHOUT_BLANKS = ".filter(lambda row: any(str(cell or '').strip() for cell in row.values()))"
 
 
@@ -51,73 +52,70 @@ class _Difference:
     rows: Sequence[int] = ()
 
 
-def plain_misreading(
-    origins: Sequence[Origin], form: Form, written: Callable[[], Iterable[Row]], scratch: Path
-) -> Misreading | None:
-    """None if the plain call reads what `written` gives: each converted row, or {} if blank."""
-    files = [one.file for one in origins if one.file is not None]
-    builders = {one.file and builder_of(one.file.path) for one in origins}
-    if len(builders) > 1:
+def plainly_loaded(files: FileRows, scratch: Path) -> Dataset | Misreading | None:
+    """What the plain call gives, if that is what the files hold. None if there is no such call."""
+    texts = [one.file for one in files.origins if one.file is not None]
+    if len({one.builder for one in files.origins}) > 1:
         return Misreading("info", "One load_dataset call does not read several formats.", SAVE_ROWS)
-    if not files:
-        return None
-
-    names = set(next(filter(None, origins[0].rows()), ()))
-
-    def difference(call: _Call) -> _Difference | None:
-        with TemporaryDirectory(dir=scratch) as cache:
-            return _difference(call, form, names, written(), cache)
-
+    if not texts:
+        return _joined([one.loaded for one in files.origins if one.loaded is not None])
     # datasets reads a name as a glob pattern, so brackets in it would match nothing.
-    plain = _Call(builder_of(files[0].path), [glob.escape(str(one.path)) for one in files], {})
-    # Most of the plain call's time goes into a search for cells of mixed types, which few have.
-    if plain.builder == "json" and difference(plain.with_options(on_mixed_types=None)) is None:
-        return None
-    if (found := difference(plain)) is None:
-        return None
-    told = plain.with_options(**files[0].dialect)
+    plain = _Call(str(files.origins[0].builder), [glob.escape(str(one.path)) for one in texts], {})
+    if plain.builder == "json" and files.form.columns == ("input_ids",):
+        # Most of the plain call's time goes into a search for mixed types, which ids do not have.
+        quick = _loaded(plain.with_options(on_mixed_types=None), files, scratch)
+        if isinstance(quick, Dataset):
+            return quick
+    found = _loaded(plain, files, scratch)
+    if isinstance(found, Dataset):
+        return found
+    told = plain.with_options(**texts[0].dialect)
+    beyond = found if told == plain else _loaded(told, files, scratch)
     # With the wrong separator, encoding or field a run fails at once, so the user's script most
     # likely has the right one. Quotes that are taken away go unnoticed.
-    if told != plain and (beyond := difference(told)) is None:
+    if isinstance(beyond, Dataset):
         level: Severity = "warning" if "quoting" in told.options else "info"
         return Misreading(level, f"The plain load_dataset call {found.words}.", f"use {told}")
-    found = found if told == plain else beyond or found
-    calls = _careful_calls(told, files, sorted(names), has_blanks=not all(written()))
-    right = next((call for call in calls if call != told and difference(call) is None), None)
+    careful = _careful(told, files)
     return Misreading(
         "warning",
-        f"Your run may not get the rows that were checked: load_dataset {found.words}.",
-        SAVE_ROWS if right is None else f"use {right}",
-        found.rows,
+        f"Your run may not get the rows that were checked: load_dataset {beyond.words}.",
+        f"use {careful}" if isinstance(_loaded(careful, files, scratch), Dataset) else SAVE_ROWS,
+        beyond.rows,
     )
 
 
-def _careful_calls(
-    call: _Call, files: list[TextFile], names: list[str], has_blanks: bool
-) -> list[_Call]:
-    """Calls that take less for granted, the plainest first."""
-    call = replace(call, drops_blanks=has_blanks)
+def _joined(tables: list[Dataset]) -> Dataset | Misreading | None:
+    if any(not set(one.column_names) <= set(tables[0].column_names) for one in tables):
+        words = "A later file has a column that the first lacks, so load_dataset cannot join them."
+        return Misreading("warning", words, SAVE_ROWS)
+    are_alike = tables and all(one.features == tables[0].features for one in tables)
+    return concatenate_datasets(tables) if are_alike else None
+
+
+def _careful(call: _Call, files: FileRows) -> _Call:
+    """A call that takes less for granted."""
+    call = replace(call, drops_blanks=not all(row for _, _, row in files))
     if call.builder == "csv":
-        as_text = dict.fromkeys(names, str)
-        without_nulls = call.with_options(keep_default_na=False)
-        return [call, without_nulls, without_nulls.with_options(converters=as_text)]
+        labels = (*conversions.PARTS["label"], files.form.renamed.get("label"))
+        as_text = {name: str for name in files.names if name not in labels}
+        return call.with_options(keep_default_na=False, converters=as_text)
     if call.builder == "json":  # The first chunk decides the columns and their types.
-        size = max(one.path.stat().st_size for one in files)
-        return [call.with_options(chunksize=size)]
-    return [call]
+        sizes = [Path(one.name).stat().st_size for one in files.origins]
+        return call.with_options(chunksize=max(sizes))
+    return call
 
 
-def _difference(
-    call: _Call, form: Form, names: set[str], written: Iterable[Row], cache: str
-) -> _Difference | None:
+def _loaded(call: _Call, files: FileRows, scratch: Path) -> Dataset | _Difference:
     try:
         # The same builder as load_dataset's, which would also report its use to a server.
         load = getattr(Dataset, f"from_{call.builder}")
-        dataset = load(call.paths, cache_dir=cache, **call.options)
+        dataset = load(call.paths, cache_dir=mkdtemp(dir=scratch), **call.options)
     except Exception as error:
         if is_out_of_space(error):
             raise
         return _Difference(f"fails: {reason_of(error):.200}")
+    written: Iterable[Row] = files.converted()
     loaded: Iterable[Row] = dataset_rows(dataset)
     if call.drops_blanks:
         written = filter(None, written)
@@ -126,12 +124,14 @@ def _difference(
     for number, (ours, theirs) in enumerate(zip_longest(written, loaded)):
         if ours is None or theirs is None:
             return _Difference(f"makes {len(dataset):,} rows of {dataset.column_names!r:.100}")
-        if words := _row_difference(form, ours, theirs):
+        if words := _row_difference(files.form, ours, theirs):
             rows.append(number)
             first = first or f"in row {number} it {words}"
-    if rows and not names.issubset(dataset.column_names):
+    if not rows:
+        return dataset
+    if not set(files.names) <= set(dataset.column_names):
         return _Difference(f"finds the columns {dataset.column_names!r:.100}")
-    return _Difference(f"differs in {counted(len(rows), 'row')}; {first}", rows) if rows else None
+    return _Difference(f"differs in {counted(len(rows), 'row')}; {first}", rows)
 
 
 def _row_difference(form: Form, ours: Row, theirs: Row) -> str:

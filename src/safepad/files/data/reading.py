@@ -3,8 +3,7 @@
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,14 +12,13 @@ import datasets
 from safepad.files.data.file_rows import FileRows, stored, surveyed
 from safepad.files.data.forms import Form, Hints
 from safepad.files.data.origins import Origin, origins_of
-from safepad.files.data.plain_loading import CONVERT, plain_misreading
+from safepad.files.data.plain_loading import SAVE_ROWS, plainly_loaded
 from safepad.files.data.text_formats import Row
-from safepad.files.data.unread_columns import lost_column
+from safepad.files.data.unread_columns import MEDIA, losses
 from safepad.read.preparation import Misreading
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
 
-#: This many rows are searched for an answer that is not to be trained on.
-_ROWS_SEARCHED = 1000
+_CONVERT = f"convert them alike in your script, or {SAVE_ROWS}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,6 @@ class Data:
     #: The file has images, audio or video, which are not in `rows`.
     has_media: bool
     misreadings: tuple[Misreading, ...]
-    lost_column: Misreading | None
 
 
 @contextmanager
@@ -97,13 +94,22 @@ def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: 
     """Only where all rows are read is it seen whether the user's run would get the same."""
     name = origins[0].name + (f" and {len(origins) - 1} more" if len(origins) > 1 else "")
     files = FileRows(origins, hints, limit)
+    survey = surveyed(files)
     if not files.forms:
         raise BadInput(f"{name} is empty. Give data with at least one row.")
-    form, survey = files.forms[0][1], surveyed(files)
-    with blamed_on(f"Cannot store the rows of {name}", "Give a column one type in all rows."):
-        rows = stored(files, survey, scratch)
-    unread = list(dict.fromkeys(files.unread))
-    plain = None if limit else plain_misreading(origins, form, files.converted, scratch)
+    form, plain = files.form, None if limit else plainly_loaded(files, scratch)
+    is_converted = any(one.is_foreign or one.renamed for one in files.forms.values())
+    if isinstance(plain, datasets.Dataset) and not is_converted:
+        rows = plain.select_columns([one for one in survey.kinds if one in plain.column_names])
+    else:
+        with blamed_on(f"Cannot store the rows of {name}", "Give a column one type in all rows."):
+            rows = stored(files, survey, scratch)
+    misreadings = list(filter(None, [_needed_conversion(form, hints)]))
+    if isinstance(plain, Misreading):
+        if plain.fix == SAVE_ROWS:  # The saved rows need no more than that.
+            misreadings = [replace(one, fix=SAVE_ROWS) for one in misreadings]
+        misreadings.insert(0, plain)
+    unread = list(files.unread)
     return Data(
         name,
         form,
@@ -111,16 +117,21 @@ def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: 
         survey.numbers,
         survey.batch_size,
         unread,
-        files.has_media,
-        tuple(filter(None, [plain, _needed_conversion(form, hints)])),
-        lost_column(form, unread, islice(rows, _ROWS_SEARCHED)),
+        not MEDIA.isdisjoint(files.names),
+        (*misreadings, *losses(form, unread, survey.unweighted)),
     )
 
 
 def _needed_conversion(form: Form, hints: Hints) -> Misreading | None:
-    if form.is_foreign and not form.missed:
+    if form.missed:
+        words = (
+            f"Given these rows as they are, TRL would train without reading {form.missed!r}. "
+            "They were converted for this check."
+        )
+        return Misreading("warning", words, _CONVERT, code="template-drops")
+    if form.is_foreign:
         words = "TRL does not read rows of this format, so they were converted for this check."
-        return Misreading("info", words, CONVERT)
+        return Misreading("info", words, _CONVERT)
     respelt = {old: new for new, old in form.renamed.items() if new not in hints.renamed}
     if respelt and hints.text_column is None:
         words = f"TRL does not know the columns {list(respelt)}, so this check renamed them."

@@ -12,11 +12,10 @@ import lzma
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from safepad.report.console import listed
 from safepad.report.errors import BadInput
 
 Row = dict[str, Any]
@@ -29,7 +28,20 @@ _SEPARATORS = ",;\t|"
 #: as UTF-8 has a NUL after each letter.
 _MISDECODED = re.compile("[\udc80-\udcff]|^\0?(?:[^\0]\0){3}")
 _NOT_SPACE = re.compile(r"\S")
+#: A line break inside a value of JSON, and not after a row that was cut short.
+_GOES_ON = re.compile(r"[\[{,:]\s*\n|\n\s*[],}]")
 _DECODER = json.JSONDecoder()
+
+
+@dataclass
+class RowFault(Exception):
+    """Why a row cannot be trained on. A reader yields one in place of a row that it cannot read."""
+
+    #: As in "has no text".
+    what: str
+    #: Rows with the same remedy are counted together.
+    remedy: str
+    line: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,16 +80,23 @@ def text_rows(file: TextFile) -> Iterator[Row]:
 
 def json_values(file: TextFile) -> Iterator[Any]:
     """The values at the top of a file, whether each stands on one line or on several."""
-    lines = file.lines()
-    for before, line in enumerate(lines):
+    lines = chain(file.lines(), [""])
+    for before, (line, following) in enumerate(pairwise(lines)):
         try:
-            values = _values_in(line)
-        except json.JSONDecodeError:
-            try:
-                values = _values_in(line + "".join(lines))
-            except json.JSONDecodeError as error:
-                raise _invalid_json(file, before, error) from None
-        yield from values
+            yield from _values_in(line.rstrip())
+        except json.JSONDecodeError as error:
+            if error.pos == len(error.doc) and _GOES_ON.search(line + following):
+                yield from _values_to_the_end(file, before, "".join([line, following, *lines]))
+                return
+            yield _invalid_json(error, before)
+
+
+def _values_to_the_end(file: TextFile, lines_before: int, text: str) -> list[Any]:
+    try:
+        return _values_in(text)
+    except json.JSONDecodeError as error:
+        fault = _invalid_json(error, lines_before)
+        raise BadInput(f"{file.path}: line {fault.line} {fault.what}. {fault.remedy}.") from None
 
 
 def _values_in(text: str) -> list[Any]:
@@ -88,38 +107,19 @@ def _values_in(text: str) -> list[Any]:
     return values
 
 
-def _invalid_json(file: TextFile, lines_before: int, error: json.JSONDecodeError) -> BadInput:
-    """Name every broken line of JSON Lines, and the first error of a file in another layout."""
-    filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
-    broken: dict[int, int] = {}
-    first, whole = error, 0
-    for row, (number, line) in enumerate(filled):
-        try:
-            whole += all(isinstance(value, dict | list) for value in _values_in(line.rstrip()))
-        except json.JSONDecodeError as its_own:
-            first = first if broken else its_own
-            broken[row] = number
-    if len(broken) > whole:
-        broken = {}
-    elif broken:
-        lines_before, error = min(broken.values()) - 1, first
-    found = error.doc[error.pos :].partition("\n")[0]
+def _invalid_json(error: json.JSONDecodeError, lines_before: int) -> RowFault:
+    found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
     if found.startswith(("```", "//", "#")):
-        remedy = "JSON has no comments or code fences: delete them."
-    elif found.startswith(",") or re.search(r",\s*[]}]", error.doc[: error.pos + 1][-80:]):
-        remedy = "Delete the comma there, which has no item after it."
+        remedy = "JSON has no comments or code fences: delete them"
+    elif found.startswith(",") or re.search(r",\s*[]}]$", error.doc[: error.pos + 1][-80:]):
+        remedy = "Delete the comma there"
     else:
-        remedy = "Correct that, or write the rows again with json.dumps."
-    others = f" In all, {len(broken):,} lines are broken: {listed(list(broken.values()))}."
-    return BadInput(
-        f"{file.path}: line {lines_before + error.lineno} is not valid JSON: "
-        f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        f"{f' ({found[:30]!r})' if found else ''}. {remedy}{others if len(broken) > 1 else ''}",
-        list(broken),
-    )
+        remedy = "Correct that, as by writing each row with json.dumps"
+    what = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    return RowFault(f"{what} ({found!r})" if found else what, remedy, lines_before + error.lineno)
 
 
-def table_rows(file: TextFile) -> Iterator[Row]:
+def table_rows(file: TextFile) -> Iterator[Row | RowFault]:
     """The rows of a CSV or TSV file. Every cell is text. A blank row, such as ",,", has none."""
     csv.field_size_limit(MAX_ROW_SIZE + 1)
     dialect = _dialect(file)
@@ -129,21 +129,17 @@ def table_rows(file: TextFile) -> Iterator[Row]:
     names = [name if name.strip() else f"Unnamed: {at}" for at, name in enumerate(header)]
     if len(set(names)) < len(names):
         raise BadInput(f"{file.path} names a column twice in {names}. Give each its own name.")
-    too_wide = {}
-    for row, (line, cells) in enumerate(records):
-        if any(cells[len(header) :]):
-            too_wide[row] = line
-        elif not too_wide:
+    too_wide = (
+        f"has more fields than the first line, which names the columns {names!r:.100}",
+        "If that line is a title, delete it. Otherwise put double quotes around each cell that "
+        "holds the separator",
+    )
+    for line, cells in records:
+        if any(cells[len(names) :]):
+            yield RowFault(*too_wide, line)
+        else:
             pairs = zip_longest(names, cells[: len(names)]) if any(map(str.strip, cells)) else ()
             yield {name: cell or None for name, cell in pairs}
-    if too_wide:
-        raise BadInput(
-            f"{file.path}: there are more fields on line{'s' * (len(too_wide) > 1)} "
-            f"{listed(list(too_wide.values()))} than in the first line, which names the columns "
-            f"{names!r:.100}. If that line is a title, delete it. Otherwise put double quotes "
-            "around each cell that holds the separator.",
-            list(too_wide),
-        )
 
 
 def _records(file: TextFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:

@@ -1,22 +1,23 @@
 """The columns of a file that hold something which no row that is trained on has."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from safepad.files.data import conversions
-from safepad.files.data.cells import RowFault
 from safepad.files.data.forms import Form, is_within
-from safepad.files.data.plain_loading import CONVERT
-from safepad.files.data.text_formats import Row
+from safepad.files.data.text_formats import Row, RowFault
 from safepad.read.example import OPTION_COLUMNS
 from safepad.read.preparation import Misreading
+from safepad.report.console import counted
 
 MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
-_ANSWERS = {*conversions.PARTS["answer"], "completion", "answer", "ground_truth", "target", "reply"}
+_ANSWERS = {*conversions.PARTS["answer"], "answer", "ground_truth", "target", "reply"}
 #: These are meant for the model even where most rows leave them empty.
 _IN_SOME_ROWS = {*conversions.PARTS["system"], *conversions.PARTS["context"], "history"}
 #: The keys by which OpenAI, Together, axolotl and ms-swift keep one answer out of the loss.
 _SWITCHES = ("weight", "train", "loss")
+_ANSWERING = ("assistant", "gpt")
 
 
 def unread_columns(form: Form, rows: list[Row]) -> list[str]:
@@ -46,40 +47,39 @@ def _is_lost(name: str, cell: Any, read: list[Any], reads_label: bool) -> bool:
     return not is_number and not is_within(cell, read)
 
 
-def lost_column(form: Form, unread: list[str], rows: Iterable[Row]) -> Misreading | None:
-    """Where TRL would not read a column that is surely meant for the model."""
-    if form.missed:
-        words = (
-            f"Given these rows as they are, TRL would train without reading {form.missed!r}. "
-            "They were converted for this check."
-        )
-        return Misreading("warning", words, CONVERT)
+def has_unweighted_answer(row: Row, columns: tuple[str, ...]) -> bool:
+    """A prompt's turns are left out, since TRL does not train on those."""
+    cells = [row[name] for name in columns if name != "prompt" and isinstance(row[name], list)]
+    return any(
+        turn.get(key) == 0 and turn.get("role", turn.get("from")) in _ANSWERING
+        for turns in cells
+        for turn in turns
+        for key in _SWITCHES
+    )
+
+
+def losses(form: Form, unread: list[str], unweighted: Sequence[int]) -> Iterator[Misreading]:
+    """Where TRL would not read something that is surely meant for the training."""
+    lost = partial(Misreading, "warning", code="template-drops")
     for name in unread:
         if name.lower() in _ANSWERS and form.columns == ("text",):
             text = form.renamed.get("text", "text")
-            return Misreading(
-                "warning",
+            yield lost(
                 f"The column {name!r} seems to hold the answers, and TRL trains on {text!r} alone. "
                 "The model would learn to stop where an answer should start.",
                 f"rename {text!r} to prompt and {name!r} to completion; to check it so, pass "
                 f"--column prompt={text} --column completion={name}",
             )
         if name.lower() in conversions.PARTS["system"]:
-            return Misreading(
-                "warning",
+            yield lost(
                 f"TRL does not read the column {name!r}, so the rows lose their system prompt.",
                 "put it at the start of each row, as a turn with the role system if rows are turns",
             )
-    if form.columns != ("messages",):
-        return None
-    answers = (turn for row in rows for turn in row["messages"] if turn.get("role") == "assistant")
-    for answer, key in ((answer, key) for answer in answers for key in _SWITCHES):
-        if answer.get(key) == 0:
-            return Misreading(
-                "warning",
-                f"Some answers have a {key!r} that keeps them out of the loss. TRL does not read "
-                "it, and trains on them.",
-                "make a row of each answer that is to be trained, with that answer as its "
-                "completion and the turns before it as its prompt",
-            )
-    return None
+    if unweighted:
+        yield lost(
+            f"In {counted(len(unweighted), 'row')} an answer is marked to be kept out of the loss, "
+            "as by a weight of 0. TRL does not read that, and trains on it.",
+            "make a row of each answer that is to be trained, with that answer as its completion "
+            "and the turns before it as its prompt",
+            unweighted,
+        )

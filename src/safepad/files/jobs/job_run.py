@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from safepad.files.data.origins import require_found
 from safepad.files.data.reading import Data, scratch_folder
 from safepad.files.jobs import trl_run
 from safepad.files.jobs.job import Job, read_splits
-from safepad.files.jobs.outcome import dropped_from, failure_of
+from safepad.files.jobs.outcome import dropped_from, failure_of, file_split, with_rows
 from safepad.files.jobs.plain_rows import plain_source
 from safepad.files.jobs.traced_rows import Trace, processes_for, traced, untraced
 from safepad.files.jobs.trl_config import TrlConfig
@@ -30,7 +29,6 @@ from safepad.read.trainer import run_of_trainer
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
 from safepad.report.quiet import hush_libraries
 from safepad.report.skip import Skip
-from safepad.rows.ragged import Ints
 from safepad.rows.settings import Settings
 from safepad.saved.checkpoint import Checkpoint
 from safepad.saved.weightless import SavedRows, open_checkpoint, skeleton
@@ -118,7 +116,7 @@ def _with_data(
     original_ids = tuple(special_ids(run.model))
     run = replace(
         run,
-        sources=tuple(_with_rows(one, data[one.name], traces[one.name]) for one in run.sources),
+        sources=tuple(with_rows(one, data[one.name], traces[one.name]) for one in run.sources),
         settings=replace(run.settings, will_align_ids=True, original_ids=original_ids),
     )
     lengths = traces[TRAIN].lengths
@@ -129,27 +127,9 @@ def _with_data(
         Counter(() if lengths is None else lengths.tolist()),
         tuple(filter(None, (dropped_from(split, data[split], traces[split]) for split in data))),
         failure,
-        {split: (len(one.rows), one.misreadings) for split, one in data.items()},
-        {split: one.lost_column for split, one in data.items() if one.lost_column},
-        {
-            split: array("q", np.asarray(data[split].numbers)[_left(data[split], trace)].tobytes())
-            for split, trace in traces.items()
-            if not trace.is_regrouped
-        },
+        {split: file_split(data[split], traces[split]) for split in data},
     )
     return PreparedRun(**vars(run), preparation=preparation)
-
-
-def _left(data: Data, trace: Trace) -> Ints:
-    """If every row was dropped, the checks look at the file's rows to see why."""
-    return trace.kept if len(trace.kept) else np.arange(len(data.rows))
-
-
-def _with_rows(source: Source, data: Data, trace: Trace) -> Source:
-    """Dropped rows are left out, so that all checks number the others alike."""
-    left = _left(data, trace)
-    is_whole = len(left) == len(data.rows)
-    return replace(source, unprepared=data.rows if is_whole else data.rows.select(left))
 
 
 def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:

@@ -1,16 +1,36 @@
 """What a trainer did with the rows of the files, told by the rows' numbers there."""
 
+from array import array
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from safepad.files.data.reading import Data
 from safepad.files.jobs.traced_rows import Trace, described
-from safepad.read.preparation import Dropped, TrainerFailure
-from safepad.read.run import TRAIN
+from safepad.read.preparation import Dropped, FileSplit, TrainerFailure
+from safepad.read.run import TRAIN, Source
+from safepad.rows.ragged import Ints
 
 #: To see what the failing rows have in common, this many are compared with as many others.
 _COMPARED = 200
+
+
+def file_split(data: Data, trace: Trace) -> FileSplit:
+    numbers = array("q", np.asarray(data.numbers)[_left(data, trace)].tobytes())
+    return FileSplit(len(data.rows), data.misreadings, numbers, trace.is_regrouped)
+
+
+def with_rows(source: Source, data: Data, trace: Trace) -> Source:
+    """Dropped rows are left out, so that all checks number the others alike."""
+    left = _left(data, trace)
+    is_whole = len(left) == len(data.rows)
+    return replace(source, unprepared=data.rows if is_whole else data.rows.select(left))
+
+
+def _left(data: Data, trace: Trace) -> Ints:
+    """If every row was dropped, the checks look at the file's rows to see why."""
+    return trace.kept if len(trace.kept) else np.arange(len(data.rows))
 
 
 def dropped_from(split: str, data: Data, trace: Trace) -> Dropped | None:
