@@ -93,9 +93,9 @@ def test_files_as_people_save_them(saved, clean_report, tmp_path, name):
     # That load_dataset needs to be told more is all that may be added.
     found["findings"] = [one for one in found["findings"] if one["code"] != "trainer-fails"]
     if name == "blank lines.txt":  # Its rows are numbered as its lines are.
-        (cut,), (expected,) = found["findings"], clean_report["findings"]
+        (cut, *others), expected = found["findings"], clean_report["findings"][0]
         assert cut["all_rows"] == [2 * row + 1 for row in expected["all_rows"]]
-        found["findings"] = [{**cut, **{key: expected[key] for key in NUMBERED}}]
+        found["findings"] = [{**cut, **{key: expected[key] for key in NUMBERED}}, *others]
     assert found == clean_report
 
 

@@ -262,7 +262,7 @@ def test_the_report_says_how_the_rows_were_read(qwen, tmp_path, monkeypatch):
 
 
 def test_show_folds_nothing_when_asked(plain, tmp_path):
-    data = write(tmp_path / "a.jsonl", lines([{"text": " apple" * 200}]))
+    data = write(tmp_path / "a.jsonl", lines([{"prompt": " apple" * 200, "completion": " red"}]))
     assert kit.run("show", plain, "--data", data)[1].count(" apple") < 100
     out = kit.run("show", plain, "--data", data, "--full")[1]
     assert (out.count(" apple"), "more tokens" in out) == (200, False)
@@ -410,3 +410,13 @@ def test_text_beside_a_prompt_is_not_told_to_lose_the_prompt(plain):
     rows = [{"prompt": row["prompt"], "text": row["completion"]} for row in kit.COMPLETIONS]
     assert "--column completion=text" in kit.finding(check(plain, rows)[1], "trainer-fails").fix
     assert check(plain, rows, "--column", "completion=text") == check(plain, kit.COMPLETIONS)
+
+
+def test_tools_of_any_shape_pass_only_where_the_real_run_starts(qwen):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}
+    rows = [{**row, "tools": [tool]} for row in CHATS[:3]]
+    report = check(qwen, rows)[1]
+    assert report.complete == (kit.TRL >= (1, 0))
+    if not report.complete:
+        assert "max_length=None" in kit.finding(report, "trainer-fails").fix
+        assert check(qwen, rows, max_length=None)[1].complete

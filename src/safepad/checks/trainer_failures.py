@@ -117,6 +117,9 @@ def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Caus
 
 def _cause_in_rows(failure: TrainerFailure) -> Cause | None:
     """Something unusual that all failing rows have, and no other row."""
+    if "extension<arrow.json>" in failure.error:
+        cause = "This TRL cannot truncate rows whose turns or tools datasets has stored as JSON."
+        return cause, "upgrade TRL, or set max_length=None"
     if not failure.rows:
         return None
     harmless = {trait for row in failure.passing for trait in _traits(row)}
