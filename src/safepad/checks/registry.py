@@ -10,7 +10,7 @@ from functools import cache
 from importlib import import_module
 from inspect import cleandoc
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from safepad.report.findings import Severity
 from safepad.report.remedy import Remedy
@@ -69,6 +69,8 @@ class Verdict:
     split: str | None = None
     #: Lines that show the fault, where the tokens around `occurrences` would not.
     excerpts: tuple[str, ...] = ()
+    #: Whose row numbers it gives: the prepared dataset's, `Source.unprepared`'s or a data file's.
+    numbering: Literal["prepared", "unprepared", "file"] = "prepared"
 
 
 @dataclass(frozen=True)

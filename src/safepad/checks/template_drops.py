@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -85,6 +86,8 @@ def _in_split(evidence: Evidence, split: Split) -> Verdict | None:
     alike = [drop for drop in drops if _rank(drop) == _rank(worst)]
     rows = sorted({drop.conversation.index for drop in alike})
     count = split.count_of(rows, sampled)
+    if isinstance(given := split.source.unprepared, Sized) and len(given) == sampled:
+        count = replace(count, partial=False)  # The trainer may have packed them, or failed.
     what, fix = _cause(worst, drops, Renderer.of(split))
     severity: Severity = "warning"
     harm, explains = "The model is never trained on it.", []
@@ -112,6 +115,7 @@ def _in_split(evidence: Evidence, split: Split) -> Verdict | None:
         count,
         explains=tuple(explains),
         split=split.source.name,
+        numbering="unprepared",
     )
 
 
