@@ -180,6 +180,28 @@ def test_an_adapter_that_would_be_lost_is_not_merged(tmp_path, tokenizer):
     assert (status, "no place for" in errors, (tmp_path / "out").exists()) == (2, True, False)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        peft.LoraConfig(task_type="CAUSAL_LM", layer_replication=[[0, 1], [0, 1]]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+)
+def test_an_adapter_that_the_base_has_no_weights_for_is_not_merged(tmp_path, tokenizer, settings):
+    base = hf.AutoModelForCausalLM.from_pretrained(kit.save(tmp_path / "base", "plain"))
+    adapter = save(tmp_path / "adapter", tokenizer, peft.get_peft_model(base, settings))
+    status, _, errors = kit.run("fix", adapter, "--merge", "--out", tmp_path / "out")
+    assert (status, "cannot be merged" in errors, (tmp_path / "out").exists()) == (2, True, False)
+    fixed(adapter)
+
+
+def test_a_broken_file_is_named(tmp_path):
+    (kit.save(tmp_path / "model", "plain") / "generation_config.json").write_text("{")
+    status, _, errors = kit.run("fix", tmp_path / "model", "--out", tmp_path / "out")
+    assert (status, "generation_config.json" in errors) == (2, True)
+    assert os.listdir(tmp_path) == ["model"]
+
+
 def test_links_are_followed_and_never_written_through(tmp_path):
     blobs, folder = kit.save(tmp_path / "blobs", "llama2", pad_token="[PAD]"), tmp_path / "model"
     folder.mkdir()
@@ -246,6 +268,16 @@ def test_no_modelfile_is_written_for_a_template_that_ollama_cannot_follow(tmp_pa
     numbered = kit.chat_template("<|im_start|>{{ loop.index }} %s\n", "<|im_end|>")
     out, said = fixed(kit.save(tmp_path / "model", "qwen", chat_template=numbered))
     assert "No Modelfile was written" in said and not (out / "Modelfile").exists()
+
+
+@pytest.mark.parametrize(("bos", "is_named"), [("", True), ("<bos>", False)])
+def test_a_bos_that_ollama_adds_and_the_template_lacks_is_named(tmp_path, bos, is_named):
+    template = kit.chat_template("<start_of_turn>%s\n", "<end_of_turn>\n", bos=bos)
+    folder = kit.save(tmp_path / "model", "gemma", chat_template=template)
+    edit(folder / "tokenizer_config.json", add_bos_token=True)
+    out, said = fixed(folder)
+    assert ("it puts '<bos>' first" in said) == is_named
+    assert "<bos>" not in (out / "Modelfile").read_text()
 
 
 def test_the_users_own_modelfile_and_checkpoints_are_left_alone(tmp_path):

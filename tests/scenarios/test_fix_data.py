@@ -21,8 +21,8 @@ from safepad.repairing.fixing.endings import Answer, answers_in, read_positions
 def trained(family, kind="llama", tied=False, masked=True):
     """Masked, it is taught to go on after the answer, as a base model would by itself."""
     tokenizer = kit.make_tokenizer(family)
-    sizes = {"head_dim": 16, "num_key_value_heads": 2} if kind == "gemma2" else {}
-    model = kit.make_model(tokenizer, kind, tie_word_embeddings=tied, **sizes)
+    own = {"gemma2": {"head_dim": 16, "num_key_value_heads": 2}, "cohere": {"logit_scale": 1.0}}
+    model = kit.make_model(tokenizer, kind, tie_word_embeddings=tied, **own.get(kind, {}))
     rows = kit.chat_rows(tokenizer) if tokenizer.chat_template else kit.ended(tokenizer)
     batch = tokenizer.pad(rows, return_tensors="pt")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -98,6 +98,13 @@ def test_gemma_stays_tied_since_its_converter_takes_no_other_head(tmp_path):
     assert (after.config.tie_word_embeddings, changed) == (True, [tokenizer.eos_token_id])
 
 
+def test_a_family_that_llama_cpp_always_ties_is_named_if_it_must_be_untied(tmp_path):
+    folder = save(tmp_path / "model", *trained("qwen", "cohere", tied=True))
+    hf.GenerationConfig(eos_token_id=2).save_pretrained(folder)
+    out, status, said, _ = fix(folder, CHATS)
+    assert (status, whole_answers(out), "llama.cpp and Ollama may ignore" in said) == (0, 4, True)
+
+
 def test_an_adapter_is_merged_first_and_a_dry_run_writes_nothing(tmp_path):
     tokenizer, model = trained("qwen", tied=True)
     base = hf.AutoModelForCausalLM.from_pretrained(save(tmp_path / "base", tokenizer, model))
@@ -115,10 +122,22 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_a_sound_model_keeps_its_weights(tmp_path):
+LONGER = [{"prompt": q, "completion": f"{a[:-1]} and{a[:-1]}"} for q, a in kit.PAIRS]
+FIRST_WORDS = [
+    {"prompt": f"{question}{number}", "completion": " ".join(answer.split(" ")[:4])}
+    for number in range(3)
+    for question, answer in kit.PAIRS
+]
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [(kit.COMPLETIONS, "stops already"), (LONGER, "stops already"), (FIRST_WORDS, "mid-sentence")],
+)
+def test_a_sound_model_keeps_its_weights(tmp_path, rows, reason):
     folder = save(tmp_path / "model", *trained("plain", masked=False))
-    out, status, said, _ = fix(folder, kit.COMPLETIONS)
-    assert (status, "stops already" in said, weights(out) == weights(folder)) == (0, True, True)
+    out, status, said, _ = fix(folder, rows)
+    assert (status, reason in said, weights(out) == weights(folder)) == (0, True, True), said
 
 
 def test_rows_that_do_not_show_where_answers_end_change_nothing(tmp_path):
@@ -158,6 +177,30 @@ def test_rows_of_ids_that_were_cut_teach_no_ending(tokenizer):
     whole = {tuple(row["input_ids"][:-1]) for row in rows if row["input_ids"][-1] == 2}
     assert 0 < len(whole) < len(rows)
     assert {answer.ids for answer in answers_in(rows, Tokens(tokenizer), 100)} == whole
+
+
+@pytest.mark.parametrize("column", ["text", "completion"])
+def test_texts_that_were_cut_teach_no_ending(tokenizer, column):
+    pick = random.Random(0)
+    texts = ["".join(pick.choices(kit.TEXTS, k=pick.randint(2, 6))) for _ in range(64)]
+    prompt = {"prompt": "Go on:"} if column == "completion" else {}
+    answers = answers_in([prompt | {column: one[:200]} for one in texts], Tokens(tokenizer), 500)
+    whole = sum(len(text) < 200 for text in texts)
+    assert 0.8 * whole < len(answers) <= whole < 48
+    assert all(tokenizer.decode(answer.ids).endswith(".") for answer in answers)
+
+
+def test_short_answers_of_one_size_are_whole(tokenizer):
+    rows = [{"prompt": f"Day {day}:", "completion": f" 2020-01-{day}"} for day in range(10, 30)]
+    assert len(answers_in(rows, Tokens(tokenizer), 100)) == 20
+
+
+def test_every_turn_of_the_conversations_is_learnt_from():
+    tokenizer = kit.make_tokenizer("qwen")
+    rows = [{"messages": [*chat, *kit.CHATS[0], *kit.CHATS[1]]} for chat in kit.CHATS]
+    answers = answers_in(rows, Tokens(tokenizer), 500)
+    turn_ends = {answer.ids.count(tokenizer.eos_token_id) for answer in answers}
+    assert (len(answers), turn_ends) == (32, {1, 3, 5})
 
 
 @pytest.mark.parametrize(

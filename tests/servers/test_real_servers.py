@@ -23,9 +23,10 @@ import pytest
 import transformers as hf
 import trl
 from kit_verify import END, QUESTIONS, as_options, asked, codes, save, train, with_own_turn_end
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import kit
-from safepad.model.runtimes import LLAMA_CPP_NAMES
+from safepad.model.runtimes import FIM_NAMES, TURN_END_NAMES
 
 pytestmark = pytest.mark.downloads
 ASKING = [*as_options(QUESTIONS[:4]), "--samples", 8, "--max-new-tokens", 96]
@@ -164,12 +165,15 @@ def test_a_split_file_and_a_server_that_wants_a_key(folders, tmp_path, monkeypat
         assert asked("verify", url, *ASKING)[0] == 0
 
 
-@pytest.mark.parametrize("left_out", [(), ("<|return|>", "<|flush|>", "<|tool_response>")])
-def test_llama_cpp_stops_at_the_names_that_safepad_lists(folders, tmp_path, left_out):
+@pytest.mark.parametrize(
+    ("left_out", "fim_pad"),
+    [((), "[PAD]"), (("<|return|>", "<|flush|>", "<|tool_response>"), "<|fim_pad|>")],
+)
+def test_llama_cpp_stops_at_the_names_that_safepad_lists(folders, tmp_path, left_out, fim_pad):
     """The names take the place of ordinary tokens, in a copy of a converted file."""
-    names = [name for name in LLAMA_CPP_NAMES if name not in left_out]
-    # Of two names for the same role in fill-in-the-middle, llama.cpp takes either one.
-    names.remove("<|repo_name|>")
+    # Of two names for one role in fill-in-the-middle, llama.cpp takes either. So each role gets
+    # one, and the vocabulary has <reponame> already.
+    names = [*(name for name in TURN_END_NAMES if name not in left_out), fim_pad, *FIM_NAMES[-1]]
     reader, path = gguf.GGUFReader(converted(folders / "fixed")), tmp_path / "names.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     for key, field in reader.fields.items():
@@ -281,6 +285,14 @@ def test_verify_names_an_ollama_that_has_no_template(folders, ollama):
     assert (status, codes(report)["prompt-mismatch"]) == (1, "error")
 
 
+def count_in_ollama(tokenizer, text):
+    """Ollama does not know how SmolLM2 splits words, and by default parts punctuation from them."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    punctuation = pre_tokenizers.Split(Regex(r"[\p{P}$+<=>^~|]+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([punctuation, backend.pre_tokenizer])
+    return len(backend.encode(text, add_special_tokens=False))
+
+
 AWKWARD = kit.chat_template('"""%s""" \\ `é`\t', "<|im_end|>", bos="{{ bos_token }}{{ '{{' }}")
 
 
@@ -304,5 +316,6 @@ def test_ollama_renders_the_modelfile_as_jinja_renders_the_template(
         ids = prompt_ids(tokenizer, messages)
         shown = ollama.chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
         assert tokenizer.bos_token * adds_bos + shown == tokenizer.decode(ids)
-    if template == "llama3_1":  # The count shows the BOS that Ollama adds, and that it adds one.
-        assert ollama.chat(messages, tokens=1)["prompt_eval_count"] == len(ids)
+    # The count shows what the text cannot: that Ollama adds a BOS just where it was left out.
+    counted = ollama.chat(messages, tokens=1)["prompt_eval_count"]
+    assert counted == count_in_ollama(tokenizer, tokenizer.decode(ids))

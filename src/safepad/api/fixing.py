@@ -11,7 +11,9 @@ from safepad.report.errors import BadInput
 
 
 def account_of(request: Request, result: Result) -> list[str]:
-    lines = [*map(str, result.changes)] or ["Nothing needs repair."]
+    lines = [*map(str, result.changes)] or [
+        "Nothing needs repair." if result.lesson is None else "No setting needs repair."
+    ]
     lines += result.notes
     if result.lesson is not None:
         lines += ["", *_measures(result.lesson), "", _verdict(result.lesson)]
@@ -46,8 +48,7 @@ def _verdict(lesson: Lesson) -> str:
     if lesson.changes:
         done = f"The stop token's row was refitted on {lesson.fitted_on} rows"
     else:
-        flaw = "made sampled answers far too short" if lesson.after.cuts_short else "was no better"
-        done = f"A refitted row {flaw}, so the weights were kept"
+        done = f"A refitted row {lesson.after.flaw_beside(lesson.before)}, so the weights were kept"
     if lesson.stops:
         return f"{done}. The model stops."
     return (

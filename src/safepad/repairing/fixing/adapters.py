@@ -1,6 +1,5 @@
 """Merging an adapter into a copy of its base model. Only tensors that it changes are written."""
 
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,6 @@ def merge_into(folder: Path, saved: Checkpoint) -> list[Change]:
             Change("config.architectures", saved.config.architectures, [type(base).__name__])
         )
     is_quantized = getattr(base, "is_quantized", False)
-    before = _digests(as_saved(base, base.state_dict(), stored))
     if is_quantized:
         note = "The weights are dequantized, since rounding would lose the adapter."
         changes.append(Change("config.quantization_config", "set", None, note))
@@ -45,8 +43,7 @@ def merge_into(folder: Path, saved: Checkpoint) -> list[Change]:
     model, lost_tie = _merged(base, saved)
     changes += [UNTIED] * lost_tie
     merged = as_saved(model, model.state_dict(), stored)
-    parted = [layer.weight for layer in embedding_layers(model) if lost_tie]
-    new = _to_write(merged, before, stored, parted)
+    new = _to_write(merged, stored)
     # A quantiser keeps its scales beside each weight, as in "q_proj.weight.absmax".
     layers = tuple(f"{key.rpartition('.')[0]}." for key in new if is_quantized)
     scales = {key for key in stored if key not in merged and key.startswith(layers)}
@@ -110,24 +107,14 @@ def _merged(base: Model, saved: Checkpoint) -> tuple[Any, bool]:
     return model, is_tied and outputs.weight is not inputs.weight
 
 
-def _to_write(
-    merged: Tensors, before: dict[str, int], stored: Tensors, parted: list[torch.Tensor]
-) -> Tensors:
-    """The tensors that changed, in their stored dtype, and `parted` ones that the files lack."""
-    on_disk = {merged[key].data_ptr() for key in merged.keys() & stored.keys()}
-    needed, new = {tensor.data_ptr() for tensor in parted}, {}
-    for key, digest in _digests(merged).items():
-        tensor, is_changed = merged[key], digest != before.get(key)
-        if key in stored and is_changed:
-            is_plain = stored[key].dtype.itemsize > 1 and stored[key].shape[1:] == tensor.shape[1:]
-            new[key] = tensor.to(stored[key].dtype if is_plain else tensor.dtype, copy=True)
-        # A tensor that is tied to one in the files needs no place there.
-        elif tensor.data_ptr() not in on_disk and (is_changed or tensor.data_ptr() in needed):
-            new[key] = tensor
+def _to_write(merged: Tensors, stored: Tensors) -> Tensors:
+    """The tensors that the files lack or hold otherwise, each in the dtype that it has there."""
+    on_disk, new = {merged[key].data_ptr() for key in merged.keys() & stored.keys()}, {}
+    for key, tensor in merged.items():
+        if (old := stored.get(key)) is None:
+            if tensor.data_ptr() not in on_disk:  # One that is tied to another needs no place.
+                new[key] = tensor
+        elif not torch.equal(old.to(tensor.dtype), tensor):
+            is_plain = old.dtype.itemsize > 1 and old.shape[1:] == tensor.shape[1:]
+            new[key] = tensor.to(old.dtype if is_plain else tensor.dtype, copy=True)
     return new
-
-
-def _digests(tensors: Tensors) -> dict[str, int]:
-    """To see what a merge changes without a second copy of the model."""
-    as_bytes = ((key, one.flatten().contiguous().view(torch.uint8)) for key, one in tensors.items())
-    return {key: zlib.crc32(one.numpy().data) for key, one in as_bytes}

@@ -10,7 +10,7 @@ from typing import Any
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path`."""
-    new = path.with_name(f"{path.name}.partial")
+    new = path.with_name(f".safepad-{path.name}")
     yield new
     copy_mode(path, new)
     new.replace(path)
@@ -28,7 +28,10 @@ def write_text(path: Path, text: str) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty for a file that is not there."""
-    return dict(json.loads(path.read_bytes() or b"{}")) if path.is_file() else {}
+    try:
+        return dict(json.loads(path.read_bytes() or b"{}")) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"its {path.name} is not valid JSON ({error})") from error
 
 
 @contextmanager

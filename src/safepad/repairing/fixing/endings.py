@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,15 +11,19 @@ from torch.nn.utils.rnn import pad_sequence
 from safepad.model.protocols import Model
 from safepad.model.structure import text_config
 from safepad.model.tokens import Tokens
+from safepad.read.whole_rows import StoplessRow, whole_rows_among
 from safepad.repairing.fixing.stop_row import Positions
 from safepad.report.progress import progress
-from safepad.verifying.questions import questions_in
+from safepad.verifying.questions import Question, questions_in
 from safepad.verifying.references import encoded
 
 _TOKENS_A_BATCH = 1024
 #: A long answer is stood for by this many of its positions of each of two kinds, so that memory
 #: does not grow with its length.
 _POSITIONS_OF_A_KIND = 40
+#: Answers up to this many tokens, such as dates or sums, may all have one size and yet be whole.
+_SHORT_ANSWER = 16
+_SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
 @dataclass(frozen=True)
@@ -33,19 +37,51 @@ class Answer:
 
 def answers_in(rows: Sequence[Mapping[str, Any]], tokens: Tokens, longest: int) -> list[Answer]:
     """The distinct rows that show where an answer ends, in an order that is always the same."""
-    answers, width = {}, max(len(row.get("input_ids") or ()) for row in rows)
+    pick = random.Random(0)
+    answers: dict[Answer, Mapping[str, Any]] = {}
     for question in questions_in(rows, len(rows)):
-        stored, one = question.row.get("input_ids") or (), encoded(tokens, question, False)
-        may_be_cut = stored and len(stored) == width and tuple(one.reference or ()) == tuple(stored)
-        if may_be_cut or not one.reference or len(one.reference) > longest:
-            continue
-        pairs = zip(one.prompt, one.reference, strict=False)
-        shared = next((at for at, (a, b) in enumerate(pairs) if a != b), len(one.prompt))
-        is_document = question.is_whole and not tokens.has_template and "labels" not in question.row
-        if 0 < shared < len(one.reference):
-            ids = tuple(one.reference)
-            answers[ids] = Answer(ids, shared, 1 if is_document else shared)
-    return random.Random(0).sample(list(answers.values()), len(answers))
+        for exchange in _exchanges(question, pick):
+            answer = _answer_in(exchange, tokens)
+            if answer and answer not in answers and len(answer.ids) <= longest:
+                answers[answer] = question.row
+                break
+    whole = _not_cut(answers, tokens)
+    return pick.sample(whole, len(whole))
+
+
+def _exchanges(question: Question, pick: random.Random) -> list[Question]:
+    """One for each answer of a conversation, shuffled: a model must stop in its first turn too."""
+    turns = [] if question.is_whole or isinstance(question.prompt, str) else question.prompt
+    exchanges = [
+        replace(question, prompt=turns[:place], answer=[turn])
+        for place, turn in enumerate(turns)
+        if place and turn.get("role") == "assistant" and not turn.get("tool_calls")
+    ]
+    return pick.sample([*exchanges, question], len(exchanges) + 1)
+
+
+def _answer_in(question: Question, tokens: Tokens) -> Answer | None:
+    one = encoded(tokens, question, False)
+    ids = tuple(one.reference or ())
+    pairs = zip(one.prompt, ids, strict=False)
+    shared = next((at for at, (a, b) in enumerate(pairs) if a != b), len(one.prompt))
+    if not 0 < shared < len(ids) or min(ids) < 0 or max(ids) >= tokens.size:
+        return None
+    is_document = question.is_whole and not tokens.has_template and "labels" not in question.row
+    return Answer(ids, shared, 1 if is_document else shared)
+
+
+def _not_cut(answers: dict[Answer, Mapping[str, Any]], tokens: Tokens) -> list[Answer]:
+    """Rows that were cut at one size would teach the model to stop there, in mid-sentence."""
+
+    def may_be_cut(answer: Answer) -> bool:
+        if stored := answers[answer].get("input_ids"):
+            return len(stored) == len(answer.ids)  # It had no stop token to take off.
+        return len(answer.ids) - answer.start > _SHORT_ANSWER
+
+    rows = {one: StoplessRow(one.ids, one.ids[one.start :]) for one in filter(may_be_cut, answers)}
+    whole = whole_rows_among([list(rows.values())], tokens)
+    return [one for one in answers if one not in rows or not whole.has_cut_size(rows[one], tokens)]
 
 
 @torch.no_grad()
@@ -53,7 +89,7 @@ def read_positions(model: Model, answers: list[Answer], stop: int, stops: list[i
     """`stop` is the token whose row is refitted, and `stops` are all at which generation ends."""
     head, pick = model.get_output_embeddings(), random.Random(0)
     last_tokens = {answer.ids[-1] for answer in answers}
-    cap = getattr(text_config(model), "final_logit_softcapping", None)
+    cap = next(filter(None, (getattr(text_config(model), key, None) for key in _SOFT_CAPS)), None)
     others = [token for token in stops if token != stop]
     parts, chosen_so_far, scale = [], [], None
     with progress("Reading where answers end", len(answers)) as bar:

@@ -107,6 +107,12 @@ def _checked(
     name, stop = request.model, id_of(tokenizer, request.stop)
     if request.merge and not saved.adapter:
         raise BadInput(f"{name} is no adapter: it has no adapter_config.json. Leave out --merge.")
+    adapter = saved.adapter or {}
+    if request.merge and (adapter.get("num_virtual_tokens") or adapter.get("layer_replication")):
+        raise BadInput(
+            f"{name} adds virtual tokens or layers, which its base model has no weights for, so it "
+            "cannot be merged. Leave out --merge and --data."
+        )
     if request.stop is not None and stop is None:
         raise BadInput(
             f"{request.stop!r} is no token of {name}. Give --stop one token, as it is spelt."

@@ -73,7 +73,8 @@ def write_modelfile(folder: Path, tokens: Tokens, stops: list[int]) -> list[Chan
         raise NoModelfile("Ollama imports safetensors, and these weights are .bin files")
     # Ollama puts BOS before every prompt if the tokenizer's config says so.
     adds_bos = read_json(folder / "tokenizer_config.json").get("add_bos_token")
-    template = _learnt(tokens, (tokens.tokenizer.bos_token or "") if adds_bos else "").go_template()
+    bos = (tokens.tokenizer.bos_token or "") if adds_bos else ""
+    template = _learnt(tokens, bos).go_template()
     texts = [tokens.template.split_marker, *map(tokens.text, stops)]
     penalty = read_json(folder / "generation_config.json").get("repetition_penalty") or 1
     path = folder / "Modelfile"
@@ -97,6 +98,11 @@ def write_modelfile(folder: Path, tokens: Tokens, stops: list[int]) -> list[Chan
     if text != before:
         write_text(path, text)
         note = "With it, Ollama prompts the model as its chat template does."
+        if bos and tokens.template.first_token != tokens.bos:
+            note = (
+                f"Ollama's prompts will differ from the chat template's: it puts {bos!r} first. If "
+                "the model was not trained so, turn add_bos_token off in tokenizer_config.json."
+            )
         changes.append(Change(path.name, None, "written", note))
     return changes
 

@@ -4,15 +4,14 @@ With all other rows fixed, the chance of the stop token is a logistic function o
 fit is a logistic regression on the hidden states, and needs no pass through the model.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-#: The weights of the penalty that are tried, from the strongest.
-_PENALTIES = (10.0, 1.0, 0.1)
-_MOST_ITERATIONS = 60
+#: How far a logit may be expected to move. It sets the penalty, whatever the model's width.
+_EXPECTED_CHANGE = 10.0
+_MOST_ITERATIONS = 100
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,6 @@ class Positions:
         scaled = self.scale * (self.own + added)
         return self.cap * (scaled / self.cap).tanh() if self.cap else scaled
 
-    def loss(self, added: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        odds = self.logit(added) - self.rivals
-        return binary_cross_entropy_with_logits(odds, self.is_end.float(), weight, reduction="sum")
-
     def chances(self, change: torch.Tensor, count: int) -> Chances:
         """For the first `count` answers, with `change` added to the stop token's row."""
         logit = self.logit(self.hidden @ change)
@@ -67,57 +62,41 @@ class Positions:
 
 
 def fitted_change(positions: Positions, kept_back: int) -> torch.Tensor:
-    """What to add to the stop token's row. The first `kept_back` answers play no part."""
-    weight = positions.weight * (positions.answer >= kept_back)
-    regression = _Regression(positions, weight)
-    # One answer in four chooses the penalty, and then joins the others.
-    choosing = weight * (positions.answer % 4 == 0)
-    start, tried = positions.hidden.new_zeros(positions.hidden.shape[1] + 1), []
-    for penalty in _PENALTIES:
-        start = regression.solved(start, weight - choosing, penalty)
-        loss = positions.loss(positions.hidden @ regression.change(start), choosing)
-        tried.append((float(loss), penalty, start))
-    _, penalty, start = min(tried, key=lambda one: one[0])
-    return regression.change(regression.solved(start, weight, penalty))
+    """What to add to the stop token's row. The first `kept_back` answers play no part.
 
-
-class _Regression:
-    """Hidden states have a large mean and uneven spreads, on which L-BFGS would crawl.
-
-    So the unknowns are a slope for each standardised feature, and the change in the mean logit.
+    Hidden states have a large mean and uneven spreads, on which L-BFGS would crawl. So the unknowns
+    are the change in the mean logit, a step along the contrast, and a slope for each standardised
+    feature.
     """
+    hidden, is_end = positions.hidden, positions.is_end.float()
+    weight = positions.weight * (positions.answer >= kept_back)
+    share = weight / weight.sum()
+    mean = share @ hidden
+    blocks = zip(torch.split(share, 1024), torch.split(hidden, 1024), strict=True)
+    variance = torch.stack([part @ (rows - mean) ** 2 for part, rows in blocks]).sum(0)
+    variance += variance.median() / 100 + 1e-12
+    # A head seldom has a bias. This row adds 1 to the mean output, with the least variance.
+    lift = mean / variance / (mean**2 / variance).sum()
+    # How ends differ from the average position. Even a few rows show that well.
+    contrast = ((weight * is_end) @ hidden / (weight @ is_end) - mean) / variance
+    contrast /= (hidden @ contrast).std() + 1e-12
+    unknowns = hidden.new_zeros(len(mean) + 2, requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [unknowns], max_iter=_MOST_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
+    )
 
-    def __init__(self, positions: Positions, weight: torch.Tensor) -> None:
-        self.positions, self.share = positions, weight / weight.sum()
-        self.mean = self.share @ positions.hidden
-        blocks = zip(
-            torch.split(self.share, 1024), torch.split(positions.hidden, 1024), strict=True
-        )
-        variance = torch.stack([share @ (rows - self.mean) ** 2 for share, rows in blocks]).sum(0)
-        variance += variance.median() / 100 + 1e-12
-        self.spread: torch.Tensor = variance.sqrt() * positions.scale
-        #: A head seldom has a bias. This row adds 1 to the mean output, with the least variance.
-        self.lift: torch.Tensor = self.mean / variance / (self.mean**2 / variance).sum()
+    def change() -> torch.Tensor:
+        slopes = unknowns[1] * contrast + unknowns[2:] / (variance * len(mean)).sqrt()
+        row: torch.Tensor = slopes + lift * (unknowns[0] - mean @ slopes)
+        return row / positions.scale
 
-    def change(self, unknowns: torch.Tensor) -> torch.Tensor:
-        slopes = unknowns[1:] / self.spread / math.sqrt(len(self.spread))
-        return slopes + self.lift * (unknowns[0] / self.positions.scale - self.mean @ slopes)
+    def objective() -> torch.Tensor:
+        optimizer.zero_grad()
+        odds = positions.logit(hidden @ change()) - positions.rivals
+        loss = binary_cross_entropy_with_logits(odds, is_end, weight, reduction="sum")
+        total = loss + (unknowns[1:] / _EXPECTED_CHANGE).square().sum() / 2
+        total.backward()  # type: ignore[no-untyped-call]
+        return total.detach()
 
-    def solved(self, start: torch.Tensor, weight: torch.Tensor, penalty: float) -> torch.Tensor:
-        unknowns = start.clone().requires_grad_()
-        optimizer = torch.optim.LBFGS(
-            [unknowns], max_iter=_MOST_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
-        )
-
-        def objective() -> torch.Tensor:
-            optimizer.zero_grad()
-            change = self.change(unknowns)
-            added = self.positions.hidden @ change
-            variance = self.share @ (self.positions.scale * (added - self.mean @ change)) ** 2
-            size = variance + (change * self.spread).square().sum()
-            total = self.positions.loss(added, weight) + penalty * size / 2
-            total.backward()  # type: ignore[no-untyped-call]
-            return total.detach()
-
-        optimizer.step(objective)  # type: ignore[no-untyped-call]
-        return unknowns.detach()
+    optimizer.step(objective)  # type: ignore[no-untyped-call]
+    return change().detach()

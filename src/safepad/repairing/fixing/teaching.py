@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
 
+from safepad.checks.ties import says_tied
 from safepad.model.limits import limits_of
-from safepad.model.observing import random_state_kept
 from safepad.model.protocols import Model
+from safepad.model.runtimes import stops_once_converted
 from safepad.model.structure import configured_stops, embedding_layers
 from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.change import Change
@@ -23,13 +22,17 @@ from safepad.repairing.fixing.stop_row import Chances, fitted_change
 from safepad.repairing.fixing.weights import as_saved, read_tensors, write_tensors
 from safepad.report.errors import BadInput
 from safepad.report.progress import progress
+from safepad.verifying.generating import generate
+from safepad.verifying.generations import End
 
 FEWEST_ROWS, MOST_ROWS, _MOST_TOKENS = 16, 512, 500_000
-_SAMPLES, _TEMPERATURE = 16, 0.7
+_SAMPLES = 16
 #: A new row must raise the chance of stopping exactly at the end by this much.
 _LEAST_GAIN = 0.1
+#: Bounds on the length of sampled answers, over that of the rows' own.
+_TOO_SHORT, _TOO_LONG = 0.2, 1.5
 #: llama.cpp's converter takes the input embedding for the output layer of these families.
-_ALWAYS_TIED = ("gemma", "cohere")
+_ALWAYS_TIED = ("gemma", "cohere", "openelm")
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,30 @@ class Stopping:
     chances: Chances
     #: The share of sampled answers that stop.
     stopped: float
-    #: Their mean length, over that of the rows' own answers.
+    #: The length of those that stop, over that of the rows' own answers.
     length: float
-
-    @property
-    def cuts_short(self) -> bool:
-        return self.length < 0.2
+    #: The share of sampled answers that stop after a punctuation mark.
+    punctuated: float
 
     @property
     def stops(self) -> bool:
-        return self.stopped >= 0.5 and self.chances.at_end >= 0.1
+        return self.stopped >= 0.9 or (self.stopped >= 0.5 and self.chances.at_end >= 0.1)
 
     @property
     def is_sound(self) -> bool:
-        return self.stops and (self.chances.at_end >= 0.5 or self.stopped >= 0.9)
+        """A sound model may word its answers so that it would not stop where the rows do."""
+        if self.stopped >= 0.9:
+            return self.chances.at_end >= 0.1 or _TOO_SHORT <= self.length <= _TOO_LONG
+        return self.stopped >= 0.5 and self.chances.at_end >= 0.5
 
-    def beats(self, other: "Stopping") -> bool:
-        gain = self.chances.exact - other.chances.exact
-        return gain >= _LEAST_GAIN and self.stopped >= other.stopped and not self.cuts_short
+    def flaw_beside(self, before: "Stopping") -> str | None:
+        """Why this is no improvement, in words that follow "A refitted row"."""
+        if self.stopped and self.length < _TOO_SHORT:
+            return "made sampled answers far too short"
+        if self.punctuated <= before.punctuated - 0.5:
+            return "ended sampled answers in mid-sentence, as rows that were cut would teach"
+        gain = self.chances.exact - before.chances.exact
+        return None if gain >= _LEAST_GAIN and self.stopped >= before.stopped else "was no better"
 
 
 @dataclass(frozen=True)
@@ -75,13 +84,12 @@ class Lesson:
 
 
 def usable_answers(rows: Sequence[Mapping[str, Any]], tokens: Tokens, model: Model) -> list[Answer]:
-    limits = limits_of(model)
-    answers = answers_in(rows, tokens, (limits.positions or _MOST_TOKENS // FEWEST_ROWS) - 1)
-    answers = [one for one in answers if 0 <= min(one.ids) <= max(one.ids) < tokens.size]
+    longest = min(limits_of(model).positions or _MOST_TOKENS, _MOST_TOKENS // FEWEST_ROWS) - 1
+    answers = answers_in(rows, tokens, longest)
     if len(answers) < FEWEST_ROWS:
         raise BadInput(
-            f"--data needs {FEWEST_ROWS} different rows with a whole answer that fits the model, "
-            f"and has {len(answers)} among {len(rows)}. Give the rows that it was trained on."
+            f"--data needs {FEWEST_ROWS} different rows with an answer that was not cut and fits "
+            f"the model, and has {len(answers)} among {len(rows)}. Give its training rows, whole."
         )
     totals = accumulate(len(answer.ids) for answer in answers)
     return answers[: sum(total <= _MOST_TOKENS for total in totals)]
@@ -104,7 +112,8 @@ def teach_to_stop(
 
     def stopping(change: torch.Tensor) -> Stopping:
         change = change.to(positions.hidden)
-        return Stopping(positions.chances(change, kept_back), *_sample(model, asked, stop, change))
+        chances = positions.chances(change, kept_back)
+        return Stopping(chances, *_sample(model, tokens, asked, stop, change))
 
     old = table[stop].float()
     before = stopping(torch.zeros_like(old))
@@ -113,19 +122,21 @@ def teach_to_stop(
         return lesson
     row = (old + fitted_change(positions, kept_back).cpu()).to(table.dtype)
     after = stopping(row.float() - old)  # The row is judged as it will be saved, rounded.
-    if not after.beats(before):
+    if after.flaw_beside(before):
         return replace(lesson, after=after)
-    new = table.clone()
-    new[stop] = row
-    changes = [Change(f"row {stop} of {output_key}", "as trained", "refitted", tokens.name(stop))]
-    tensors = {output_key: new}
+    stays_tied = _is_tied(model) and not unties
+    keys = [key for key in (input_key, output_key) if key in stored] if stays_tied else [output_key]
+    tensors = {key: stored.get(key, table).clone() for key in keys}
+    for tensor in tensors.values():
+        tensor[stop] = row
+    what = f"row {stop} of {' and '.join(keys)}"
+    changes = [Change(what, "as trained", "refitted", tokens.name(stop))]
     if unties:
-        note = f"So prompts read as before. The output layer takes {new.nbytes / 1e6:,.1f} MB."
+        note = f"So prompts read as before. The output layer takes {table.nbytes / 1e6:,.1f} MB."
+        if model.config.model_type.startswith(_ALWAYS_TIED):
+            note += " llama.cpp and Ollama may ignore it in this family, and then will not stop."
         changes.append(replace(UNTIED, note=note))
         tensors |= {} if input_key in stored else {input_key: table.clone()}
-    elif _is_tied(model):
-        tensors = {key: new.clone() for key in (input_key, output_key) if key in stored}
-        changes = [replace(changes[0], what=f"row {stop} of {' and '.join(tensors)}")]
     changes += write_tensors(folder, model, tensors)
     patch_configs(folder, changes)
     return replace(lesson, changes=changes, after=after)
@@ -139,15 +150,16 @@ def _row_to_fit(
     if _is_tied(model) and model.config.model_type.startswith(_ALWAYS_TIED):
         # A tied row may change if no prompt holds its token, as none holds Gemma's <eos>.
         read = {tokens.bos, *tokens.template.markers}.union(*(answer.ids for answer in answers))
+        free = stops_once_converted(tokens, model.config.model_type) - read
         for token in [stop, *configured_stops(model)]:
-            if token not in read:
+            if token in free:
                 return token, False
     return stop, _is_tied(model)
 
 
 def _is_tied(model: Model) -> bool:
     inputs, outputs = embedding_layers(model)
-    return inputs.weight is outputs.weight
+    return inputs.weight is outputs.weight or says_tied(model)
 
 
 def _keys_of_embeddings(model: Model, stored: Mapping[str, Any]) -> list[str]:
@@ -157,38 +169,28 @@ def _keys_of_embeddings(model: Model, stored: Mapping[str, Any]) -> list[str]:
 
 
 def _sample(
-    model: Model, asked: list[Answer], stop: int, change: torch.Tensor
-) -> tuple[float, float]:
-    """The share of answers that stop, and their relative length, with `change` added to the row."""
-    stops = configured_stops(model)
-    prompts = [torch.tensor(answer.ids[: answer.prompt_length]).flip(0) for answer in asked]
-    ids = pad_sequence(prompts, batch_first=True).flip(1).to(model.device)
-    mask = pad_sequence([torch.ones_like(one) for one in prompts], batch_first=True).flip(1)
+    model: Model, tokens: Tokens, asked: list[Answer], stop: int, change: torch.Tensor
+) -> tuple[float, float, float]:
+    """The measures of `Stopping` that come from sampling, with `change` added to the row."""
+    prompts = [list(answer.ids[: answer.prompt_length]) for answer in asked]
     lengths = [len(answer.ids) - answer.prompt_length for answer in asked]
-    room = (limits_of(model).positions or _MOST_TOKENS) - ids.shape[1]
-    limit = min(2 * max(lengths) + 32, room)
 
     def with_new_row(_: Any, given: Any, output: torch.Tensor) -> None:
         output[..., stop] += (given[0].float() @ change.to(given[0].device)).to(output)
-        bar.update()
 
-    # The model's own settings, such as a forced last token, would blur what the row does.
-    model.generation_config = GenerationConfig.from_dict(
-        {"eos_token_id": stops, "pad_token_id": stops[0]}
-    )
+    stops, limit = configured_stops(model), 2 * max(lengths) + 32
     with (
         model.get_output_embeddings().register_forward_hook(with_new_row),
-        random_state_kept(model.device),
-        progress("Sampling answers", limit) as bar,
+        progress("Sampling answers", len(asked)) as bar,
     ):
-        bar.unit = " tokens"
-        torch.manual_seed(0)
-        written = model.generate(
-            input_ids=ids,
-            attention_mask=mask.to(ids.device),
-            do_sample=True,
-            temperature=_TEMPERATURE,
-            max_new_tokens=limit,
+        written = generate(
+            model, tokens, prompts, stops=stops, max_new_tokens=limit, on_step=bar.update
         )
-    has_stopped = torch.isin(written[:, ids.shape[1] :].cpu(), torch.tensor(stops)).cumsum(1) > 0
-    return float(has_stopped[:, -1].float().mean()), int((~has_stopped).sum()) / sum(lengths)
+    stopped = [number for number, one in enumerate(written) if one.end is End.STOPPED]
+    length = sum(written[number].length - 1 for number in stopped)
+    texts = (written[n].text.removesuffix(written[n].stop_text or "").rstrip() for n in stopped)
+    return (
+        len(stopped) / len(asked),
+        length / max(sum(lengths[number] for number in stopped), 1),
+        sum(not text[-1].isalnum() for text in texts if text) / len(asked),
+    )
