@@ -7,11 +7,12 @@ from safepad.model.tokens import Tokens, as_ids
 
 TRANSFORMERS, VLLM, LLAMA_CPP = "transformers", "vLLM", "llama.cpp"
 
-#: The names that llama.cpp knows for a token that ends a turn or a document.
+#: The names that llama.cpp knows for a token that ends a turn or a document. Only its latest
+#: releases know <|eot|>, so a model must not rely on that one.
 TURN_END_NAMES = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|flush|>"),
     *("<|calls|>", "<end_of_turn>", "<|endoftext|>", "</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
-    *("<|end_of_text|>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "<|eot|>"),
+    *("<|end_of_text|>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
     "<｜end▁of▁sentence｜>",
 )
 #: It also stops at one token for each of three roles in fill-in-the-middle: pad, repository, file.

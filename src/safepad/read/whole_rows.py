@@ -75,13 +75,22 @@ class WholeRows:
         word = row.last_word(tokens)
         if word not in self.endings and (self.never_last is None or word in self.never_last):
             return False
+        return not self.has_cut_size(row, tokens)
+
+    def has_cut_size(self, row: StoplessRow, tokens: Tokens) -> bool:
         units = {unit for unit, _ in self.cut_sizes}
-        return self.cut_sizes.isdisjoint((unit, row.size(unit, tokens)) for unit in units)
+        return not self.cut_sizes.isdisjoint((unit, row.size(unit, tokens)) for unit in units)
 
 
 def whole_rows_of(samples: Sequence[Marks], tokens: Tokens, is_stream: bool = False) -> WholeRows:
     """`samples` has one entry for each split, since each may have been cut at a size of its own."""
     splits = [list(dict.fromkeys(stopless_rows(marks).values())) for marks in samples]
+    return whole_rows_among(splits, tokens, is_stream)
+
+
+def whole_rows_among(
+    splits: list[list[StoplessRow]], tokens: Tokens, is_stream: bool = False
+) -> WholeRows:
     last = {row: row.last_word(tokens) for split in splits for row in split}
     inner = Counter(word for row in last for word in _WORD.findall(tokens.words(row.ids))[:-1])
     sizes = {row: {unit: row.size(unit, tokens) for unit in _UNITS} for row in last}
