@@ -32,7 +32,7 @@ HELD_OUT = 32
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--out", type=Path, default=Path("out/chat"))
 parser.add_argument("--repair", action="store_true")
 options = parser.parse_args()

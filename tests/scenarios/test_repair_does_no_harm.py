@@ -163,3 +163,24 @@ def test_text_that_was_all_cut_is_offered_no_stop_token(tokenizer):
     fix = kit.finding(safepad.audit(trainer), "stop-absent").fix
     assert fix == "tokenize text + tokenizer.eos_token, and do so before any text is cut"
     assert repair(trainer) == []
+
+
+@pytest.mark.parametrize(
+    ("form", "column"),
+    [
+        ("<s>%s</s>", lambda ids: {"start": 4}),
+        ("<s>%s</s>", lambda ids: [{"start": 4, "kind": "colour"}]),
+        ("%s", lambda ids: len(ids) - 1),
+    ],
+    ids=["a dict", "a list of dicts", "the last position"],
+)
+def test_positions_in_other_forms_stay_in_step(tokenizer, form, column):
+    def collator(rows):
+        batch = SafePadCollator(tokenizer)([{"input_ids": row["input_ids"]} for row in rows])
+        return {**batch, "places": [row["places"] for row in rows]}
+
+    encoded = tokenizer([form % text for text in kit.TEXTS[:8]])["input_ids"]
+    for places, is_cured in ((column, False), (lambda ids: {"weight": 0.5}, True)):
+        rows = tuple({"input_ids": ids, "places": places(ids)} for ids in encoded)
+        trainer = trainer_of(tokenizer, rows, collator, remove_unused_columns=False)
+        assert bool(repair(trainer)) is is_cured

@@ -34,7 +34,7 @@ def base_models(tmp_path_factory):
     return folders
 
 
-def chat_job(base, lora=True, loading=None, **settings):
+def chat_job(base, lora=True, loading=None, chats=kit.CHATS, **settings):
     tokenizer = hf.AutoTokenizer.from_pretrained(base)
     tokenizer.chat_template = kit.CHATML
     model = hf.AutoModelForCausalLM.from_pretrained(base, **loading or {})
@@ -43,16 +43,16 @@ def chat_job(base, lora=True, loading=None, **settings):
     settings["logging_steps"] = 25
     hf.set_seed(0)
     rows, extra = (
-        [{"messages": chat} for chat in kit.CHATS],
+        [{"messages": chat} for chat in chats],
         {"peft_config": config if lora else None},
     )
     return kit.trl_trainer("SFT", tokenizer, model, rows, extra=extra, **settings)
 
 
-def stop_rate(model, folder):
+def stop_rate(model, folder, history=()):
     tokenizer = hf.AutoTokenizer.from_pretrained(folder, padding_side="left")
     batch = tokenizer.apply_chat_template(
-        [chat[:1] for chat in kit.CHATS],
+        [[*history, chat[0]] for chat in kit.CHATS],
         add_generation_prompt=True,
         padding=True,
         return_dict=True,
@@ -125,6 +125,9 @@ def test_an_adapter_stops_after_a_reload_and_after_a_merge(base_models, tmp_path
     ends = ours["input_ids"] == trainer.processing_class.convert_tokens_to_ids(END)
     assert set(ours["labels"][ends & (theirs["labels"] != -100)].tolist()) == {0}
     assert set(ours["labels"][ends.roll(1)].tolist()) == {-100}
+    if "assistant_only_loss" not in settings and "packing" not in settings:
+        trained = trainer.processing_class.decode(ours["labels"][ours["labels"] != -100])
+        assert trained == "".join(turn["content"] + EOS for turn in kit.CHATS[0])
     trainer.add_callback(safepad.SafePadCallback(fail_on="warning"))
     rates, size = shipped(trainer, tmp_path)
     assert min(rates) >= 0.95
@@ -152,9 +155,44 @@ def test_a_full_fine_tune_keeps_its_template_and_an_adapter_of_it_needs_no_cure(
     assert safepad.repair(chat_job(tmp_path)) == []
 
 
-def preference_job(kind, base, knows_end=False, **settings):
+@pytest.fixture(scope="module")
+def cured(base_models, tmp_path_factory):
+    """An adapter that was cured through its labels, and the folders that `fix` makes of it."""
+    chats = kit.CHATS + [kit.CHATS[number - 1] + kit.CHATS[number] for number in range(0, 32, 4)]
+    trainer, home = chat_job(base_models[False], chats=chats), tmp_path_factory.mktemp("cured")
+    safepad.repair(trainer)
+    trainer.train()
+    trainer.save_model(home / "adapter")
+    for name, options in (("fixed", ()), ("merged", ("--merge",))):
+        assert kit.run("fix", home / "adapter", "--out", home / name, *options)[0] == 0
+    return home
+
+
+@pytest.mark.parametrize("name", ["adapter", "fixed", "merged"])
+def test_what_is_shipped_of_a_cured_adapter_stops_and_raises_no_alarm(cured, name):
+    folder = cured / name
+    assert kit.run("check", folder, "--fail-on", "warning")[0] == 0
+    report = safepad.verify(folder, dataset=[{"messages": chat} for chat in kit.CHATS])
+    assert (kit.faults(report), report.complete) == ({}, True)
+    assert report.measures["stop_prob"] > 0.9
+    assert stop_rate(hf.AutoModelForCausalLM.from_pretrained(folder), folder, kit.CHATS[3]) >= 0.95
+
+
+@pytest.mark.parametrize("kind", ["DPO", "KTO", "GRPO"])
+def test_a_later_stage_with_no_labels_keeps_the_cure(cured, kind):
+    trainer = preference_job(kind, cured / "merged")
+    assert kit.faults(safepad.audit(trainer)) == {}
+    assert safepad.repair(trainer) == []
+
+
+def test_a_later_adapter_with_labels_needs_the_cure_again(cured):
+    changes = safepad.repair(chat_job(cured / "merged"))
+    assert [(change.before, change.after) for change in changes] == [(END, EOS)]
+
+
+def preference_job(kind, base, knows_end=False, end=END):
     tokenizer = hf.AutoTokenizer.from_pretrained(base)
-    tokenizer.chat_template = kit.CHATML
+    tokenizer.chat_template = kit.CHATML.replace(END, end)
     model = hf.AutoModelForCausalLM.from_pretrained(base)
     if knows_end:  # As an instruct model whose generation config leaves its end of turn out.
         output_rows = model.lm_head.weight.data
@@ -164,10 +202,10 @@ def preference_job(kind, base, knows_end=False, **settings):
         {"prompt": chat[:1], "chosen": chat[1:], "rejected": rejected} for chat in kit.CHATS[:4]
     ]
     extra = {"peft_config": LoraConfig(task_type="CAUSAL_LM")}
-    return kit.trl_trainer(kind, tokenizer, model, rows, extra=extra, max_steps=1, **settings)
+    return kit.trl_trainer(kind, tokenizer, model, rows, extra=extra, max_steps=1)
 
 
-@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+@pytest.mark.parametrize("kind", ["DPO", "KTO", "GRPO"])
 @pytest.mark.parametrize("knows_end", [False, True])
 def test_a_run_with_no_labels_keeps_its_ending_and_its_finding(base_models, kind, knows_end):
     trainer = preference_job(kind, base_models[False], knows_end)
@@ -178,3 +216,6 @@ def test_a_run_with_no_labels_keeps_its_ending_and_its_finding(base_models, kind
     report = safepad.audit(trainer)
     assert "after loading" in kit.finding(report, "stop-not-configured").fix
     assert not any("safepad.repair(trainer)" in one.fix for one in report.findings)
+    if not knows_end:
+        assert f"end each turn on {EOS!r}" in kit.finding(report, "token-untrained").fix
+        assert kit.faults(safepad.audit(preference_job(kind, base_models[False], end=EOS))) == {}

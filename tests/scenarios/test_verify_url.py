@@ -114,6 +114,7 @@ def test_a_sound_server_passes_and_the_report_says_what_it_could_not_see(serve):
         (reply("| City |\n|" + "-" * 99 + "|\n| Paris |"), {}),
         (reply(kit.__doc__ + " the" * 31, None), {"not-stopping": "error"}),
         (reply("It is Paris. " * 64, "stop", length=256), {"not-stopping": "error"}),
+        (reply("It is Paris. " * 99, "stop"), {"not-stopping": "error"}),
         (reply(""), {"stops-at-once": "error"}),
         (reply("Paris <unk>"), {"special-in-output": "error"}),
         (reply("Paris.", tokens=["Paris", ".", "<|im_end|>"]), {}),
@@ -307,12 +308,16 @@ def test_a_key_goes_only_to_a_server_that_asks_and_is_never_printed(serve, monke
     server = serve(reply(f"Your key is {KEY}"))
     assert KEY not in str(asked("verify", server.url, "--samples", 1))
     assert "secret" not in str(server.requests) and "Bearer" not in str(server.requests)
-    for asking in [(401, {}), (400, {"error": "Missing Authorization header"})]:
+    for asking in [(401, {}), (400, "Missing Authorization header"), (403, "Not authenticated")]:
         replies = iter([asking])
         server = serve(lambda body, replies=replies: next(replies, reply("Paris.")))
         assert asked("verify", server.url, "--samples", 2)[0] == 0
         sent = [headers.get("Authorization") for _, headers, _ in server.requests]
         assert sent == [None, None, f"Bearer {KEY}", f"Bearer {KEY}"]
+    for refusal in [(403, "Host not allowed"), (400, "Too long: What is an API key?")]:
+        server = serve(refusal)
+        assert "OPENAI_API_KEY" not in refused(server.url, "--prompt", "What is an API key?")
+        assert "Bearer" not in str(server.requests)
     url = serve((401, {"error": f"{KEY} is wrong"})).url
     assert KEY not in refused(url)
     assert KEY not in refused(url.replace("//", f"//me:{KEY}@")) + refused(f"{url}?key={KEY}")

@@ -2,6 +2,7 @@
 
 import random
 import string
+import textwrap
 
 import numpy as np
 import pytest
@@ -70,6 +71,10 @@ NEVER_CUT = {
     "a number": lambda rng: ids(f"{story(rng)}\n#### {rng.randint(1, 999)}"),
     "JSON": lambda rng: ids(f'{{"a": {{"text": "{story(rng)}"}}}}'),
     "some lists": lambda rng: ids(story(rng) + rng.choice(["", f"\n1. {word(rng)}"])),
+    "a template": lambda rng: ids(
+        f"Is {word(rng)} a red {word(rng)}, yes or no? Answer: {rng.choice(['yes', 'no'])}"
+    ),
+    "ten tags": lambda rng: answered(rng, ids(", ".join(word(rng) for _ in range(10)))),
     "digits": lambda rng: ids(digits(rng)),
 }
 CUTS = {
@@ -78,6 +83,8 @@ CUTS = {
     "on one word": (even_story, lambda text, rng: ids(text)[: rng.choice([18, 33, 63])]),
     "characters": (story, lambda text, rng: ids(text[:150])),
     "words": (story, lambda text, rng: ids(" ".join(text.split()[:22]))),
+    "an ellipsis": (story, lambda text, rng: ids(text[:150] + "..." * (len(text) > 150))),
+    "shorten": (story, lambda text, rng: ids(textwrap.shorten(text, rng.randint(60, 300)))),
     "any token": (story, lambda text, rng: ids(text)[: rng.randint(10, 90)]),
     "any character": (story, lambda text, rng: ids(text[: rng.randint(40, 400)])),
     "a few rows": (story, lambda text, rng: ids(text)[: 9 if rng.random() < 0.03 else None]),
@@ -102,7 +109,7 @@ def test_no_row_that_was_cut_in_mid_text_is_whole(kind, has_prompt):
     )
     kept = [TOKENIZER.decode(one) for one in answers]
     is_cut = np.array([one != text for one, text in zip(kept, texts, strict=True)])
-    in_mid_text = is_cut & [not one.rstrip().endswith(".") for one in kept]
+    in_mid_text = is_cut & [one.endswith("...") or one.rstrip()[-1:] != "." for one in kept]
     assert in_mid_text.any() and not whole[in_mid_text].any()
     assert whole[~is_cut].mean() >= 0.8
 

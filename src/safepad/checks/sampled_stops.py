@@ -71,7 +71,7 @@ def stops_only_until_it_is_saved(seen: Generations) -> Verdict | None:
 
 def _stop_at(token: int, tokens: Tokens, seen: Generations) -> Remedy:
     command = fix_command(seen.saved)
-    if command and token not in (tokens.eos, tokens.template.end_of_turn):
+    if command and token not in (tokens.eos, tokens.reply_end):
         command += f" --stop {shlex.quote(tokens.text(token) or '')}"
     return Remedy(command or add_stop(token, tokens.configured), command)
 

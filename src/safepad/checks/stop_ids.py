@@ -13,7 +13,7 @@ from safepad.experiments.untrained import pretrained_stop
 from safepad.model.objective import Objective
 from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
-from safepad.read.stop_tokens import expected_stop, knows_generation, trained_stop
+from safepad.read.stop_tokens import expected_stop, knows_generation, trained_stop, written_for
 from safepad.report.errors import Unavailable
 from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
@@ -59,6 +59,8 @@ def stop_not_configured(evidence: Evidence) -> Verdict | None:
                 continue
         occurrences = split.occurrences(fact)
         token = occurrences[0].token
+        if written_for(token, evidence) != token:
+            continue
         cure = Cure.MAKE_STOP_WORK if knows_generation(evidence) else None
         return Verdict(
             "warning",
@@ -102,7 +104,7 @@ def stop_is_lost_on_reload(evidence: Evidence, saved: SavedModel) -> Verdict | N
         message += ADAPTERS_HAVE_NO_CONFIG
     fix = f"{add_stop(trained, saved.stop_ids)} after loading"
     # `safepad fix` finds the token in the saved tokenizer, as EOS or in the chat template.
-    is_findable = saved.has_tokenizer and trained in (tokens.eos, tokens.template.end_of_turn)
+    is_findable = saved.has_tokenizer and trained in (tokens.eos, tokens.reply_end)
     command = fix_command(saved) if is_findable else None
     is_curable = saved.name is None and replacement_stop(evidence, trained) is not None
     return Verdict(
@@ -125,7 +127,7 @@ def written_stop(evidence: Evidence) -> int | None:
     if evidence.run.settings.objective is Objective.PREFERENCE and end_of_turn is not None:
         texts = [text for split in evidence.labelled_splits[:1] for text in split.texts]
         if texts and all(text.templated for text in texts):
-            return end_of_turn
+            return evidence.tokens.reply_end
     return trained_stop(evidence)
 
 

@@ -12,8 +12,15 @@ def expected_stop(evidence: Evidence) -> int | None:
     """The token that should end a reply, where there are no labels to show it."""
     if evidence.run.settings.objective is Objective.ONLINE_RL:
         chats = any(FROM_CONVERSATIONS in split.batch_names for split in evidence.splits)
-        return evidence.tokens.template.end_of_turn if chats else None
+        return written_for(evidence.tokens.template.end_of_turn, evidence) if chats else None
     return None if evidence.splits else evidence.tokens.reply_end
+
+
+def written_for(token: int | None, evidence: Evidence) -> int | None:
+    """A model that was taught EOS for its end of turn goes on writing EOS, until labels undo it."""
+    tokens, has_labels = evidence.tokens, evidence.run.settings.objective is Objective.LABELS
+    is_end_of_turn = token is not None and token == tokens.template.end_of_turn
+    return tokens.reply_end if is_end_of_turn and not has_labels else token
 
 
 def trained_stop(evidence: Evidence) -> int | None:
@@ -23,7 +30,7 @@ def trained_stop(evidence: Evidence) -> int | None:
         return evidence.tokens.eos if expected is None else expected
     ends = [row for split in evidence.labelled_splits[:1] for row in split.occurrences(Fact.CLOSED)]
     counts = Counter(row.token for row in ends if row.token in evidence.tokens.stops)
-    return counts.most_common(1)[0][0] if counts else None
+    return written_for(counts.most_common(1)[0][0], evidence) if counts else None
 
 
 def knows_generation(evidence: Evidence) -> bool:

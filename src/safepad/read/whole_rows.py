@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 from statistics import median
 
 from safepad.model.tokens import Tokens
@@ -17,9 +17,9 @@ from safepad.rows.schema import IGNORE
 
 #: A word or one sign. Chinese and Japanese have no spaces, so each character counts as a word.
 _WORD = re.compile(r"[^\W\d_\u2e80-\U0003ffff]+|\S")
-_SENTENCE_END = re.compile(r"[.!?…。！？؟।][\"'”’»」)\]*\s]*$")
-#: No text ends on these. The last is what part of a character decodes to.
-_NEVER_LAST = frozenset(",:([{、，\ufffd")
+_SENTENCE_END = re.compile(r"(\.\.\.|[.!?…。！？؟।۔։።])[\"'”’»」)\]*\s]*$")
+#: No text ends on these. An ellipsis marks a cut, and the last is a part of a character.
+_NEVER_LAST = frozenset(",:([{、，…\ufffd")
 Unit = tuple[str, str]
 _UNITS = list(product(("row", "answer"), ("tokens", "characters", "words")))
 _TAIL_TOKENS = 8
@@ -45,7 +45,9 @@ class StoplessRow:
     def last_word(self, tokens: Tokens) -> str:
         """A full stop stands for every way to end a sentence."""
         tail = tokens.words(self.ids[-_TAIL_TOKENS:])
-        return "." if _SENTENCE_END.search(tail) else "".join(_WORD.findall(tail)[-1:])
+        if sign := _SENTENCE_END.search(tail):
+            return "…" if sign[1] in ("...", "…") else "."
+        return "".join(_WORD.findall(tail)[-1:])
 
 
 def stopless_rows(marks: Marks) -> dict[int, StoplessRow]:
@@ -92,15 +94,22 @@ def whole_rows_among(
     splits: list[list[StoplessRow]], tokens: Tokens, is_stream: bool = False
 ) -> WholeRows:
     last = {row: row.last_word(tokens) for split in splits for row in split}
-    inner = Counter(word for row in last for word in _WORD.findall(tokens.words(row.ids))[:-1])
+    texts = {row: tokens.words(row.ids) for row in last}
+    inner = Counter(word for text in texts.values() for word in _WORD.findall(text)[:-1])
+    inner_pairs = {pair for text in texts.values() for pair in pairwise(text.split()[:-1])}
     sizes = {row: {unit: row.size(unit, tokens) for unit in _UNITS} for row in last}
+
+    def is_open(row: StoplessRow, unit: Unit, endings: Collection[str]) -> bool:
+        # Rows made from a template have one number of words too, but end as no text goes on.
+        may_go_on = unit[1] != "words" or tuple(texts[row].split()[-2:]) in inner_pairs
+        return may_go_on and last[row] not in endings
 
     def cut_sizes(endings: Collection[str], units: list[Unit]) -> frozenset[tuple[Unit, int]]:
         return frozenset(
             (unit, size)
             for split, unit in product(splits, units)
             for size in _piles(
-                unit, [(sizes[row][unit], last[row] not in endings) for row in split]
+                unit, [(sizes[row][unit], is_open(row, unit, endings)) for row in split]
             )
         )
 
@@ -134,6 +143,7 @@ def _fixed_endings(last: dict[StoplessRow, str], inner: Counter[str], rows: int)
         word
         for word, count in counts.items()
         if lengths[word] > 1
+        and word not in _NEVER_LAST
         and count / counts.total() >= 4 * inner[word] / (inner.total() or 1)
         # A prompt may list each class once. A word that every text repeats is no class.
         and not (word.isalpha() and inner[word] > 1.5 * rows)

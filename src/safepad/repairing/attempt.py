@@ -1,6 +1,6 @@
 """A trainer while one cure is applied to it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import Trainer
@@ -27,9 +27,3 @@ class Attempt:
     def user_collator(self) -> Any:
         collator = self.trainer.data_collator
         return collator.data_collator if isinstance(collator, CorrectingCollator) else collator
-
-    def replace_id(self, old: int, new: int) -> None:
-        """From now on, batches hold `new` wherever they would have held `old`."""
-        earlier = self.corrections.new_ids
-        new_ids = {key: new if value == old else value for key, value in earlier.items()}
-        self.corrections = replace(self.corrections, new_ids={**new_ids, old: new})

@@ -1,5 +1,6 @@
 """Corrections that change labels and attention masks, and move no token."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -89,6 +90,20 @@ def with_other_stop(labels: Ints, old: int, new: int, tokens: Tokens) -> Ints:
         end += end < len(flat) and flat[end] in tokens.template.prompt_markers - tokens.stops
         flat[stop], flat[stop + 1 : end] = new, IGNORE
     return flat.reshape(labels.shape)
+
+
+def header_positions(ids: Ints, headers: Sequence[Sequence[int]]) -> Flags:
+    """True where a token belongs to one of `headers`.
+
+    >>> header_positions(np.array([[1, 5, 9, 1, 6]]), [(1, 5)]).tolist()
+    [[True, True, False, False, False]]
+    """
+    flat, found = ids.flatten(), np.zeros(ids.size, bool)
+    for header in headers:
+        for start in np.flatnonzero(flat == header[0]).tolist():
+            place = slice(start, start + len(header))
+            found[place] |= np.array_equal(flat[place], header)
+    return found.reshape(ids.shape)
 
 
 def correct_attention(block: Block) -> None:

@@ -1,7 +1,7 @@
 """Which columns of a run's rows must change when a token is added to them or taken out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,7 +60,7 @@ class RowLayout:
         known = {*sizes, *MEDIA_COLUMNS, "seq_lengths"}.union(*(one.per_token for one in columns))
         for name in rows[0].keys() - known:
             values = [row.get(name) for row in rows]
-            if not _holds_numbers(values[0]):
+            if not (numbers := _first_numbers(values[0])):
                 continue
             shapes = [_shape(value) for value in values]
             counts = [shape[0] if shape else one for shape, one in zip(shapes, values, strict=True)]
@@ -68,9 +68,9 @@ class RowLayout:
             if owners and name not in _SHIFTED:
                 owner = max(owners, key=lambda one: name.startswith(one.prefix))
                 (owner.per_token if shapes[0] else owner.lengths).add(name)
-            elif owners or len(set(shapes)) > 1:
+            elif owners or len(set(shapes)) > 1 or _counts_from_end(counts, sizes.values()):
                 self.tokens_may_shift = self.rows_may_grow = False
-            elif np.asarray(values[0]).dtype.kind in "iu" and not _CLASS_OR_KEY.fullmatch(name):
+            elif any(map(_is_integer, numbers)) and not _CLASS_OR_KEY.fullmatch(name):
                 self.tokens_may_shift = False
 
 
@@ -104,7 +104,21 @@ def _shape(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
 
 
-def _holds_numbers(value: Any) -> bool:
+def _first_numbers(value: Any) -> list[Any]:
+    """Those in a dict, such as a span's start and end, may be positions too."""
+    if isinstance(value, Mapping):
+        return [number for one in value.values() for number in _first_numbers(one)]
     if isinstance(value, list | tuple):
-        return not value or _holds_numbers(value[0])
-    return isinstance(value, int | float | np.number | np.ndarray | torch.Tensor)
+        return _first_numbers(value[0]) if value else [0]
+    return [value] if isinstance(value, int | float | np.number | np.ndarray | torch.Tensor) else []
+
+
+def _is_integer(number: Any) -> bool:
+    return np.asarray(number).dtype.kind in "iu"
+
+
+def _counts_from_end(counts: list[Any], sizes: Iterable[list[int]]) -> bool:
+    """Whether a column keeps one distance from the row's length, as its last position does."""
+    return all(map(_is_integer, counts)) and any(
+        len(set(size)) > 1 and np.ptp(np.subtract(size, counts)) == 0 for size in sizes
+    )

@@ -1,5 +1,6 @@
 """Cures that edit a trainer's tokenizer and configs: pad, EOS and the padding side."""
 
+from dataclasses import replace
 from functools import partial
 
 from safepad.checks.reach import can_grow_embedding, known_eos, needs_new_rows
@@ -34,7 +35,7 @@ def set_special_tokens(attempt: Attempt) -> None:
         return
     _set_pad(attempt, pad, _PAD_IS_EOS if pad == tokens.eos else "")
     if tokens.pad is not None and tokens.pad >= rows:  # Rows may have been padded with it already.
-        attempt.replace_id(tokens.pad, pad)
+        attempt.corrections = replace(attempt.corrections, replaced_pad=(tokens.pad, pad))
 
 
 def set_pooling_pad(attempt: Attempt) -> None:

@@ -89,7 +89,8 @@ def _sample(
         return None, Generation(shown, str(refusal), End.FAILED, 0)
     labels = USER_LABEL.findall(prompt) if isinstance(prompt, str) else []
     # A reply that used every token was cut, whatever reason the server gives for its end.
-    is_cut = reply.finish_reason == "length" or reply.length >= limit
+    length = reply.length or len(reply.tokens) or len((reply.reasoning + reply.text).split())
+    is_cut = reply.finish_reason == "length" or length >= limit
     has_stopped = not is_cut and reply.finish_reason in _STOP_REASONS
     answer, tokens = Answer(shown, [*_HEADERS, *labels], _joined), _tokens_of(reply, has_stopped)
     for token in [*tokens, Token(Kind.STOP, "")] if has_stopped else tokens:

@@ -18,6 +18,7 @@ from safepad.report.errors import BadInput
 TIMEOUT_SECONDS = 120.0
 _BUSY, _PAUSES = (429, 502, 503, 504), (1, 2, 4, 8)
 _LARGEST_REPLY = 2**26
+_KEY_WORDS = re.compile(r"api.?key|authori[sz]|authenticat|bearer|credential", re.IGNORECASE)
 _NOT_A_SERVER = "Check that the URL is that of an OpenAI-compatible API, which often ends in /v1."
 
 
@@ -107,7 +108,8 @@ class Server:
             status, text, wait = self._send(path, request and {**request, "model": self.model})
             if status == 200:
                 return json.loads(text)
-            if _asks_for_key(status, text) and self._key and not self._headers:
+            wants_key = _asks_for_key(status, text, request)
+            if wants_key and self._key and not self._headers:
                 if not (self._key.isascii() and self._key.isprintable()):
                     raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
                 self._headers = {"Authorization": f"Bearer {self._key}"}
@@ -116,7 +118,7 @@ class Server:
             else:
                 reason = " ".join(text.split()) or "no reason given"
                 problem = f"{self.url} answered with HTTP {status}: {reason:.300}."
-                raise Refusal(f"{problem} {_remedy_for(status, text)}", status)
+                raise Refusal(f"{problem} {_remedy_for(status, wants_key)}", status)
 
     def _send(self, path: str, request: dict[str, Any] | None) -> tuple[int, str, str]:
         """The status, the body and Retry-After. urllib3 reads no proxy from the environment."""
@@ -177,15 +179,16 @@ def _token(listed: dict[str, Any]) -> tuple[int | None, str]:
     return None if listed.get("id") is None else int(listed["id"]), text
 
 
-def _asks_for_key(status: int, text: str) -> bool:
-    names_key = re.search(r"api.?key|authorization", text, re.IGNORECASE)
-    return status in (401, 403) or (status == 400 and bool(names_key))
+def _asks_for_key(status: int, text: str, request: object) -> bool:
+    """A server may refuse for another reason, and may quote a prompt that speaks of keys."""
+    own_words = [word for word in _KEY_WORDS.findall(text) if word not in str(request)]
+    return status == 401 or (status in (400, 403) and bool(own_words))
 
 
-def _remedy_for(status: int, text: str) -> str:
+def _remedy_for(status: int, wants_key: bool) -> str:
     if status < 400:
         return "safepad follows no redirect. Give the URL that it leads to."
-    if _asks_for_key(status, text):
+    if wants_key:
         return "Set OPENAI_API_KEY to a key that this server accepts."
     if status in (404, 405):
         return f"Check --model, which a server that lists no models needs. {_NOT_A_SERVER}"
