@@ -87,8 +87,10 @@ def _trains_all_text(row: ChatRow, parse: Parse, frame: Frame) -> bool:
     """Markers and placeholders may be masked by their ids. Other checks judge that."""
     tokens, end = frame.tokens, min(row.token_from(parse.turns[-1].end), len(row.ids) - 1)
     masked = np.flatnonzero(~row.trained[1:end]) + 1
-    # `repair` masks the whitespace after a stop token, which the model never writes.
-    text = (at for at in masked if not tokens.ends_on_stop(row.ids, at + 1))
+    # `repair` masks what the template puts between turns, which the model never writes.
+    text = (
+        at for at in masked if any(one.begin <= row.places[at] < one.end for one in parse.turns)
+    )
     return all(row.ids[at] in tokens.special or not 0 <= row.ids[at] < tokens.size for at in text)
 
 

@@ -10,7 +10,7 @@ from safepad.experiments.output_rows import distinctness, drawn_at_random, outpu
 from safepad.model.structure import embedding_layers, plain_layer, text_config
 from safepad.model.tokens import as_ids
 from safepad.read.evidence import Evidence
-from safepad.read.stop_tokens import expected_stop
+from safepad.read.stop_tokens import expected_stop, written_for
 from safepad.report.errors import Unavailable
 
 #: Rows that were never trained measure far below this; see docs/limits.md.
@@ -91,6 +91,7 @@ def _supervised_added_tokens(evidence: Evidence) -> dict[int, float]:
     assert marks is not None
     never_written = {tokens.pad, tokens.unk, tokens.bos, *tokens.template.prompt_markers}
     written = tokens.special - evidence.limits.placeholders - (never_written - tokens.stops)
+    written = frozenset(token for token in written if written_for(token, evidence) == token)
     targets = marks.rows.ids if marks.rows.labels is None else marks.rows.labels
     predicted = np.isin(targets, [*written])
     if evidence.task == "causal":  # Nothing predicts a row's first token.
