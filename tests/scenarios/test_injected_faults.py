@@ -72,7 +72,7 @@ def test_a_check_that_throws(monkeypatch, code):
         "live.metrics.Sums.add_call",
         "live.metrics.Sums.add_pass",
         "live.metrics.Sums.take",
-        "live.watcher.metrics_of",
+        "live.monitor.Monitor.metrics",
         "read.upstream.place_callback",
         "live.announcer.report_text",
         "live.checkpoints.read_checkpoint",
@@ -156,7 +156,8 @@ def test_an_interrupt_leaves_nothing_behind(event):
         trainer.train()
     handle.remove()
     assert hooks_on(trainer.model) > 0
-    trainer.model(torch.tensor([[1, 9, 2]]))  # Trainer has no event for an exception.
+    with torch.no_grad():  # Trainer has no event for an exception, so the hooks leave at any call.
+        trainer.model(torch.tensor([[1, 9, 2]]))
     assert_nothing_is_left(trainer)
     delattr(other, event)
     trainer.train()

@@ -170,11 +170,32 @@ def test_an_override_that_only_calls_super_keeps_an_error_that_no_step_shows(tok
     assert faults(safepad.audit(trainer)) == {"stop-masked": "error"}
 
 
-def test_a_fault_that_the_first_step_does_not_show_warns_and_then_is_an_error():
-    callback = SafePadCallback()
-    with pytest.warns(safepad.SafePadWarning, match="stop-masked.*may intend that"):
-        build(passes_on, late_fault, hf.DataCollatorForSeq2Seq, callback, max_steps=8).train()
-    assert faults(callback.report) == {"stop-masked": "error"}
+def from_its_labels(_, model, inputs):
+    labels = inputs.pop("labels")
+    logits = model(**inputs).logits[:, :-1].transpose(1, 2)
+    return torch.nn.functional.cross_entropy(logits, labels[:, 1:])
+
+
+def counts_first(loss, model, inputs):
+    return 0 * int(inputs["attention_mask"].sum()) + loss(inputs)
+
+
+@pytest.mark.parametrize("own", [passes_on, counts_tokens, from_its_labels])
+def test_a_loss_that_trains_its_labels_keeps_an_error_that_the_first_batch_does_not_show(own):
+    trainer = build(own, late_fault, hf.DataCollatorForSeq2Seq, SafePadCallback())
+    assert_stopped_untrained(trainer, "stop-masked")
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_a_loss_that_may_correct_a_later_batch_is_stopped_by_the_first_that_it_does_not():
+    trainer = build(counts_first, late_fault, hf.DataCollatorForSeq2Seq, SafePadCallback())
+    trainer.args.max_steps = 8
+    with (
+        pytest.warns(safepad.SafePadWarning, match="stop-masked.*may intend that"),
+        pytest.raises(SafePadError, match="stopped this run after step 4") as caught,
+    ):
+        trainer.train()
+    assert (faults(caught.value.report), trainer.state.global_step) == ({"stop-masked": "error"}, 4)
 
 
 @pytest.mark.parametrize("own", [relabels, relabels_if_needed])
@@ -199,17 +220,24 @@ def test_a_loss_that_makes_the_missing_attention_mask_is_not_stopped():
     assert_stopped_untrained(trainer, "attention-mismatch")
 
 
-def test_a_subclass_of_sft_that_passes_the_call_on(monkeypatch):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_subclass_of_sft_that_passes_the_call_on(monkeypatch, is_late):
     class Own(trl.SFTTrainer):
         def compute_loss(self, *args, **kwargs):
-            return super().compute_loss(*args, **kwargs)
+            return 2 * super().compute_loss(*args, **kwargs)
+
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
 
     monkeypatch.setattr(trl, "SFTTrainer", Own)
     tokenizer = kit.make_tokenizer(pad_token="</s>")
+    rows, collator = kit.ended(tokenizer), kit.lm_collator(tokenizer)
+    if is_late:
+        rows, collator = late_fault(rows), hf.DataCollatorForSeq2Seq(tokenizer)
     trainer = kit.trl_trainer(
-        *("SFT", tokenizer, kit.make_model(tokenizer), kit.ended(tokenizer)),
+        *("SFT", tokenizer, kit.make_model(tokenizer), rows),
         callbacks=[SafePadCallback()],
-        extra={"data_collator": kit.lm_collator(tokenizer)},
+        extra={"data_collator": collator},
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     assert_stopped_untrained(trainer, "stop-masked")
@@ -292,10 +320,6 @@ def skips_failed_batches(loss, model, inputs):
         return 0 * sum(weight.sum() for weight in model.parameters())
 
 
-def counts_first(loss, model, inputs):
-    return 0 * int(inputs["attention_mask"].sum()) + loss(inputs)
-
-
 TWO_BATCHES_A_STEP = {"gradient_accumulation_steps": 2, "max_steps": 4}
 
 
@@ -305,10 +329,12 @@ TWO_BATCHES_A_STEP = {"gradient_accumulation_steps": 2, "max_steps": 4}
     [
         (passes_on, 0, list),
         (passes_on, 0, kit.Stream),
-        (reads_logits, 0, list),
+        (passes_on, 31, list),
+        (reads_logits, 31, list),
+        (counts_first, 31, list),
         (relabels, 0, list),
         (in_halves, 3, list),
-        (skips_failed_batches, 0, list),
+        (skips_failed_batches, 31, list),
     ],
 )
 def test_rows_that_would_crash_the_model_stop_the_run_before_it_gets_them(code, own, row, data):
@@ -321,11 +347,13 @@ def test_rows_that_would_crash_the_model_stop_the_run_before_it_gets_them(code, 
     ("code", "own"),
     [("too-long", cuts), ("too-long", cuts_if_needed), ("id-out-of-range", replaces_ids)],
 )
-def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own):
+@pytest.mark.parametrize("row", [0, 31])
+def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own, row):
     callback = SafePadCallback(ignore=["stop-absent", "stop-truncated"])
-    (watched := crashing(code, 0, own, callback)).train()
-    (plain := crashing(code, 0, own)).train()
-    assert faults(callback.report) == {code: "warning"}
+    (watched := crashing(code, row, own, callback)).train()
+    (plain := crashing(code, row, own)).train()
+    # Only a correction that is seen in the first batch clears the finding.
+    assert faults(callback.report) == ({code: "warning"} if row else {})
     assert kit.same_weights(watched.model, plain.model)
 
 
@@ -378,7 +406,7 @@ def test_a_row_that_reaches_the_model_as_embeddings_is_not_taken_for_corrected(c
     callback = SafePadCallback()
     with pytest.raises((IndexError, SafePadError)):
         crashing("too-long", 3, embeds, callback).train()
-    assert faults(callback.report) == {"too-long": "warning"}
+    assert faults(callback.report) == {"too-long": "error"}
     assert "too-long" in capsys.readouterr().out
 
 

@@ -316,14 +316,48 @@ def test_a_step_that_cannot_be_read_says_why(tokenizer, model, loss_of, why, cap
     assert why in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("is_warm", [False, True])
-def test_a_compiled_model_is_read_even_if_it_has_run_before(tokenizer, is_warm):
+def test_a_compiled_model_is_read_although_its_class_has_a_graph_which_is_kept(tokenizer):
+    graphs, data = [], [next(batches(tokenizer))] * 2
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
     torch.compiler.reset()
-    compiled = torch.compile(Plain(len(tokenizer)), backend="aot_eager")
-    data = [next(batches(tokenizer))] * 2
-    train(compiled, data, by_position, steps=int(is_warm))
-    report = watched(compiled, tokenizer, without_stops, data, steps=1 + is_warm)
-    assert (faults(report), report.complete) == ({"stop-masked": "error"}, True)
+    plain = Plain(len(tokenizer))
+    seen, plain = (torch.compile(one, backend=backend) for one in (copy.deepcopy(plain), plain))
+    train(plain, data, by_position)
+    report = watched(seen, tokenizer, by_position, data)
+    assert (faults(report), report.complete) == ({}, True)
+    assert kit.same_weights(plain, seen)
+    graphs.clear()
+    train(plain, data, by_position)
+    assert not graphs
+    safepad.watch(seen, tokenizer)
+    with pytest.raises(safepad.SafePadError, match="stop-masked"):
+        train(seen, data, without_stops, steps=1)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_an_optimizer_that_steps_during_the_backward_pass(tokenizer, passes):
+    def run(model, loss_of):
+        for weight in model.parameters():
+            own = torch.optim.AdamW([weight])
+            weight.register_post_accumulate_grad_hook(
+                lambda _, own=own: own.step() or own.zero_grad()
+            )
+        for batch in itertools.islice(batches(tokenizer), 2):
+            halves = zip(*(column.chunk(passes) for column in batch), strict=True)
+            sum(loss_of(model, *half) for half in halves).backward()
+
+    plain, seen, faulty = (kit.make_model(tokenizer, tie_word_embeddings=False) for _ in range(3))
+    safepad.watch(faulty, tokenizer)
+    with pytest.raises(safepad.SafePadError, match="stop-masked"):
+        run(faulty, without_stops)
+    assert kit.same_weights(faulty, plain)
+    with safepad.watch(seen, tokenizer) as watcher:
+        run(seen, by_position), run(plain, by_position)
+    assert kit.same_weights(plain, seen) and watcher.report.complete
 
 
 def test_a_whole_graph_is_not_broken(tokenizer):

@@ -52,9 +52,9 @@ class Announcer:
                     warnings.warn(brief(finding), SafePadWarning, stacklevel=2)
         self._guard.warn()
 
-    def error(self) -> SafePadError:
+    def error(self, steps: int) -> SafePadError:
         self.print_once()
-        return SafePadError(self.report)
+        return SafePadError(self.report, steps)
 
     def print_once(self) -> None:
         if self.printed:

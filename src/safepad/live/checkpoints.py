@@ -29,9 +29,9 @@ class Checkpoints:
                 self._judge(folder)
 
     def _judge(self, folder: Path) -> None:
-        evidence, announcer = self._watcher.evidence, self._watcher.announcer
-        if evidence is None:
+        if self._watcher.comparison is None:
             return
+        evidence, announcer = self._watcher.comparison.evidence, self._watcher.announcer
         try:
             saved = read_checkpoint(str(folder), offline=True).describe()
         except (OSError, ValueError) as error:

@@ -1,20 +1,30 @@
 """One report from the rows that were read ahead and the rows that were seen to be trained."""
 
-from collections.abc import Callable
 from dataclasses import replace
+
+import numpy as np
 
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
+from safepad.live.first_batch import FirstBatch
+from safepad.live.steps import FirstSteps
+from safepad.live.tap import Call
+from safepad.live.trained_rows import evidence_of, given_batch
+from safepad.model.objective import GENERATING
+from safepad.model.structure import is_transformers_model
 from safepad.read.evidence import Evidence
 from safepad.read.run import TRAIN
-from safepad.report.findings import Finding, Report, merge, skips_of
+from safepad.read.sample import Batch
+from safepad.report.findings import Finding, Report, mark_incomplete, merge, skips_of
 from safepad.report.guard import Guard
+from safepad.report.skip import Skip
+from safepad.rows.schema import IGNORE
 
 #: These are judged before a forward pass, which they would crash.
-CRASHES = frozenset({"id-out-of-range", "too-long"})
+_CRASHES = frozenset({"id-out-of-range", "too-long"})
 #: A loss of the user's own may correct these before the model gets them.
-_INPUTS = CRASHES | {"attention-mismatch"}
+_INPUTS = _CRASHES | {"attention-mismatch"}
 #: What a step shows of these needs nothing but its own rows, so it can also clear them.
 _SHOWN_BY_STEPS = _INPUTS | {
     *("stop-masked", "stop-absent", "pad-in-loss", "labels-shifted", "no-labels", "role-mismatch")
@@ -23,7 +33,6 @@ _SHOWN_BY_STEPS = _INPUTS | {
 _FROM_LIVE = {"padding-leaks", "attention-leak"}
 #: A stored fault is cleared once trained rows would be this unlikely to miss it by chance.
 _UNLIKELY = 0.01
-IsChance = Callable[[Finding], bool]
 
 
 class Comparison:
@@ -33,29 +42,44 @@ class Comparison:
         self, stored: Evidence, ignore: frozenset[str], guard: Guard, changes_inputs: bool
     ) -> None:
         self._stored, self._ignore, self._guard = stored, ignore, guard
+        #: The stored rows or, where there are none, the trained ones.
+        self.evidence = stored
+        self.steps = FirstSteps(stored)
+        self.first_batch: FirstBatch | None = None
+        #: The codes of errors that the loss may correct.
         self._doubted: frozenset[str] = frozenset()
         if stored.run.settings.own_loss:
             on_labels = frozenset(rule.code for rule in rules_that_read(Reads.LABELS))
             self._doubted = on_labels | _INPUTS if changes_inputs else on_labels
+        self._crashes: list[Finding] = []
         self._reports: dict[frozenset[str], Report] = {}
 
     @property
-    def doubts_loss(self) -> bool:
-        return bool(self._doubted)
+    def state(self) -> object:
+        """The report stays as it is until this changes."""
+        return self.steps.count, self.steps.problem, len(self._crashes)
 
-    @property
-    def has_stored_rows(self) -> bool:
-        return any(split.source.name == TRAIN for split in self._stored.read_splits)
+    def suspects(self) -> set[str]:
+        """The faults of the stored rows that the loss has yet to confirm or to correct."""
+        findings = self._stored_report(set()).findings if self._doubted else []
+        return {one.code for one in findings if one.reaches("warning")} & self._doubted
 
-    def report(self, live: Evidence | None, crashes: list[Finding], is_chance: IsChance) -> Report:
-        """`crashes` were found in what the model was about to get."""
-        shown = {finding.code for finding in crashes}
+    def would_crash(self, call: Call) -> bool:
+        """Whether the model is about to get rows that it cannot take, for the first time."""
+        known = {one.code for one in self._crashes}
+        found = self._crashes_in(given_batch(call, not self._doubted), _CRASHES - known)
+        self._crashes += found
+        return bool(found)
+
+    def report(self) -> Report:
+        live, steps = self.steps.evidence(), self.steps
+        shown = {one.code for one in self._crashes} | self._passed_on()
         if live is None:
             report = self._stored_report(shown)
-        elif not self.has_stored_rows:
-            report = self._live_report(live, is_chance)
-        elif self._stored.run.settings.own_loss and live.doubted is not None:
-            report = self._compared(live, self._live_report(live, is_chance), shown)
+        elif not any(split.source.name == TRAIN for split in self._stored.read_splits):
+            report, self.evidence = self._live_report(live), live
+        elif self._doubted and steps.labelled:
+            report = self._compared(live, shown)
         else:
             report = self._stored_report(shown)
             codes = {"labels-shifted", *_FROM_LIVE} - self._ignore
@@ -63,48 +87,80 @@ class Comparison:
             merge(
                 report, [one for one in found if one.reaches("error") or one.code in _FROM_LIVE], []
             )
-        merge(report, crashes, [])
+        merge(report, self._crashes, [])
+        # A classifier's gradient names no token, and nobody expects it to. And what a stock loss
+        # trains is known from the labels that it is given.
+        is_needed = self.evidence.task in (None, *GENERATING) and (self._doubted or not steps.count)
+        if steps.problem and steps.decide and is_needed:
+            merge(report, [], [Skip("what the loss trains", steps.problem)])
+            mark_incomplete(report, "what the loss trains was not read")
         return report
 
+    def _passed_on(self) -> set[str]:
+        """The faults that stand as for a stock loss, since this one takes its batch as it comes."""
+        first, codes = self.first_batch, set[str]()
+        if first is not None and first.passes_unseen:
+            codes |= _INPUTS
+        if first is not None and first.values_pass_unseen and self.steps.labelled:
+            given = self._labels_in(given_batch(first.columns, True), by_gradient=False)
+            if given and given == self._labels_in(self.steps.labelled[0], by_gradient=True):
+                codes |= self._doubted - _INPUTS
+        return codes
+
+    def _labels_in(self, batch: Batch, by_gradient: bool) -> list[int]:
+        """Without that of each row's first position, which a causal model cannot learn."""
+        marks = evidence_of([batch], self._stored, by_gradient).splits[0].marks
+        if marks is None or marks.rows.labels is None:
+            return []
+        labels = np.delete(marks.rows.labels, marks.rows.offsets[:-1])
+        return list(labels[labels != IGNORE])
+
+    def _crashes_in(self, batch: Batch, codes: frozenset[str]) -> list[Finding]:
+        evidence, kinds = evidence_of([batch], self._stored, False), (Reads.RUN, Reads.ROWS)
+        faults, _ = judge_run(evidence, self._guard, kinds, codes - self._ignore)
+        return [one for one in once_each(faults) if one.split == TRAIN]
+
     def _stored_report(self, confirmed: set[str]) -> Report:
-        doubted = self._doubted - confirmed
+        doubted = self._doubted - (confirmed and confirmed & self.suspects())
         if doubted not in self._reports:
             evidence = replace(self._stored, doubted=doubted)
             self._reports[doubted] = report_on(evidence, evidence.run, self._ignore, self._guard)
         return replace(self._reports[doubted])
 
-    def _live_report(self, live: Evidence, is_chance: IsChance) -> Report:
-        report = report_on(live, live.run, self._ignore | CRASHES, self._guard)
-        report.findings = [one for one in report.findings if not is_chance(one)]
-        if live.run.settings.own_loss:  # No collator stands between its mask and the gradient.
+    def _live_report(self, live: Evidence) -> Report:
+        # A module of the user's own may take its mask by any name, or make one from the ids.
+        unseen = set() if is_transformers_model(live.model) else {"attention-mismatch"}
+        report = report_on(live, live.run, self._ignore | _CRASHES | unseen, self._guard)
+        merge(report, [], [Skip(code, "no transformers model was given") for code in unseen])
+        report.findings = [one for one in report.findings if not self.steps.may_be_chance(one)]
+        if self._doubted:  # No collator stands between its mask and the gradient.
             report.skipped = [str(one) for one in skips_of(report) if one.what != "mask-lost"]
         return report
 
-    def _compared(self, live: Evidence, seen: Report, shown: set[str]) -> Report:
+    def _compared(self, live: Evidence, confirmed: set[str]) -> Report:
         """The stored rows cover the whole dataset, and the live ones show what the loss does."""
-        shown = shown | {one.code for one in seen.findings if one.reaches("warning")}
+        seen = self._live_report(live)
+        shown = {one.code for one in seen.findings if one.reaches("warning")}
         if live.task == "seq2seq" and "stop-absent" in shown:
             shown.add("stop-masked")  # A decoder is never given a target that is masked.
-        stored = self._stored_report(shown & self._doubted & self._faults())
-        rows, clearable = live.splits[0].sample.tried, self._doubted & _SHOWN_BY_STEPS - shown
-        kept = [
-            one
-            for one in stored.findings
-            if one.code not in clearable or (1 - _share(one)) ** rows >= _UNLIKELY
-        ]
+        stored = self._stored_report(shown | confirmed)
+        rows, first = live.splits[0].sample.tried, self.first_batch
+        # The model has taken this batch, so what would have crashed it was corrected.
+        taken = self._crashes_in(given_batch(first.columns, False), _CRASHES) if first else []
+        cleared = {one.code for one in stored.findings if (1 - _share(one)) ** rows < _UNLIKELY}
+        cleared |= {one.code for one in taken}
+        cleared &= self._doubted & _SHOWN_BY_STEPS - shown - confirmed
+        kept = [one for one in stored.findings if one.code not in cleared]
         had_labels = self._stored.splits[0].context.task is not None
         known = {one.code for one in kept if one.reaches("warning")}
         known |= shown - _SHOWN_BY_STEPS - _FROM_LIVE if had_labels else set()
         if "stop-masked" in known and live.task == "seq2seq":
             known.add("stop-absent")
         new = [one for one in seen.findings if one.code not in known and one.reaches("warning")]
-        report = stored if had_labels and not new and kept == stored.findings else seen
+        report = stored if had_labels and not new and not cleared else seen
         report.findings = []
         merge(report, [*kept, *new], [])
         return report
-
-    def _faults(self) -> set[str]:
-        return {finding.code for finding in self._stored_report(set()).findings}
 
 
 def _share(finding: Finding) -> float:

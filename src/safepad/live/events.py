@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from transformers import TrainerCallback
 from safepad.checks.registry import known_codes
 from safepad.live.checkpoints import Checkpoints
 from safepad.live.rollouts import RolloutReader
+from safepad.live.tap import Call
 from safepad.live.trainer_logs import TrainerLogs
 from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
@@ -81,7 +81,7 @@ class SafePadCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training is not None:  # An exception ended the last run.
-            self._training.watcher.close()
+            self._training.watcher.cleanup.close()
         guard, trainer, run, changes_inputs = Guard(), None, Run(), True
         with guard("reading the run"):
             trainer = upstream.calling_trainer(self)
@@ -99,34 +99,37 @@ class SafePadCallback(TrainerCallback):
             run, guard, self.ignore, fail_on, changes_inputs=changes_inputs, measures=measures
         )
         watcher.announcer.after_printing = self._after_first_audit
-        if trainer is not None:
-            watcher.on_call = partial(self._leave_if_over, watcher, threading.current_thread())
-        if trainer is not None and watcher.stored and run.settings.objective is Objective.ONLINE_RL:
-            with guard("rollout-mismatch"):
-                note = lambda skip: watcher.announcer.add([], [skip])  # noqa: E731
-                watcher.companions.append(RolloutReader(trainer, watcher.stored, guard, note))
         self.report = watcher.announcer.report
         logs = TrainerLogs(self, trainer, watcher, self.prompts)
-        self._training = _Training(state, watcher, logs, Checkpoints(watcher))
+        self._training = training = _Training(state, watcher, logs, Checkpoints(watcher))
+        if upstream.is_training(trainer):
+            training.trainer = trainer
+        if trainer and watcher.comparison and run.settings.objective is Objective.ONLINE_RL:
+            with guard("rollout-mismatch"):
+                note = lambda skip: watcher.announcer.add([], [skip])  # noqa: E731
+                training.rollouts = RolloutReader(trainer, watcher.comparison.evidence, guard, note)
+                watcher.cleanup.callback(training.rollouts.close)
+        watcher.on_call = training.see
         watcher.start()
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if training := self._current(state):
+            training.watcher.follow(upstream.batch_of_step)
+
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not (training := self._current(state)):
-            return
-        watcher = training.watcher
-        if watcher.error is not None:  # A loss or a step has caught it, to skip the batch.
-            raise watcher.error
-        if not training.has_updated:
-            training.has_updated = True
-            watcher.before_first_update()
-            watcher.announcer.announce()
-        training.logs.go_last()
+        if training := self._current(state):
+            training.watcher.before_update()
+            training.logs.go_last()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
-            training.watcher.end_step()
+            watcher = training.watcher
+            watcher.end_step()
+            if training.rollouts is not None:
+                with watcher.guard("rollout-mismatch"):
+                    watcher.announcer.add(training.rollouts.findings())
             training.logs.prepare(control.should_log)
-            training.watcher.announcer.announce()
+            watcher.announcer.announce()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
@@ -150,7 +153,7 @@ class SafePadCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
             self._training, watcher = None, training.watcher
-            watcher.close()
+            watcher.cleanup.close()
             watcher.judge(together=True)
             watcher.announcer.announce()
             training.logs.finish(weights_were_replaced=args.load_best_model_at_end)
@@ -158,11 +161,6 @@ class SafePadCallback(TrainerCallback):
 
     def _after_first_audit(self, report: Report) -> None:
         """Called once on every rank, when the report is printed and no weight has changed yet."""
-
-    def _leave_if_over(self, watcher: Watcher, thread: threading.Thread) -> None:
-        """Trainer has no event for an exception, so the hooks notice one at the next call."""
-        if threading.current_thread() is thread and upstream.calling_trainer(self) is None:
-            watcher.close()
 
     def _current(self, state: Any) -> "_Training | None":
         """None for the events of another trainer that shares this callback."""
@@ -178,4 +176,15 @@ class _Training:
     watcher: Watcher
     logs: TrainerLogs
     checkpoints: Checkpoints
-    has_updated: bool = False
+    trainer: Any = None
+    rollouts: RolloutReader | None = None
+    thread: int = field(default_factory=threading.get_ident)
+
+    def see(self, call: Call) -> None:
+        """Trainer has no event for an exception, so the hooks notice one at the next call."""
+        is_ours = self.trainer is not None and threading.get_ident() == self.thread
+        if is_ours and not upstream.is_training(self.trainer):
+            self.watcher.cleanup.close()
+        elif self.rollouts is not None:
+            with self.watcher.guard("rollout-mismatch"):
+                self.rollouts.see(call)

@@ -6,13 +6,17 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from safepad.checks.history import Log
 from safepad.checks.registry import known_codes
 from safepad.live.metrics import STOP_PROB, mean_of
+from safepad.live.monitor import Monitor
 from safepad.live.parts import language_model_in
-from safepad.live.tap import uncompiled
+from safepad.live.tap import Call, uncompiled
 from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
 from safepad.model.objective import Objective
@@ -66,23 +70,27 @@ class Watch:
 
     def __init__(self, model: Any, tokenizer: Any, fail_on: Any, ignore: frozenset[str]) -> None:
         for earlier in [one for one in _WATCHES if one._watcher.run.model is model]:
-            earlier._detach()  # A notebook's cell was run again.
+            earlier._watcher.cleanup.close()  # A notebook's cell was run again.
         source = Source(TRAIN, None, fetches_batches=True)
         run = Run(tokenizer, model, (source,), Settings(own_loss=True))
         self._watcher: Watcher = Watcher(
             replace(run, saved=adapter_once_saved(model)), Guard(), ignore, fail_on
         )
-        self._step = self._passes_before = self._logged_at = 0
+        self._passes_before = self._logged_at = 0
         # A loop with no optimizer shows its steps only by writing to a weight.
         self._weight = next((one for one in model.parameters() if one.requires_grad), None)
         self._version = self._weight_version()
-        self._has_optimizer = self._is_closed = False
+        self._has_optimizer = False
         self._watcher.on_call = self._look_for_update
         self._watcher.start()
-        # The model's hooks keep this object alive, and this global hook must not.
+        # The model's hooks keep this object alive, and these global hooks must not.
         proxy = weakref.proxy(self)
-        hook = uncompiled(lambda optimizer, *_: proxy._after_optimizer_step(optimizer))
-        self._remove_hook = weakref.finalize(self, register_optimizer_step_post_hook(hook).remove)
+        for handle in (
+            register_optimizer_step_pre_hook(uncompiled(lambda *_: proxy._before_step())),
+            register_optimizer_step_post_hook(uncompiled(lambda own, *_: proxy._after_step(own))),
+        ):
+            self._watcher.cleanup.callback(weakref.finalize(self, handle.remove))
+        self._watcher.cleanup.callback(_WATCHES.discard, self)
         _WATCHES.add(self)
 
     @property
@@ -93,14 +101,15 @@ class Watch:
 
     def metrics(self) -> dict[str, float]:
         """`safepad/stop_prob` and `safepad/pad_fraction` on this rank, since the last call."""
-        sums = self._watcher.sums
-        return {} if sums is None else self._watcher.metrics(sums.take("metrics"))
+        with self._watcher.guard("the monitor"):
+            if monitor := self._watcher.monitor:
+                return monitor.metrics(monitor.sums.take("metrics"))
+        return {}
 
     def close(self) -> None:
         """Take the hooks off the model, and print the report if no step has done so."""
-        was_open = not self._is_closed and self._watcher.error is None
-        self._detach()
-        if was_open:
+        if self in _WATCHES:
+            self._watcher.cleanup.close()
             self._watcher.judge()
             self._watcher.announcer.announce()
 
@@ -114,24 +123,23 @@ class Watch:
         """A copy is None, so that a module that keeps its watcher can be copied and saved."""
         return type(None), ()
 
-    def _detach(self) -> None:
-        self._is_closed = True
-        self._watcher.close()
-        self._remove_hook()
-
     def _weight_version(self) -> int:
         return 0 if self._weight is None else int(self._weight._version)
 
-    def _look_for_update(self) -> None:
+    def _look_for_update(self, call: Call) -> None:
         version, self._version = self._version, self._weight_version()
         has_trained = self._watcher.passes > self._passes_before
         if has_trained and version != self._version and not self._has_optimizer:
             self._end_step()
 
-    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_step(self) -> None:
+        if (tap := self._watcher.tap) is not None and not tap.is_mid_backward:
+            tap.settle()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Every optimizer of the process gets here, such as a critic's."""
         watcher = self._watcher
-        if watcher.error is not None:
+        if watcher.tap is not None and watcher.tap.is_mid_backward:
             return
         weights = (one for group in optimizer.param_groups for one in group["params"])
         is_unread = not watcher.passes and any(one is self._weight for one in weights)
@@ -141,33 +149,31 @@ class Watch:
 
     def _end_step(self) -> None:
         watcher = self._watcher
-        self._step += 1
         self._passes_before = watcher.passes
         watcher.end_step()
-        if self._step - self._logged_at >= max(_LOG_STEPS, self._step // _LOGS_PER_DOUBLING):
-            self._logged_at = self._step
+        step, monitor = watcher.updates, watcher.monitor
+        if monitor and step - self._logged_at >= max(_LOG_STEPS, step // _LOGS_PER_DOUBLING):
+            self._logged_at = step
             with watcher.guard("the monitor"):
-                self._log()
+                _log(monitor, step)
         if not watcher.announcer.printed:
             watcher.judge()
-            if watcher.steps and not watcher.steps.count and self._step < _PATIENCE_STEPS:
+            if monitor and not monitor.comparison.steps.count and step < _PATIENCE_STEPS:
                 return
         watcher.announcer.announce()
 
-    def _log(self) -> None:
-        watcher = self._watcher
-        if watcher.sums is None or watcher.steps is None:
-            return
-        sums, is_signed = watcher.sums.take("history"), watcher.steps.has_negative_weights
-        watcher.history = replace(
-            watcher.history,
-            max_steps=max(2 * self._step, _SHORTEST_RUN),
-            objective=Objective.ONLINE_RL if is_signed else Objective.LABELS,
-        )
-        log = Log(
-            self._step,
-            loss=mean_of(sums, "loss"),
-            grad_norm=sums["moved"] if sums["batches"] else None,
-            stop_prob=watcher.metrics(sums).get(STOP_PROB),
-        )
-        watcher.log(log, sums)
+
+def _log(monitor: Monitor, step: int) -> None:
+    sums, is_signed = monitor.sums.take("history"), monitor.comparison.steps.is_signed
+    monitor.history = replace(
+        monitor.history,
+        max_steps=max(2 * step, _SHORTEST_RUN),
+        objective=Objective.ONLINE_RL if is_signed else Objective.LABELS,
+    )
+    log = Log(
+        step,
+        loss=mean_of(sums, "loss"),
+        grad_norm=sums["moved"] if sums["batches"] else None,
+        stop_prob=monitor.metrics(sums).get(STOP_PROB),
+    )
+    monitor.log(log, sums)

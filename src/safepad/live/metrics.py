@@ -12,7 +12,8 @@ from torch import Tensor
 
 from safepad.live.head import UNKNOWN, Head
 from safepad.live.tap import Call, Pass
-from safepad.live.targets import ahead, last_in_row
+from safepad.live.targets import ahead, gradient_sizes, last_in_row
+from safepad.model.objective import Objective
 from safepad.model.tokens import Tokens
 
 STOP_PROB, PAD_FRACTION, STOP_RATE = (
@@ -20,24 +21,22 @@ STOP_PROB, PAD_FRACTION, STOP_RATE = (
 )
 #: How many documents of a packed row are read.
 _PACKED_STOPS = 8
-_MEASURE_EVERY = 4
+#: Scoring a batch reads the whole output layer, which costs as much as training on a few
+#: positions. So it waits for this many, or for fewer where that layer is tiny.
+_POSITIONS_A_SCORE = 2048
 
 
 class Sums:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, objective: Objective) -> None:
         self._tokens = tokens
         #: Only a stop token that ends its row counts. Those before it belong to the prompt.
-        self.are_rollouts = False
+        self._are_rollouts = objective is Objective.ONLINE_RL
         #: A row's last target is a stop token, although its inputs do not hold one.
         self.stops_are_cut_off = False
-        self._is_awaited = True
+        self._unscored = 0
         self._recent: dict[str, Any] = {}
         self._untaken: dict[str, Counter[str]] = {"metrics": Counter(), "history": Counter()}
         self._stops: dict[tuple[torch.device, int], Tensor] = {}
-
-    def wants(self, number: int) -> bool:
-        """Whether to measure the pass with this number. Each log gets at least one."""
-        return number % _MEASURE_EVERY == 0 or self._is_awaited
 
     def add_call(self, call: Call) -> None:
         ids, mask, tokens = call.get("input_ids"), call.get("attention_mask"), self._tokens
@@ -51,10 +50,14 @@ class Sums:
             positions=ids.numel(), attended=ids.numel() if mask is None else (mask != 0).sum()
         )
 
-    def add_pass(self, done: Pass, sizes: Tensor, head: Head | None, samples_loss: bool) -> None:
-        """`sizes` are those of the gradient at each position."""
-        trained, largest, self._is_awaited = sizes != 0, sizes.max(), False
+    def add_pass(
+        self, done: Pass, gradient: Tensor, head: Head | None, is_due: bool, samples_loss: bool
+    ) -> None:
+        """A pass that `is_due` is scored however small it is."""
+        sizes = gradient_sizes(gradient)
+        trained, largest = sizes != 0, sizes.max()
         self._add(batches=1, nonfinite=~largest.isfinite(), moved=largest != 0)
+        self._add(in_float16=done.in_float16)
         following = ahead(done.ids.to(sizes.device), UNKNOWN)
         is_stop = self._stop_positions(done, following, trained)
         width = is_stop.shape[1]
@@ -63,8 +66,14 @@ class Sums:
         places, positions = (is_stop * order).topk(min(_PACKED_STOPS if is_packed else 1, width))
         found = places > 0
         self._add(stops=found.sum())
+        self._unscored += sizes.numel()
         if head is None:
             return
+        enough = min(_POSITIONS_A_SCORE, head.weight.numel() // _POSITIONS_A_SCORE)
+        if self._unscored < enough and not is_due:
+            return
+        self._unscored = 0
+        self._add(scored=1)
         # A row with no trained stop should stop just after its last trained token.
         after = (trained * order).amax(1, keepdim=True)
         is_open = ~found.any(1, keepdim=True) & (after > 0) & (after < width)
@@ -85,7 +94,6 @@ class Sums:
     def take(self, reader: str) -> Counter[str]:
         """The sums since `reader` last took them. This waits for the device."""
         recent, self._recent = self._recent, {}
-        self._is_awaited |= reader == "metrics"
         for sums in self._untaken.values():
             sums.update({name: float(value) for name, value in recent.items()})
         taken, self._untaken[reader] = self._untaken[reader], Counter()
@@ -95,7 +103,7 @@ class Sums:
         stops = self._stop_ids(following.device, self._tokens.size)
         is_stop = (following.unsqueeze(-1) == stops).any(-1)
         mask = done.inputs.get("attention_mask")
-        if self.are_rollouts and mask is not None and mask.shape == following.shape:
+        if self._are_rollouts and mask is not None and mask.shape == following.shape:
             # An advantage of 0 leaves no gradient, and a completion that was cut has no stop.
             return is_stop & ahead(last_in_row(mask.to(is_stop.device) != 0), False)
         if self.stops_are_cut_off:
@@ -126,15 +134,6 @@ class Sums:
 def mean_of(sums: Mapping[str, float], name: str) -> float | None:
     count = sums.get(f"{name}_count")
     return sums[f"{name}_sum"] / count if count else None
-
-
-def metrics_of(sums: Mapping[str, float], rows_should_stop: bool) -> dict[str, float]:
-    """Where no stop is trained although `rows_should_stop`, the rows' ends are scored."""
-    metrics = {}
-    if sums.get("positions"):
-        metrics[PAD_FRACTION] = 1 - sums["attended"] / sums["positions"]
-    chance = mean_of(sums, "stop" if sums.get("stops") or not rows_should_stop else "open")
-    return metrics if chance is None else {**metrics, STOP_PROB: chance}
 
 
 def _one_of(flags: Tensor, ids: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from safepad.model.objective import GENERATING
 from safepad.model.structure import embedding_layers, is_transformers_model, task_of, unwrap
@@ -27,6 +27,14 @@ class Parts:
     @property
     def trains_head(self) -> bool:
         return any(weight.requires_grad for weight in self.output_layer.parameters())
+
+    def copy_of_early_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """An optimizer that steps during the backward pass reaches the output layer before the
+        gradient can be read. A run that is stopped gets these copies back.
+        """
+        weights = self.output_layer.parameters() if self.backbone is not None else ()
+        stepped = [weight for weight in weights if weight._post_accumulate_grad_hooks]
+        return [(weight, weight.detach().to("cpu", copy=True)) for weight in stepped]
 
 
 def language_model_in(model: Any) -> Any:

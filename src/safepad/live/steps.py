@@ -12,35 +12,45 @@ from safepad.live.tap import Call, Pass
 from safepad.live.targets import last_in_row, read_targets
 from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
+from safepad.read.run import TRAIN
 from safepad.read.sample import Batch
 from safepad.report.errors import Unavailable
 from safepad.report.findings import Finding
 from safepad.rows.schema import IGNORE
 
+LIVE_BATCHES = 32
 #: A label is likely if at most this share of the vocabulary has a higher score.
 _LIKELY_RANK = 0.05
 #: Fewer rows than this may be a rare case that the first batch happens to hold.
 _FEWEST_ROWS = 3
 _NO_GRADIENT = (
     "no gradient has reached the model's last hidden states. They are hidden by "
-    "torch.compile(fullgraph=True), and by a call with no token ids"
+    "torch.compile(fullgraph=True), by a call with no token ids, and by a model that is not from "
+    "transformers and does not end in one call of an nn.Linear"
 )
 
 
 class FirstSteps:
-    """Collects rows until it has `wanted` batches. `knows_objective` is False in a user's loop."""
+    """Collects the rows of as many batches as it takes to know what the run trains."""
 
-    def __init__(self, stored: Evidence, wanted: int, knows_objective: bool) -> None:
-        self.stored, self.wanted, self._knows_objective = stored, wanted, knows_objective
+    def __init__(self, stored: Evidence) -> None:
+        self.stored, settings = stored, stored.run.settings
+        train = next((one for one in stored.splits[:1] if one.source.name == TRAIN), None)
+        is_own = settings.own_loss and settings.objective is not Objective.ONLINE_RL
+        #: The rows that were read ahead do not tell what is trained, so the steps must.
+        self.decide = train is not None and (train.live or is_own)
+        # Stock code can shift labels twice too, and one batch shows that.
+        has_labels = train is not None and settings.objective is Objective.LABELS
+        self._wanted = LIVE_BATCHES if self.decide else int(has_labels)
         #: Batches whose labels come from the gradient, and those known only as the model got them.
         self.labelled: list[Batch] = []
         self.given: list[Batch] = []
-        self.first_call: Call | None = None
+        self._first_call: Call | None = None
         self.first_loss: FirstLoss | None = None
         #: Why the labels of a step could not be read, or their targets not be named.
         self.problem: str | None = _NO_GRADIENT
         #: Some tokens are made less likely, as in DPO and online RL.
-        self.has_negative_weights = False
+        self.is_signed = False
         self.has_generated = False
         #: Rows are trained to end on a stop token that is not among their inputs.
         self.stops_are_cut_off = False
@@ -52,14 +62,14 @@ class FirstSteps:
 
     @property
     def wants_more(self) -> bool:
-        return self.count < self.wanted
+        return self.count < self._wanted
 
     def evidence(self) -> Evidence | None:
         if not self.count:
             return None
         batches = self.labelled or self.given
         evidence = trained_rows.evidence_of(batches, self.stored, bool(self.labelled))
-        return replace(evidence, call=self.first_call)
+        return replace(evidence, call=self._first_call)
 
     def may_be_chance(self, finding: Finding) -> bool:
         """Whether so few rows, or rows that the model wrote itself, could show this by accident."""
@@ -69,7 +79,7 @@ class FirstSteps:
             finding.severity == "warning",
             finding.count < min(_FEWEST_ROWS, finding.out_of),
         )
-        if not self.has_negative_weights:
+        if not self.is_signed:
             return is_warning and is_few and finding.code.startswith(("stop-", "no-"))
         # Completions may be cut, and may hold any token.
         if is_warning:
@@ -77,6 +87,7 @@ class FirstSteps:
         return is_few and finding.code == "pad-in-loss"
 
     def add_call(self, call: Call, with_labels: bool) -> None:
+        self._first_call = self._first_call or call
         self.given.append(trained_rows.given_batch(call, with_labels))
 
     def add_pass(self, done: Pass, gradient: Tensor, head: Head | None) -> None:
@@ -86,11 +97,12 @@ class FirstSteps:
             self.problem = self.problem if self.labelled else str(reason)
             self.add_call(done.call, with_labels=not self.stored.run.settings.own_loss)
             return
+        self._first_call = self._first_call or done.call
         unnamed = "the output layer is sharded or quantized, so targets could not be named"
         self.problem = None if head else unnamed
         self._note_stops(done, reading.targets)
         if reading.sample is not None:
-            self.has_negative_weights |= int(reading.sample.is_pushed_away.sum()) > 1
+            self.is_signed |= int(reading.sample.is_pushed_away.sum()) > 1
             if not self.count and head is not None and self.stored.task != "seq2seq":
                 self.first_loss = self._first_loss(reading.sample, len(head.weight))
         for _, targets in (one for one in self._passes if torch.equal(one[0].ids, done.ids)):
@@ -118,16 +130,19 @@ class FirstSteps:
     def _rows_to_judge(self, done: Pass, targets: Tensor, is_piece: bool) -> Tensor:
         """A row with no gradient may have no labels, or only a weight or an advantage of 0."""
         is_trained = (targets != IGNORE).any(1)
-        if is_piece or self.has_negative_weights:
+        if is_piece or self.is_signed:
             return is_trained
-        settings, labels = self.stored.run.settings, done.call.get("labels")
-        if self._knows_objective and settings.objective is Objective.LABELS and is_trained.any():
+        run, labels = self.stored.run, done.call.get("labels")
+        if run.has_trainer and run.settings.objective is Objective.LABELS and is_trained.any():
             return torch.ones_like(is_trained)
         if labels is not None and len(labels) == len(targets):
             return torch.logical_or(is_trained, (labels == IGNORE).flatten(1).all(1).cpu())
         # Beside rows that are trained, one that lacks its stop token has lost its answer to a cut.
+        # But a sampled answer that was cut may have earned no reward.
         is_cut = ~torch.isin(done.ids.cpu(), self._stops).any(1)
-        return is_trained | (is_cut & is_trained.any() & (not self._knows_objective))
+        return is_trained | (
+            is_cut & is_trained.any() & (not (run.has_trainer or self.has_generated))
+        )
 
     def _note_stops(self, done: Pass, targets: Tensor) -> None:
         is_stop = last_in_row(targets != IGNORE) & torch.isin(targets, self._stops)

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from safepad.live.parts import Parts
 
 Call = dict[str, Any]
 uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+#: A row may be embedded in pieces, such as its prompt and its answer.
+_MOST_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Pass:
 
 
 class Listener(Protocol):
-    def before_forward(self, call: Call) -> None: ...
+    def before_forward(self, call: Call) -> None:
+        """The call is empty if it makes no gradient."""
 
     def on_failure(self) -> None: ...
 
@@ -49,13 +53,15 @@ class Tap:
     """Tells `listener` of each training pass. It changes no tensor, and no copy carries it."""
 
     def __init__(self, parts: Parts, listener: Listener) -> None:
-        self._parts, self._listener = parts, listener
+        self.parts, self._listener = parts, listener
         # DataParallel runs its replicas in threads.
         self._thread, self._lock = threading.local(), threading.RLock()
-        self._is_off = self._is_queued = False
+        self.is_off = self._is_unsettled = False
+        #: A backward pass has reached some forward passes, and may yet reach others.
+        self.is_mid_backward = False
         #: The model was called with a cache, as `generate` does.
         self.has_generated = False
-        self._awaited, self._may_be_bypassed = 0, True
+        self._awaited = 0
         entry, backbone = parts.entry, parts.backbone
         self._handles = [
             entry.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True),
@@ -66,21 +72,19 @@ class Tap:
         self._handles += [
             backbone.register_forward_pre_hook(_Hook(self._start), with_kwargs=True),
             (parts.last or backbone).register_forward_hook(_Hook(self._finish)),
-            parts.embedding.register_forward_pre_hook(_Hook(self._embed, breaks_graph=False)),
+            parts.embedding.register_forward_hook(_Hook(self._embed, breaks_graph=False)),
         ]
+        # torch does not notice new hooks, and would go on with a graph that was compiled without
+        # them. It does notice that this setting, which keeps its value, has another type.
+        if getattr(parts.embedding, "norm_type", None) == 2:
+            parts.embedding.norm_type = 2
 
     def remove(self) -> None:
-        self._is_off = True
+        self.is_off = True
         for handle in self._handles:
             handle.remove()
-
-    def recompile_if_bypassed(self) -> None:
-        """A graph that was compiled before the hooks came runs without them, and torch does not
-        notice. Call this after a step.
-        """
-        if self._may_be_bypassed and self._parts.backbone is not None:
-            torch._dynamo.reset_code_caches()
-        self._may_be_bypassed = False
+        if getattr(self.parts.embedding, "norm_type", None) == 2:
+            self.parts.embedding.norm_type = 2.0
 
     @contextmanager
     def _deaf(self) -> Iterator[None]:
@@ -98,15 +102,19 @@ class Tap:
 
     @property
     def _listens(self) -> bool:
-        return torch.is_grad_enabled() and not (self._is_off or self._is_busy)
+        return torch.is_grad_enabled() and not (self.is_off or self._is_busy)
 
     def _enter(self, module: Any, args: Any, kwargs: Any) -> None:
+        if self.is_off:  # An experiment may have put back the hooks that it found.
+            return self.remove()
         call = _by_name(module, args, kwargs) if self._listens else {}
         # To run a fused loss under DDP, TRL calls the model with that loss's own arguments.
-        if call and isinstance(call.get("input_ids", torch.empty(0)), Tensor):
+        if self._is_busy or not isinstance(call.get("input_ids", torch.empty(0)), Tensor):
+            return None
+        if call:
             self._thread.call = call
-            with self._deaf():
-                self._listener.before_forward(call)
+        with self._deaf():
+            return self._listener.before_forward(self._with_ids(call))
 
     def _leave(self, module: Any, args: Any, output: Any) -> None:
         """After an exception, torch calls this with no output."""
@@ -114,9 +122,23 @@ class Tap:
             with self._deaf():
                 self._listener.on_failure()
 
-    def _embed(self, module: Any, args: Any) -> None:
-        if self._listens and args:
-            self._thread.embedded = args[0]
+    def _embed(self, module: Any, args: Any, output: Any) -> None:
+        if self._listens and args and args[0].ndim == 2:
+            pieces = vars(self._thread).setdefault("embedded", deque(maxlen=_MOST_PIECES))
+            pieces.append((args[0], output.detach()))
+
+    def _with_ids(self, call: Call) -> Call:
+        """Add the ids that `inputs_embeds` were made from. Other vectors may come before them."""
+        vectors, pieces = call.get("inputs_embeds"), vars(self._thread).get("embedded")
+        if vectors is None or not pieces or "input_ids" in call:
+            return call
+        if pieces[-1][0].shape == vectors.shape[:2]:
+            return {**call, "input_ids": pieces[-1][0]}
+        if any(len(ids) != len(vectors) for ids, _ in pieces):
+            return call
+        ids, made = (torch.cat(column, 1) for column in zip(*pieces, strict=True))
+        is_tail = torch.equal(made.to(vectors), vectors[:, -ids.shape[1] :])
+        return {**call, "input_ids": ids} if is_tail else call
 
     def _start(self, module: Any, args: Any, kwargs: Any) -> None:
         if kwargs.get("past_key_values") is not None and not self._is_busy:
@@ -126,27 +148,23 @@ class Tap:
         noted = vars(self._thread)
         if "call" not in noted:  # A fused loss may call the backbone alone.
             self._enter(module, args, kwargs)
-        call, given = noted.pop("call", {}), _by_name(module, args, kwargs)
+        call, given = noted.pop("call", {}), self._with_ids(_by_name(module, args, kwargs))
         names = ("input_ids", "attention_mask", "position_ids")
         inputs = {name: given[name] for name in names if isinstance(given.get(name), Tensor)}
-        embedded = noted.pop("embedded", None)
-        if "input_ids" not in inputs and embedded is not None:
-            inputs["input_ids"] = embedded
         noted["started"] = call, inputs
 
     def _finish(self, module: Any, args: Any, output: Any) -> None:
         if not self._listens or "started" not in vars(self._thread):
             return
-        self._may_be_bypassed = False
         call, inputs = vars(self._thread).pop("started")
         vars(self._thread).pop("embedded", None)
-        hidden = args[0] if self._parts.last else _first_tensor(output)
+        hidden = args[0] if self.parts.last else _first_tensor(output)
         ids = inputs.get("input_ids")
         if hidden is None or ids is None or (hidden.ndim, ids.ndim) != (3, 2):
             return
         if len(hidden) != len(ids) or hidden.shape[1] < ids.shape[1]:
             return
-        if not hidden.requires_grad and self._parts.trains_head and not self._parts.last:
+        if not hidden.requires_grad and self.parts.trains_head and not self.parts.last:
             hidden.requires_grad_()  # Only the head is trained, so the gradient would end there.
         if hidden.requires_grad:
             self._awaited += 1
@@ -156,25 +174,29 @@ class Tap:
 
     def _receive(self, waiting: list[Pass], gradient: Tensor | None) -> None:
         """The list is emptied, since a loss that the user keeps would keep the hidden states."""
-        if self._is_off or not waiting or gradient is None:
+        if self.is_off or not waiting or gradient is None:
             return
-        done = waiting.pop()
+        may_come_again = torch._C._autograd._get_current_graph_task_keep_graph()
+        done = waiting[0] if may_come_again else waiting.pop()
         with self._deaf(), torch.no_grad():
             # Fused norms overwrite the gradient in place, so it must be read now.
             self._listener.on_gradient(done, gradient[:, -done.ids.shape[1] :])
-            self._awaited -= 1
-            if self._is_queued:
-                return
-            if self._awaited > 0:  # The loss may or may not be made from those passes too.
-                self._is_queued = True
-                torch.autograd.Variable._execution_engine.queue_callback(self._settle)
-                return
-        self._settle()
+        self._is_unsettled = True
+        if may_come_again:
+            return
+        self._awaited -= 1
+        self.is_mid_backward = self._awaited > 0
+        if self.is_mid_backward:  # The loss may or may not be made from those passes too.
+            torch.autograd.Variable._execution_engine.queue_callback(self.settle)
+        else:
+            self.settle()
 
-    def _settle(self) -> None:
-        self._awaited, self._is_queued = 0, False
-        with self._deaf():
-            self._listener.after_gradients()
+    def settle(self) -> None:
+        """Call this before an update: after `retain_graph=True`, more gradients were awaited."""
+        if self._is_unsettled and not self.is_off:
+            self._awaited, self._is_unsettled, self.is_mid_backward = 0, False, False
+            with self._deaf():
+                self._listener.after_gradients()
 
 
 class _Hook:

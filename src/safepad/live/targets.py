@@ -21,6 +21,10 @@ _PADDING_SAMPLE = 4
 #: In float16, and under cut-cross-entropy, a token this likely may get no gradient at all.
 _SURE_ENOUGH_TO_VANISH = 0.999
 _LONGEST_GAP = 64
+_STOPS_ARE_HIDDEN = (
+    "where a row should stop, the gradient points to no token. A KL or entropy term does that if "
+    "it alone reaches the stop token"
+)
 
 
 @dataclass(frozen=True)
@@ -82,11 +86,13 @@ class _Reader:
             raise Unavailable("the gradient is not finite")
         if self.head is not None:
             self._mend_mask()
-            inner = self.trained & ~self.is_end & self.sizes.isfinite()
-            if inner.any():
+            finite = self.trained & self.sizes.isfinite()
+            if (inner := finite & ~self.is_end).any():
                 places = _spread(inner, _SAMPLE)
                 sample = self._name(places)
                 is_next = _learn_next_tokens(sample, self.next.flatten()[places])
+            elif finite.any():
+                _require_tokens(self._name(_spread(finite, _SAMPLE)))
         if is_next:
             self._read_ends(targets)
         else:
@@ -141,6 +147,9 @@ class _Reader:
         if self.head is not None:
             expected = torch.cat([found[:, None], self.stops.expand(len(places), -1)], 1)
             named = self._name_or_guess(places, torch.cat([expected, given[:, None]], 1))
+            before_stops = named[torch.isin(given, self.stops)]
+            if len(before_stops) and (before_stops == UNKNOWN).all():
+                raise Unavailable(_STOPS_ARE_HIDDEN)
             found = named.where(
                 (named != UNKNOWN) & (is_end | torch.isin(named, self.stops)), found
             )
@@ -172,11 +181,16 @@ class _Reader:
         return values[places // width, places % width]
 
 
+def _require_tokens(named: Targets) -> None:
+    is_named = named.token != UNKNOWN
+    if (~is_named & ~named.is_sure).sum() > 3 * is_named.sum():
+        raise Unavailable("the loss does not push each position towards one token")
+
+
 def _learn_next_tokens(named: Targets, following: Tensor) -> bool:
+    _require_tokens(named)
     nexts = int((named.token == following).sum())
     others = int((named.token != UNKNOWN).sum()) - nexts
-    if ((named.token == UNKNOWN) & ~named.is_sure).sum() > 3 * (nexts + others):
-        raise Unavailable("the loss does not push each position towards one token")
     return others <= nexts + 1
 
 

@@ -38,15 +38,15 @@ class TrainerLogs:
         self._measures = watcher.announcer.report.measures
         self._due: Counter[str] = Counter()
         #: `stop_rate` comes from the trainer's own completions, and not from the prompts.
-        self._rates_rollouts = watcher.history.objective is Objective.ONLINE_RL
+        self._rates_rollouts = watcher.run.settings.objective is Objective.ONLINE_RL
         self._rated_at: int | None = None
-        self._home = 0
-        if watcher.sums is None:
+        self._home, self._monitor = 0, watcher.monitor
+        if self._monitor is None:
             return
         with self._guard():
             state = trainer.state
-            watcher.history = replace(
-                watcher.history,
+            self._monitor.history = replace(
+                self._monitor.history,
                 max_steps=state.max_steps,
                 warmup_steps=trainer.args.get_warmup_steps(state.max_steps),
                 hides_gradient=upstream.updates_weights_in_backward(trainer),
@@ -65,13 +65,13 @@ class TrainerLogs:
             return
         own: Counter[str] = Counter()
         with self._guard():
-            if self._watcher.sums is not None:
-                own = self._watcher.sums.take("metrics")
+            if self._monitor is not None:
+                own = self._monitor.sums.take("metrics")
         for sums in self._watcher.ranks.gather(own):
             self._due.update(sums)
 
     def add_metrics(self, logs: MutableMapping[str, Any]) -> None:
-        if self._watcher.sums is None:
+        if self._monitor is None:
             return
         with self._guard():
             state, kind, metrics = self._trainer.state, upstream.kind_of_log(logs), {}
@@ -93,27 +93,29 @@ class TrainerLogs:
         """The reporters have had `stop_rate`. It must not be in what `evaluate` returns, since
         `hyperparameter_search` would optimise it.
         """
-        if self._watcher.sums is not None:
+        if self._monitor is not None:
             with self._guard():
                 metrics.pop(STOP_RATE, None)
                 self._show_in_notebook()
 
     def finish(self, weights_were_replaced: bool) -> None:
         self._go_to(self._home)
-        watcher, evidence = self._watcher, self._watcher.evidence
-        if watcher.sums is None or evidence is None or watcher.ranks.rank != 0:
+        if self._monitor is None or self._watcher.ranks.rank != 0:
             return
+        evidence, history = self._monitor.evidence, self._monitor.history
         with self._guard():
             if evidence.generates:
                 if weights_were_replaced and not self._rates_rollouts:
                     self._measure_stop_rate()
-                findings, rate = watcher.announcer.report.findings, self._measures.get("stop_rate")
+                findings = self._watcher.announcer.report.findings
+                rate = self._measures.get("stop_rate")
                 answers = None if self._rates_rollouts else len(self._prompts)
-                say(printable(closing_line(evidence, watcher.history, findings, rate, answers)))
+                say(printable(closing_line(evidence, history, findings, rate, answers)))
 
     def _training_metrics(self, logs: Mapping[str, Any], kind: LogKind) -> dict[str, float]:
+        assert self._monitor is not None
         sums, self._due = self._due, Counter()
-        metrics = self._watcher.metrics(sums)
+        metrics = self._monitor.metrics(sums)
         if (rate := upstream.rollout_stop_rate(logs)) is not None:
             metrics[STOP_RATE] = self._measures["stop_rate"] = rate
             self._rates_rollouts = True
@@ -122,14 +124,14 @@ class TrainerLogs:
             # A log has only the first of the optimizer's learning rates.
             groups = getattr(self._trainer.optimizer, "param_groups", ())
             top_rate = max((float(group.get("lr") or 0) for group in groups), default=0.0)
-            self._watcher.log(replace(log, learning_rate=log.learning_rate or top_rate), sums)
+            self._monitor.log(replace(log, learning_rate=log.learning_rate or top_rate), sums)
         return metrics
 
     def _measure_stop_rate(self) -> None:
-        if not self._prompts or self._watcher.evidence is None:
+        if not self._prompts or self._monitor is None:
             return
         try:
-            self._measures["stop_rate"] = stop_rate(self._watcher.evidence, self._prompts)
+            self._measures["stop_rate"] = stop_rate(self._monitor.evidence, self._prompts)
         except Exception as error:  # A model may refuse for reasons of its own. That is no defect.
             reason = str(error) if isinstance(error, Unavailable) else f"{error!r:.200}"
             self._watcher.announcer.add(skipped=[Skip(STOP_RATE, reason)])
@@ -142,7 +144,7 @@ class TrainerLogs:
 
     def _go_to(self, position: int) -> None:
         with self._guard():
-            if self._watcher.sums is not None:
+            if self._monitor is not None:
                 upstream.place_callback(self._trainer, self._callback, position)
 
     def _guard(self) -> AbstractContextManager[None]:

@@ -1,42 +1,36 @@
-"""Reading a run as it trains. `watch` and the callback both stand on this."""
+"""When a run is read, judged and stopped. `watch` and the callback both stand on this."""
 
-from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from safepad.checks.history import History, Log
-from safepad.checks.judge import judge_run, judge_subject, once_each
+from safepad.checks.history import History
+from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
 from safepad.checks.summary import report_on
-from safepad.experiments.output_rows import stop_row_is_frozen
 from safepad.live.announcer import Announcer
-from safepad.live.comparing import CRASHES, Comparison
+from safepad.live.comparing import Comparison
+from safepad.live.first_batch import FirstBatch
 from safepad.live.head import head_of
-from safepad.live.metrics import STOP_PROB, Sums, metrics_of
-from safepad.live.parts import Parts, parts_of
-from safepad.live.steps import FirstSteps
+from safepad.live.monitor import Monitor
+from safepad.live.parts import parts_of
+from safepad.live.steps import LIVE_BATCHES
 from safepad.live.tap import Call, Pass, Tap
-from safepad.live.targets import gradient_sizes
-from safepad.live.trained_rows import evidence_of, given_batch
-from safepad.model.objective import GENERATING, Objective
-from safepad.read.evidence import Evidence
 from safepad.read.gather import gather
-from safepad.read.lengths import holds_blocks
 from safepad.read.ranks import Ranks
-from safepad.read.run import TRAIN, Run
+from safepad.read.run import Run
 from safepad.report.exceptions import SafePadError
-from safepad.report.findings import Finding, Report, Severity, mark_incomplete, merge
+from safepad.report.findings import Report, Severity
 from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 
-LIVE_BATCHES = 32
-#: After those, a sharded output layer is gathered for one batch in this many.
+#: After the first batches, a sharded output layer is gathered for one in this many.
 _GATHER_EVERY = 16
-#: float16 training skips its first steps while the loss scale settles.
-_SCALING_STEPS = 32
+_READING = "reading the steps"
+_NO_STEP = "no step was read"
 _ALONE = "they are not watched, or came late, so the rows and metrics are this one's alone"
 
 
@@ -46,7 +40,7 @@ def require_level(fail_on: object) -> None:
 
 
 class Watcher:
-    """Every rank must make one, and call `start` and `end_step`, or the run hangs.
+    """Every rank must make one, and call `start`, `before_update` and `end_step` as the others do.
 
     Collective calls are never made under the guard, so that a failure on one rank cannot leave
     the others waiting. Ranks may make different numbers of passes in a step, so they meet only
@@ -64,252 +58,172 @@ class Watcher:
         measures: bool = True,
     ) -> None:
         self.run, self.guard, self.ranks = run, guard, Ranks.of_this_run()
-        #: None once a weight may have changed.
-        self.fail_on = fail_on
         self.announcer = Announcer(self.ranks, guard, ignore)
-        stored = gather(run, self.ranks, guard)
-        if stored is not None and not run.has_trainer and stored.splits and stored.splits[0].live:
-            stored = replace(stored, splits=(replace(stored.splits[0], unread="no step was read"),))
-        self.evidence = self.stored = stored
-        self.history = History(0, objective=run.settings.objective)
-        #: More readers of the run. Each has `see(call)`, `findings()` and `close()`.
-        self.companions: list[Any] = []
-        #: Called before each forward pass, ahead of the reading.
-        self.on_call: Callable[[], None] = lambda: None
-        self.calls = self.passes = 0
+        #: Called before each call of the model. The call is empty if it makes no gradient.
+        self.on_call: Callable[[Call], None] = lambda call: None
+        self.cleanup = ExitStack()
+        self.passes = self.updates = self._calls = self._backwards = 0
         self.error: SafePadError | None = None
-        self.sums = Sums(self.stored.tokens) if self.stored and measures else None
-        self._ignore, self._seen = ignore, Counter[str]()
-        self._crashes: list[Finding] = []
-        self._other_ranks: list[Report] = []
-        self._own = Report()
-        #: What `_own` was made from: the number of batches and of crashes, and any problem.
-        self._judged: tuple[int, int, str | None] = (0, -1, None)
-        self._has_met_in_backward = self._is_closed = False
-        self._last_call: Call | None = None
-        self._parts: Parts | None = None
-        self._tap: Tap | None = None
-        self.steps: FirstSteps | None = None
-        self._comparison = (
-            Comparison(self.stored, ignore, guard, changes_inputs) if self.stored else None
-        )
-        with guard("reading the steps"):
-            self._attach()
-        states = self.ranks.gather((self._tap is not None, self.reads_steps))
-        self._in_step = all(is_tapped for is_tapped, _ in states)
-        self._any_rank_reads = self._in_step and any(reads for _, reads in states)
+        self.comparison: Comparison | None = None
+        self.monitor: Monitor | None = None
+        self._fail_on, self._ignore = fail_on, ignore
+        self._own, self._other_ranks, self._judged = Report(), list[Report](), object()
+        self._judged_batches, self._last_call = 0, Call()
+        self.tap: Tap | None = None
+        self._head_copy: list[tuple[Tensor, Tensor]] = []
+        stored, suspects = gather(run, self.ranks, guard), set[str]()
+        if stored is not None:
+            if not run.has_trainer and stored.splits and stored.splits[0].live:
+                stored = replace(stored, splits=(replace(stored.splits[0], unread=_NO_STEP),))
+            self.comparison = Comparison(stored, ignore, guard, changes_inputs)
+            with guard(_READING):
+                suspects = self.comparison.suspects()
+                if measures:
+                    self.monitor = Monitor(self.comparison, self.announcer, guard)
+                if run.model is not None:
+                    self.tap = Tap(parts_of(run.model, stored.tokens.size), self)
+                    self.cleanup.callback(self.tap.remove)
+        states = self.ranks.gather((self.tap is not None, self._reads_steps, suspects))
+        self._in_step = all(is_tapped for is_tapped, _, _ in states)
+        self._any_rank_reads = self._in_step and any(reads for _, reads, _ in states)
+        self._suspects = set[str]().union(*(codes for _, _, codes in states))
         if self.ranks.is_alone:
             self.announcer.add(skipped=[Skip("the other processes", _ALONE)])
 
-    @property
-    def reads_steps(self) -> bool:
-        return self.steps is not None and self.steps.wants_more
-
-    @property
-    def awaits_first_step(self) -> bool:
-        """Whether the rows that were read ahead do not tell what is trained."""
-        return self.steps is not None and self.steps.wanted == LIVE_BATCHES
-
     def start(self) -> None:
         self.judge(together=True)
-        awaits = any(self.ranks.gather(self.awaits_first_step))
+        decide = self.comparison is not None and self._reads_steps and self.comparison.steps.decide
+        awaits = any(self.ranks.gather(decide))
         # A warning about rows may be an error that the loss has yet to confirm or to correct.
         of_model = [one for one in self.announcer.report.findings if one.split is None]
-        is_certain = not awaits or any(one.reaches(self.fail_on) for one in of_model)
-        self._enforce(self.fail_on if is_certain else self.fail_on and "error")
+        self._enforce(errors_only=awaits and not any(f.reaches(self._fail_on) for f in of_model))
         if not awaits:
             self.announcer.announce()
 
+    def follow(self, find_batch: Callable[[], Any]) -> None:
+        """Call this when a step has its batch, and no code of the user's own has seen it."""
+        if self.comparison and self._suspects and self._reads_steps and not self.updates:
+            with self.guard(_READING):
+                self.comparison.first_batch = first = FirstBatch(find_batch())
+                self.cleanup.callback(first.close)
+
     def before_forward(self, call: Call) -> None:
-        self.on_call()
-        if self._is_closed:
+        self.on_call(call)
+        if not call or self.tap is None or self.tap.is_off or self.comparison is None:
             return
-        self.calls += 1
-        self._last_call = None if self.announcer.printed else call
-        known = len(self._crashes)
-        with self.guard("reading the steps"):
-            for companion in self.companions:
-                companion.see(call)
-            if self.sums is not None and self._is_measured(self.passes + 1):
-                self.sums.add_call(call)
-            if self.reads_steps:
-                self._read_call(call)
-        crashes, together = len(self._crashes) > known, self.calls == 1 and self._any_rank_reads
+        self._calls += 1
+        self._last_call = {} if self.announcer.printed else call
+        steps, crashes = self.comparison.steps, False
+        with self.guard(_READING):
+            if self._calls == 1:
+                if self.comparison.first_batch is not None:
+                    self.comparison.first_batch.arrive(call)
+                self._head_copy = self.tap.parts.copy_of_early_weights() if self._fail_on else []
+            if self.monitor is not None:
+                self.monitor.sums.add_call(call)
+            if steps.wants_more and self.tap.parts.backbone is None:
+                steps.add_call(call, with_labels=True)
+            crashes = steps.wants_more and steps.decide and self.comparison.would_crash(call)
+        together = self._calls == 1 and self._any_rank_reads
         if any(self.ranks.gather(crashes)) if together else crashes:
             self.judge(together=together)
-            self._enforce(self.fail_on and "error")
+            self._enforce(errors_only=True)
             if not self.announcer.report.ok:  # The pass will be the run's last.
                 self.announcer.announce()
 
     def on_failure(self) -> None:
         """The report may say why the forward pass failed."""
-        if not self.announcer.printed:
-            with self.guard("reading the steps"):
-                if self.steps is not None and self._last_call and not self.steps.count:
-                    self.steps.add_call(self._last_call, with_labels=True)
+        if self.comparison is not None and not self.announcer.printed:
+            with self.guard(_READING):
+                if self._last_call and self._reads_steps and not self.comparison.steps.count:
+                    self.comparison.steps.add_call(self._last_call, with_labels=True)
             self.judge()
             self.announcer.print_once()
 
     def on_gradient(self, done: Pass, gradient: Tensor) -> None:
+        assert self.tap is not None and self.comparison is not None
         self.passes += 1
         is_due = self.passes <= LIVE_BATCHES or self.passes % _GATHER_EVERY == 0
-        if done.in_float16:
-            self.history = replace(self.history, scaling_steps=_SCALING_STEPS)
-        with self.guard("reading the steps"):
-            assert self._parts is not None
-            may_gather = is_due and self._in_step and not self.ranks.is_alone
-            head = head_of(self._parts, gradient.shape[-1], may_gather)
-            if self.steps is not None and self.steps.wants_more and (head or is_due):
-                self.steps.add_pass(done, gradient, head)
-                self.steps.first_call = self.steps.first_call or done.call
-            if self.sums is not None and self._is_measured(self.passes):
-                if self.steps is not None:
-                    self.sums.stops_are_cut_off = self.steps.stops_are_cut_off
-                self.sums.add_pass(done, gradient_sizes(gradient), head, not self.run.has_trainer)
+        steps, may_gather = self.comparison.steps, self._in_step and not self.ranks.is_alone
+        with self.guard(_READING):
+            head = head_of(self.tap.parts, gradient.shape[-1], is_due and may_gather)
+            if steps.wants_more and (head or is_due):
+                steps.has_generated = self.tap.has_generated
+                steps.add_pass(done, gradient, head)
+            if self.monitor is not None:
+                self.monitor.sums.stops_are_cut_off = steps.stops_are_cut_off
+                self.monitor.sums.add_pass(done, gradient, head, is_due, not self.run.has_trainer)
 
     def after_gradients(self) -> None:
         """Some optimizers change weights during the backward pass, so errors are raised here."""
-        with self.guard("reading the steps"):
-            if self.steps is not None:
-                self.steps.has_generated = self._tap is not None and self._tap.has_generated
-                self.steps.end_backward()
-        together = self._any_rank_reads and not self._has_met_in_backward
-        self._has_met_in_backward = True
-        if together or (self.fail_on and self.ranks.size == 1 and self._has_doubled):
+        assert self.comparison is not None
+        with self.guard(_READING):
+            self.comparison.steps.end_backward()
+        self._backwards += 1
+        together = self._any_rank_reads and self._backwards == 1
+        if together or (not self.updates and self.ranks.size == 1 and self._has_doubled):
             self.judge(together=together)
-            self._enforce(self.fail_on)
+            self._enforce()
+        self._head_copy = []
 
-    def before_first_update(self) -> None:
-        self.judge(together=True)
-        self._enforce(self.fail_on)
+    def before_update(self) -> None:
+        if self.error is not None:  # A loss or a step has caught it, to skip the batch.
+            raise self.error
+        if self.comparison is not None and self.comparison.first_batch is not None:
+            self.comparison.first_batch.close()
+        if self.tap is not None:
+            self.tap.settle()
+        if not self.updates or (self._suspects and self._any_rank_reads):
+            self.judge(together=True)
+            self._enforce()
+            self.announcer.announce()
 
     def end_step(self) -> None:
-        self.fail_on = None
+        self.updates += 1
+        if self.tap is not None:
+            self.tap.settle()
         if self._any_rank_reads:
-            states = self.ranks.gather((self.reads_steps, self._has_doubled))
+            states = self.ranks.gather((self._reads_steps, self._has_doubled))
             self._any_rank_reads = any(reads for reads, _ in states)
             if any(has_doubled for _, has_doubled in states) or not self._any_rank_reads:
                 self.judge(together=True)
-        with self.guard("reading the steps"):
-            if self._tap is not None:
-                self._tap.recompile_if_bypassed()
-            for companion in self.companions:
-                self.announcer.add(companion.findings())
-            if self.steps is not None and self.steps.first_loss and not self.history.first_loss:
-                self.history = replace(self.history, first_loss=self.steps.first_loss)
-                self.announcer.add(judge_subject(Reads.HISTORY, self.history, self.guard))
+        if self.updates == 1 and self.comparison is not None:
+            first = History(0, first_loss=self.comparison.steps.first_loss)
+            self.announcer.add(judge_subject(Reads.HISTORY, first, self.guard))
 
     def judge(self, *, together: bool = False) -> None:
         """Bring the report up to date. If `together`, every rank must call this."""
-        count, problem = (self.steps.count, self.steps.problem) if self.steps else (0, None)
-        if (state := (count, len(self._crashes), problem)) != self._judged:
-            self._judged, self._own = state, self._own_report()
+        if self.comparison is None:
+            self._own = report_on(None, self.run, self._ignore, self.guard)
+        elif self.comparison.state != self._judged:
+            self._judged, self._judged_batches = self.comparison.state, self.comparison.steps.count
+            self._own = Report(summary="nothing was checked.")
+            with self.guard("all checks"):
+                self._own = self.comparison.report()
         if together:
             self._other_ranks = self.ranks.gather(self._own)
             del self._other_ranks[self.ranks.rank % self.ranks.size]
         self.announcer.replace([self._own, *self._other_ranks])
 
-    def metrics(self, sums: Counter[str]) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        with self.guard("the monitor"):
-            metrics = metrics_of(sums, not sums["stops"] and self._rows_should_stop())
-        if STOP_PROB in metrics:
-            self.announcer.report.measures["stop_prob"] = metrics[STOP_PROB]
-        elif sums["stops"] and sums["nonfinite"] == sums["batches"]:
-            self.announcer.add(skipped=[Skip(STOP_PROB, "the model's logits are not finite")])
-        return metrics
-
-    def log(self, log: Log, sums: Counter[str]) -> None:
-        """Judge the run's history, with `log` as its latest entry."""
-        self._seen.update(stops=sums["stops"], attended=sums["attended"])
-        if log.step > self.history.scaling_steps:  # Until then, gradients are meant to overflow.
-            log = replace(log, nonfinite_share=sums["nonfinite"] / max(sums["batches"], 1))
-        self.history = replace(
-            self.history,
-            stop_is_trained=self._seen["stops"] > 0,
-            stop_share=self._seen["stops"] / max(self._seen["attended"], 1),
-            logs=(*self.history.logs, log),
-        )
-        self.announcer.add(judge_subject(Reads.HISTORY, self.history, self.guard))
-
-    def close(self) -> None:
-        self._is_closed = True
-        if self._tap is not None:
-            self._tap.remove()
-        companions, self.companions = self.companions, []
-        for companion in companions:
-            companion.close()
-
-    def _is_measured(self, number: int) -> bool:
-        return self.sums is not None and (number <= LIVE_BATCHES or self.sums.wants(number))
-
-    def _attach(self) -> None:
-        stored, comparison = self.stored, self._comparison
-        if stored is None or comparison is None or self.run.model is None:
-            return
-        self._parts = parts_of(self.run.model, stored.tokens.size)
-        settings = stored.run.settings
-        rolls_out = settings.objective is Objective.ONLINE_RL
-        if stored.splits and stored.splits[0].source.name == TRAIN:
-            if stored.splits[0].live or (settings.own_loss and not rolls_out):
-                self.steps = FirstSteps(stored, LIVE_BATCHES, self.run.has_trainer)
-            elif settings.objective is Objective.LABELS:
-                self.steps = FirstSteps(stored, 1, True)  # Stock code can shift labels twice too.
-        if self.sums is not None:
-            self.sums.are_rollouts = rolls_out
-        self.history = replace(self.history, stop_row_is_frozen=stop_row_is_frozen(stored))
-        self._tap = Tap(self._parts, self)
-
-    def _read_call(self, call: Call) -> None:
-        assert self.steps is not None and self.stored is not None and self._parts is not None
-        with_labels = not self.stored.run.settings.own_loss
-        if self._parts.backbone is None:
-            self.steps.add_call(call, with_labels=True)
-            self.steps.first_call = self.steps.first_call or call
-        if self.awaits_first_step:
-            evidence = evidence_of([given_batch(call, with_labels)], self.stored, False)
-            codes = CRASHES - self._ignore - {one.code for one in self._crashes}
-            faults, _ = judge_run(evidence, self.guard, (Reads.RUN, Reads.ROWS), codes)
-            self._crashes += [one for one in once_each(faults) if one.split == TRAIN]
+    @property
+    def _reads_steps(self) -> bool:
+        return self.tap is not None and bool(self.comparison and self.comparison.steps.wants_more)
 
     @property
     def _has_doubled(self) -> bool:
         """Judging takes time in proportion to the rows, so it waits for twice as many."""
-        count, judged = self.steps.count if self.steps else 0, self._judged[0]
-        return count > judged and (count >= 2 * judged or not self.reads_steps)
+        count, judged = self.comparison.steps.count if self.comparison else 0, self._judged_batches
+        return count > judged and (count >= 2 * judged or not self._reads_steps)
 
-    def _own_report(self) -> Report:
-        if self._comparison is None:
-            return report_on(None, self.run, self._ignore, self.guard)
-        report, steps = Report(summary="nothing was checked."), self.steps
-        with self.guard("all checks"):
-            live = steps.evidence() if steps else None
-            report = self._comparison.report(
-                live, self._crashes, lambda one: steps is not None and steps.may_be_chance(one)
-            )
-            if live is not None and not self._comparison.has_stored_rows:
-                self.evidence = live
-        # A classifier's gradient names no token, and nobody expects it to.
-        writes_text = self.evidence is not None and self.evidence.task in (None, *GENERATING)
-        # What a stock loss trains is known from the labels that it is given.
-        is_known = not self._comparison.doubts_loss and bool(steps and steps.count)
-        if steps and steps.problem and self.awaits_first_step and writes_text and not is_known:
-            merge(report, [], [Skip("what the loss trains", steps.problem)])
-            mark_incomplete(report, "what the loss trains was not read")
-        return report
-
-    def _rows_should_stop(self) -> bool:
-        """Blocks of a long text, and completions that were cut, end where nothing should stop."""
-        evidence: Evidence | None = self.evidence
-        if evidence is None or not evidence.labelled_splits:
-            return False
-        is_rl = self.steps is not None and self.steps.has_negative_weights
-        return not is_rl and not holds_blocks(evidence.labelled_splits[0])
-
-    def _enforce(self, level: Severity | None) -> None:
-        if any(finding.reaches(level) for finding in self.announcer.report.findings):
-            self.close()
+    def _enforce(self, *, errors_only: bool = False) -> None:
+        """Once a weight has changed, only an error that the dataset foretold stops the run."""
+        level = self._fail_on and "error" if errors_only or self.updates else self._fail_on
+        faults = {one.code for one in self.announcer.report.findings if one.reaches(level)}
+        if faults & self._suspects if self.updates else faults:
+            self.cleanup.close()
             if self.passes and self.run.model is not None:
                 self.run.model.zero_grad()  # The output layer has had its gradient already.
-            self.error = self.announcer.error()
+            for weight, before in self._head_copy:
+                weight.data.copy_(before)
+            self.error = self.announcer.error(self.updates)
             raise self.error

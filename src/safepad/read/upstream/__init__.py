@@ -13,9 +13,11 @@ from safepad.read.upstream.kinds import (
     settings_of,
 )
 from safepad.read.upstream.loop import (
+    batch_of_step,
     callbacks_of,
     calling_trainer,
     dataloader_of,
+    is_training,
     place_callback,
     updates_weights_in_backward,
 )
@@ -29,12 +31,14 @@ from safepad.read.upstream.reporters import (
 __all__ = [
     "LogKind",
     "add_notebook_columns",
+    "batch_of_step",
     "callbacks_of",
     "calling_trainer",
     "dataloader_of",
     "generates_to_evaluate",
     "has_own_step",
     "is_sharded",
+    "is_training",
     "kind_of_log",
     "other_models",
     "overrides",

@@ -1,7 +1,10 @@
 """Reaching into Trainer's loop: its callbacks and its dataloaders."""
 
 import copy
-import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from transformers import Trainer
@@ -9,13 +12,30 @@ from transformers import Trainer
 
 def calling_trainer(callback: object) -> Trainer | None:
     """A callback is not given its trainer, so only the call stack leads there."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
-        if isinstance(owner, Trainer) and callback in callbacks_of(owner):
-            return owner
-        frame = frame.f_back
-    return None
+    owners = (_owner(frame) for frame in _frames())
+    return next((one for one in owners if one and callback in callbacks_of(one)), None)
+
+
+def is_training(trainer: Any) -> bool:
+    """Reading a frame's variables keeps them alive, so only those of `train` are read."""
+    frames = (frame for frame in _frames() if frame.f_code.co_name == "train")
+    return trainer is not None and any(_owner(frame) is trainer for frame in frames)
+
+
+def batch_of_step() -> Mapping[str, Any]:
+    """The batch that Trainer's loop holds at `on_step_begin`. Empty if it has none to show."""
+    batch = next((frame.f_locals.get("inputs") for frame in _frames() if _owner(frame)), None)
+    return batch if isinstance(batch, Mapping) else {}
+
+
+def _frames() -> Iterator[FrameType]:
+    """The call stack, from the inside out."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def _owner(frame: FrameType) -> Trainer | None:
+    owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
+    return owner if isinstance(owner, Trainer) else None
 
 
 def callbacks_of(trainer: Any) -> list[Any]:
