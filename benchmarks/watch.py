@@ -1,7 +1,8 @@
 """What `watch` adds to a plain training step, the largest tensor that it makes, and the weights.
 
 Whole steps differ by more than 1% from run to run. So the time is taken inside safepad's hooks,
-and set against the rest of the same steps.
+and set against the rest of the same steps. The metrics are asked for at every step. Later steps
+are scored once in 2,048 tokens, so each figure is the mean over that many.
 """
 
 import contextlib
@@ -14,12 +15,12 @@ import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safepad
-from safepad.live import loops, tap, watcher
+from safepad.live import loops, steps, tap, watcher
 
-MODEL, BATCH, LENGTH, STEPS = "EleutherAI/pythia-70m", 4, 256, 2
+MODEL, SMALL, LARGE, TOKENS = "EleutherAI/pythia-70m", (2, 128), (4, 256), 2048
 HOOKS = {
     tap.Tap: ("_enter", "_leave", "_embed", "_start", "_finish", "_receive"),
-    loops.Watch: ("_after_optimizer_step",),
+    loops.Watch: ("_before_step", "_after_step"),
 }
 
 
@@ -47,11 +48,11 @@ def train(tokenizer, meter=None):
     """The model, and for each phase the seconds of a step and of safepad's part in it."""
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").train()
     optimizer, times = torch.optim.AdamW(model.parameters(), 1e-5), {}
-    text = tokenizer("The old boat by the door is a pale and dusty yellow. " * LENGTH).input_ids
-    rows = [[*text[: LENGTH - 1], tokenizer.eos_token_id]] * BATCH
+    text = tokenizer("The old boat by the door is a pale and dusty yellow. " * 32).input_ids
     watch = meter and safepad.watch(model, tokenizer)
 
-    def steps(ids, count, name=None):
+    def run(rows, length, count, name=None):
+        ids = torch.tensor([[*text[: length - 1], tokenizer.eos_token_id]] * rows)
         start, before = time.perf_counter(), meter.seconds if meter else 0
         for _ in range(count):
             model(ids, labels=ids).loss.backward()
@@ -60,24 +61,25 @@ def train(tokenizer, meter=None):
             if watch:
                 meter.around(watch.metrics)()
         if meter and name:
-            times[name] = (time.perf_counter() - start) / count, (meter.seconds - before) / count
+            whole, ours = time.perf_counter() - start, meter.seconds - before
+            times[f"{name}, {rows} × {length}"] = whole / count, ours / count
 
-    ids = torch.tensor(rows)
-    steps(ids, 1, "The first step")
+    run(*SMALL, 1, "The first step")
     if meter:
         meter.sees_tensors = True
-    steps(ids, 1)
+    run(*SMALL, 1)
     if meter:
         meter.sees_tensors = False
-    steps(ids, 1, "Another of the first steps")
-    steps(ids, STEPS, "A later step")
+    run(*SMALL, 1, "Another of the first steps")
+    for rows, length in (SMALL, LARGE):
+        run(rows, length, TOKENS // (rows * length), "A later step")
     return model, times
 
 
 if __name__ == "__main__":
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    watcher.LIVE_BATCHES = 3  # In place of 32, to reach the later steps sooner.
+    watcher.LIVE_BATCHES = steps.LIVE_BATCHES = 3  # In place of 32, to reach later steps sooner.
     meter, tokenizer = Meter(), hf.AutoTokenizer.from_pretrained(MODEL)
     for owner, names in HOOKS.items():
         for name in names:
@@ -89,7 +91,7 @@ if __name__ == "__main__":
     for name, (whole, ours) in times.items():
         rest = whole - ours
         print(f"| {name} | {rest:.2f} s | {ours * 1000:.0f} ms | {ours / rest:.2%} |")
-    logits = BATCH * LENGTH * watched.config.vocab_size
+    logits = SMALL[0] * SMALL[1] * watched.config.vocab_size
     print(f"\nThe largest tensor is {meter.largest / logits:.1%} of batch × length × vocabulary.")
     same = all(map(torch.equal, watched.parameters(), plain.parameters()))
     print(f"The weights are {'bit-identical' if same else 'DIFFERENT'}.")

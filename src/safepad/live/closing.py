@@ -41,6 +41,8 @@ def stop_rate(evidence: Evidence, prompts: list[Prompt]) -> float:
         stops=stops,
         max_new_tokens=_answer_budget(evidence),
         batch_size=_ANSWERS_A_BATCH,
+        # Libraries such as Unsloth switch the whole model over at each call of `generate`.
+        may_interrupt=False,
     )
     return sum(answer.end is End.STOPPED for answer in answers) / len(answers)
 

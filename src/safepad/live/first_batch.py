@@ -39,7 +39,7 @@ class FirstBatch(TorchFunctionMode):
     def arrive(self, call: Call) -> None:
         self.close()
         self._reached_model |= all(
-            name in call and torch.equal(call[name].cpu(), self.columns[name].cpu())
+            _holds_tokens(call.get(name)) and call[name].cpu().equal(self.columns[name].cpu())
             for name in {"input_ids", "attention_mask"} & set(self.columns)
         )
 

@@ -140,9 +140,8 @@ class FirstSteps:
         # Beside rows that are trained, one that lacks its stop token has lost its answer to a cut.
         # But a sampled answer that was cut may have earned no reward.
         is_cut = ~torch.isin(done.ids.cpu(), self._stops).any(1)
-        return is_trained | (
-            is_cut & is_trained.any() & (not (run.has_trainer or self.has_generated))
-        )
+        may_be_weighted = run.has_trainer or self.has_generated
+        return is_trained | (is_cut & is_trained.any() & (not may_be_weighted))
 
     def _note_stops(self, done: Pass, targets: Tensor) -> None:
         is_stop = last_in_row(targets != IGNORE) & torch.isin(targets, self._stops)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from transformers import Cache
 
 from safepad.live.parts import Parts
 
@@ -141,9 +142,9 @@ class Tap:
         return {**call, "input_ids": ids} if is_tail else call
 
     def _start(self, module: Any, args: Any, kwargs: Any) -> None:
-        if kwargs.get("past_key_values") is not None and not self._is_busy:
-            self.has_generated = True
         if not self._listens:
+            has_cache = any(isinstance(value, Cache) for value in kwargs.values())
+            self.has_generated |= has_cache and not self._is_busy
             return
         noted = vars(self._thread)
         if "call" not in noted:  # A fused loss may call the backbone alone.
