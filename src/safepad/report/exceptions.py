@@ -12,25 +12,26 @@ def brief(finding: Finding) -> str:
 
 
 class SafePadError(RuntimeError):
-    """The audit stopped a run before any weight changed. `.report` holds every finding.
+    """The audit stopped a run, as a rule before any weight changed. `.report` has every finding.
 
     >>> error = SafePadError(Report([Finding("no-labels", "error", "Nothing is trained.", "...")]))
     >>> error.report.findings[0].code
     'no-labels'
     """
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, steps: int = 0) -> None:
+        when = f"after step {steps}" if steps else "before any weight changed"
         lines = [
-            "safepad stopped this run before any weight changed.",
+            f"safepad stopped this run {when}.",
             *(brief(one) for one in report.findings if one.reaches("warning")),
             "To train anyway, pass ignore=[CODE] or fail_on=None to SafePadCallback or watch.",
         ]
         # The argument must be text, since `auto_find_batch_size` searches it for "out of memory".
         super().__init__("\n".join(lines))
-        self.report = report
+        self.report, self._steps = report, steps
 
-    def __reduce__(self) -> tuple[type[SafePadError], tuple[Report]]:
-        return type(self), (self.report,)
+    def __reduce__(self) -> tuple[type[SafePadError], tuple[Report, int]]:
+        return type(self), (self.report, self._steps)
 
 
 class SafePadWarning(UserWarning):

@@ -34,6 +34,7 @@ class AnswerBatch:
         settings: dict[str, Any],
         device: torch.device,
         limits: ModelLimits,
+        may_interrupt: bool,
     ) -> None:
         plain = unwrap(model)
         # PEFT's wrapper has a `generate` of its own, which prompt tuning needs. DDP's has none.
@@ -45,7 +46,7 @@ class AnswerBatch:
         is_seq2seq, config = plain.config.is_encoder_decoder, plain.generation_config
         adapter = getattr(self._model, "active_peft_config", None)
         # These count from the start of a call, or keep state for each row outside the cache.
-        self._can_resume = not (
+        self._can_resume = may_interrupt and not (
             is_seq2seq
             or config.min_new_tokens
             or config.begin_suppress_tokens

@@ -47,13 +47,14 @@ def generate(
     max_new_tokens: int,
     reasoning_tokens: int = 0,
     batch_size: int = 16,
+    may_interrupt: bool = True,
     on_step: Callable[[int], object] = lambda ended: None,
 ) -> list[Generation]:
     """One generation for each of the encoded `prompts`, ended as soon as its verdict is known.
 
     Generation stops at the ids in `stops`. A model that opens with reasoning may write up to
     `reasoning_tokens`. The seed is fixed. After each token, `on_step` gets the number of samples
-    that just ended.
+    that just ended. Unless it `may_interrupt`, each batch is one call of the model's `generate`.
     """
     plain, limits = unwrap(model), limits_of(model)
     is_seq2seq = bool(plain.config.is_encoder_decoder)
@@ -87,7 +88,8 @@ def generate(
     size = max(min(batch_size, _PROMPT_TOKENS_A_BATCH // longest), 1)
     with observing(model, tokens.tokenizer, seed=0) as device:
         for begin in range(0, len(prompts), size):
-            batch = AnswerBatch(model, prompts[begin : begin + size], settings, device, limits)
+            part = prompts[begin : begin + size]
+            batch = AnswerBatch(model, part, settings, device, limits, may_interrupt)
             batch.write(answers[begin : begin + size], longer_limit, add)
     return [answer.result() for answer in answers]
 
