@@ -31,11 +31,13 @@ SIZES = {
     "num_attention_heads": 6,
 }
 CODES = {"attention-leak", "padding-leaks", "pooling-pad-mismatch", "generation-mismatch"}
-#: The rows of a batch, their layout, and whether only an adapter is trained.
+CODES.add("attention-mismatch")
+#: The rows of a batch, their layout, whether only an adapter is trained, and the precision.
 RUNS = {
-    "8 rows": (8, "right", False),
-    "2 rows padded left, LoRA": (2, "left", True),
-    "2 rows packed into one, LoRA": (2, "packed", True),
+    "8 rows": (8, "right", False, torch.float32),
+    "2 rows padded left, LoRA": (2, "left", True, torch.float32),
+    "2 rows padded left, LoRA, bfloat16": (2, "left", True, torch.bfloat16),
+    "2 rows packed into one, LoRA": (2, "packed", True, torch.float32),
 }
 
 
@@ -56,10 +58,10 @@ def peak_bytes(work):
     return max(itertools.accumulate(sizes))
 
 
-def measure(size, layout, uses_lora):
+def measure(size, layout, uses_lora, dtype):
     tokenizer = hf.ByT5Tokenizer()
     config = hf.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **SIZES)
-    model = hf.LlamaForCausalLM(config).train()
+    model = hf.LlamaForCausalLM(config).to(dtype).train()
     model.config.use_cache = False
     model.generation_config.suppress_tokens = [tokenizer.pad_token_id]  # A rule to rehearse.
     if uses_lora:

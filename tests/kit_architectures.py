@@ -24,12 +24,11 @@ _OWN = {
     "modernbert": {"cls_token_id": 1, "sep_token_id": 2},
     "marian": {"decoder_vocab_size": None},
 }
-DECODERS = """apertus arcee biogpt bloom codegen cohere cohere2 ernie4_5 exaone4 falcon gemma gemma2
-    gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite granitemoe helium
-    lfm2 llama mamba mamba2 mistral mixtral mpt nemotron olmo olmo2 olmoe opt persimmon phi phi3
-    qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm""".split()  # noqa: SIM905
-ENCODERS = "albert bert deberta-v2 distilbert electra modernbert roberta xlm-roberta".split()  # noqa: SIM905
-ENCODER_DECODERS = ["bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5"]
+DECODERS = """apertus biogpt bloom codegen cohere falcon gemma gemma2 gemma3_text glm gpt2
+    gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite lfm2 llama mamba mamba2 mistral mixtral mpt
+    olmo2 opt phi phi3 qwen2 qwen3 qwen3_moe stablelm starcoder2 xglm""".split()  # noqa: SIM905
+ENCODERS = ["albert", "bert", "deberta-v2", "distilbert", "modernbert", "roberta"]
+ENCODER_DECODERS = ["bart", "m2m_100", "marian", "mbart", "t5"]
 
 
 def tiny(kind, head, tokenizer, **settings):

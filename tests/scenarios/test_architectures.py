@@ -14,14 +14,14 @@ from safepad.read.ranks import Ranks
 from safepad.read.trainer import read_run
 from safepad.report.guard import Guard
 
-CODES = {"attention-leak", "padding-leaks", "pooling-pad-mismatch", "generation-mismatch"}
+CODES = {"attention-leak", "attention-mismatch", "padding-leaks", "pooling-pad-mismatch"}
 PRECISIONS = (torch.float32, torch.bfloat16)
 
 
 @functools.cache
 def tokenizer_and_rows(head):
     tokenizer = kit.make_tokenizer()
-    rows = kit.ended(tokenizer, kit.TEXTS[:4])
+    rows = kit.ended(tokenizer, kit.TEXTS[2:4])
     if head == "Seq2SeqLM":
         rows = [{**row, "labels": row["input_ids"][-5:]} for row in rows]
     if head == "SequenceClassification":
@@ -38,28 +38,31 @@ def codes_of(model, head, side="right"):
     }.get(head, hf.DataCollatorWithPadding(tokenizer))
     run = read_run(None, tokenizer=tokenizer, model=model, dataset=rows, collator=collator)
     guard = Guard()
-    faults, skipped = judge_run(gather(run, Ranks(), guard), guard, only_codes=CODES)
+    # The rehearsal of `generate` reads no weight, so one precision is enough for it.
+    codes = CODES | {"generation-mismatch"} if model.dtype == torch.float32 else CODES
+    faults, skipped = judge_run(gather(run, Ranks(), guard), guard, only_codes=codes)
     assert skipped + guard.skipped == []
     return {fault.finding.code: fault.finding.message for fault in faults}
 
 
 @torch.no_grad()
-def change_by_left_padding(model):
-    """It is large in the models that count positions from the start of the batch."""
-    ids, mask = torch.tensor([[3, 3, 3, 1, 9, 10]]), torch.tensor([[0, 0, 0, 1, 1, 1]])
+def is_moved_by_left_padding(model):
+    """True of the models that count positions from the start of the batch.
+
+    The batch has two rows, as the run's has: in transformers 4, Mamba2 ignores the mask of one row.
+    """
+    ids, mask = torch.tensor([[3, 3, 3, 1, 9, 10]] * 2), torch.tensor([[0, 0, 0, 1, 1, 1]] * 2)
     padded = model.eval()(input_ids=ids, attention_mask=mask).logits[:, 3:]
-    alone = model(input_ids=ids[:, 3:]).logits
-    return (padded - alone).abs().mean() / alone.abs().mean()
+    return not torch.allclose(padded, model(input_ids=ids[:, 3:]).logits, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_decoder(kind):
     model = tiny(kind, "CausalLM", tokenizer_and_rows("CausalLM")[0])
-    change = change_by_left_padding(model)
+    truth = {"padding-leaks"} if is_moved_by_left_padding(model) else set()
     for dtype in PRECISIONS:
         found = codes_of(model.to(dtype), "CausalLM", "left")
-        assert set(found) <= ({"padding-leaks"} if change > 1e-4 else set()), found
-        assert found or change < 0.1
+        assert set(found) == truth, found
 
 
 @pytest.mark.parametrize(

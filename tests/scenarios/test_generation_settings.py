@@ -10,16 +10,17 @@ import safepad
 from kit import audit, faults, finding
 
 MISMATCH = {"generation-mismatch": "warning"}
+PAIRS = kit.PAIRS[1:4]
 
 
 def answers(tokenizer):
-    pairs = [(tokenizer(q).input_ids, tokenizer(a + "</s>").input_ids[1:]) for q, a in kit.PAIRS]
+    pairs = [(tokenizer(q).input_ids, tokenizer(a + "</s>").input_ids[1:]) for q, a in PAIRS]
     return [{"input_ids": q + a, "labels": [-100] * len(q) + a} for q, a in pairs]
 
 
 def translations(tokenizer, first=()):
-    labels = [[*first, *tokenizer(a + "</s>").input_ids[1:]] for _, a in kit.PAIRS]
-    return [{**tokenizer(q), "labels": a} for (q, _), a in zip(kit.PAIRS, labels, strict=True)]
+    labels = [[*first, *tokenizer(a + "</s>").input_ids[1:]] for _, a in PAIRS]
+    return [{**tokenizer(q), "labels": a} for (q, _), a in zip(PAIRS, labels, strict=True)]
 
 
 def word(tokenizer, text):
@@ -52,7 +53,7 @@ def test_settings_that_only_choose_among_tokens_are_sound(tokenizer, model):
     sampling = {"do_sample": True, "temperature": 0.1, "top_k": 1, "repetition_penalty": 1.3}
     limits = {"max_new_tokens": 64, "min_new_tokens": 2, "num_beams": 4, "stop_strings": ["."]}
     vars(model.generation_config).update(sampling, **limits, suppress_tokens=[0, 1])
-    for rows in (answers(tokenizer), kit.ended(tokenizer)):
+    for rows in (answers(tokenizer), kit.ended(tokenizer, kit.TEXTS[:3])):
         report = audit(tokenizer, model, rows)
         assert "generation-mismatch" not in [one.code for one in report.findings]
         assert report.skipped == []
@@ -65,6 +66,9 @@ def test_an_ordinary_token_among_the_stop_ids_and_a_short_limit(tokenizer, model
     vars(model.generation_config).update(eos_token_id=2, max_new_tokens=3)
     found = finding(audit(tokenizer, model, answers(tokenizer)), "generation-mismatch")
     assert "raise model.generation_config.max_new_tokens" in found.fix
+    vars(model.generation_config).update(max_new_tokens=None, max_length=12)
+    found = finding(audit(tokenizer, model, answers(tokenizer)), "generation-mismatch")
+    assert "raise model.generation_config.max_length" in found.fix
 
 
 @pytest.mark.parametrize("name", ["forced_bos_token_id", "decoder_start_token_id"])

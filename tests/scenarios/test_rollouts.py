@@ -1,11 +1,13 @@
 """What is scored is what was sampled, and a group's completions and rewards differ."""
 
 import copy
+import importlib
 import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
+import trl
 
 import kit
 import safepad
@@ -90,6 +92,24 @@ def test_equal_rewards_are_named_before_the_first_log(tokenizer, model):
     report = report_of(tokenizer, model, extra=extra)
     assert faults(report) == {"not-learning": "warning"}
     assert "same reward" in finding(report, "not-learning").message
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("reward", "expected"), [(len, {}), (bool, {"not-learning": "warning"})], ids=["sound", "equal"]
+)
+def test_the_rewards_of_a_trainer_that_keeps_no_rollouts(tokenizer, model, reward, expected):
+    home = trl if kit.TRL < (0, 26) else importlib.import_module("trl.experimental.online_dpo")
+    callback = safepad.SafePadCallback()
+    home.OnlineDPOTrainer(
+        *(model, copy.deepcopy(model)),
+        reward_funcs=lambda completions, **_: [float(reward(f"{one}.")) for one in completions],
+        args=kit.arguments(home.OnlineDPOConfig, max_new_tokens=4, max_steps=2, logging_steps=100),
+        train_dataset=kit.as_dataset(kit.PROMPTS),
+        processing_class=tokenizer,
+        callbacks=[callback],
+    ).train()
+    assert faults(callback.report) == expected
 
 
 def test_a_model_that_is_copied_during_a_step_generates_by_itself(tokenizer, model):

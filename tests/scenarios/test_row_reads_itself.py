@@ -12,9 +12,14 @@ from peft import PromptTuningConfig, get_peft_model
 import kit
 import safepad
 from kit import audit, faults, finding
+from safepad.experiments import harness
 
 FUTURE, LEAKS = {"attention-leak": "warning"}, {"padding-leaks": "warning"}
 PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+def few_rows(tokenizer):
+    return kit.ended(tokenizer, kit.TEXTS[1:4])
 
 
 def with_attention(tokenizer, name, sees, **settings):
@@ -44,7 +49,7 @@ ATTENTIONS = {
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_that_sees_later_tokens(tokenizer, name, dtype):
     model = with_attention(tokenizer, name, ATTENTIONS[name]).to(dtype)
-    report = audit(tokenizer, model, kit.ended(tokenizer))
+    report = audit(tokenizer, model, few_rows(tokenizer))
     assert (faults(report), report.skipped) == ({} if name == "sound" else FUTURE, [])
     if name == "only_with_no_padding":
         assert "needs no padding" in finding(report, "attention-leak").message
@@ -55,7 +60,7 @@ def test_a_prefix_may_be_read_both_ways_unless_it_is_trained(tokenizer, masked, 
     def prefix_lm(module, mask, causal):
         return causal | (torch.arange(len(causal)) < (6 if masked else 64))
 
-    rows = kit.ended(tokenizer)
+    rows = few_rows(tokenizer)
     rows = [{**row, "labels": [-100] * masked + row["input_ids"][masked:]} for row in rows]
     model = with_attention(tokenizer, f"prefix_{masked}", prefix_lm)
     assert faults(audit(tokenizer, model, rows)) == expected
@@ -67,7 +72,7 @@ def test_the_decoder_of_an_encoder_decoder(tokenizer, is_causal, expected):
     if not is_causal:
         layer = model.model.decoder.layers[0]
         layer.fc1.register_forward_hook(lambda _, inputs, states: states + states.roll(-1, 1))
-    rows = [{**row, "labels": row["input_ids"][1:]} for row in kit.ended(tokenizer)]
+    rows = [{**row, "labels": row["input_ids"][1:]} for row in few_rows(tokenizer)]
     assert faults(audit(tokenizer, model, rows)) == expected
 
 
@@ -77,7 +82,7 @@ def test_dropout_and_prompt_tuning_are_no_leak():
     tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     for side, one in (("left", model), ("right", get_peft_model(copy.deepcopy(model), tuning))):
         tokenizer.padding_side = side
-        report = audit(tokenizer, one, kit.ended(tokenizer))
+        report = audit(tokenizer, one, few_rows(tokenizer))
         assert (faults(report), report.skipped) == ({}, [])
 
 
@@ -115,7 +120,7 @@ POOLS = {
 def test_pooling_of_the_users_own(tokenizer, name, dtype):
     kind, pool, expected = POOLS[name]
     model = Pooling(backbone(tokenizer, kind), pool).to(dtype)
-    rows = [{**row, "label": 1} for row in kit.ended(tokenizer)]
+    rows = [{**row, "label": 1} for row in few_rows(tokenizer)]
     assert faults(audit(tokenizer, model, rows, hf.DataCollatorWithPadding(tokenizer))) == expected
 
 
@@ -147,7 +152,7 @@ def test_a_mask_of_ones_joins_packed_documents(tokenizer, model, with_mask, expe
         )
 
     model.config.use_cache = False
-    report = audit(tokenizer, model, kit.ended(tokenizer), collate)
+    report = audit(tokenizer, model, few_rows(tokenizer), collate)
     assert faults(report) == expected
     assert not with_mask or "leave attention_mask out" in finding(report, "padding-leaks").fix
 
@@ -171,7 +176,7 @@ def test_a_packed_batch_keeps_its_own_columns(tokenizer, model, has_lengths, exp
         batch = hf.DataCollatorWithFlattening()(rows)
         return {**batch, "packed_seq_lengths": lengths if has_lengths else None}
 
-    report = audit(tokenizer, LikeUnsloth(model.config), kit.ended(tokenizer), collate)
+    report = audit(tokenizer, LikeUnsloth(model.config), few_rows(tokenizer), collate)
     assert (faults(report), report.skipped) == (expected, [])
 
 
@@ -179,7 +184,7 @@ def test_a_packed_batch_keeps_its_own_columns(tokenizer, model, has_lengths, exp
 def test_a_mask_that_is_ignored_only_in_training(tokenizer, model, side, expected):
     collator = safepad.SafePadCollator(tokenizer, padding_side=side)
     model = LikeUnsloth(model.config).eval()
-    assert faults(audit(tokenizer, model, kit.ended(tokenizer), collator)) == expected
+    assert faults(audit(tokenizer, model, few_rows(tokenizer), collator)) == expected
     assert not model.training
 
 
@@ -197,7 +202,7 @@ def test_a_plain_module_in_a_loop_of_the_users_own(tokenizer, is_causal, expecte
             attend = torch.nn.functional.scaled_dot_product_attention
             return self.head(attend(states / 9, states, states, is_causal=is_causal)[:, 0])
 
-    model, ids = Small(), torch.tensor([kit.ended(tokenizer)[0]["input_ids"]] * 2)
+    model, ids = Small(), torch.tensor([few_rows(tokenizer)[0]["input_ids"]] * 2)
     with safepad.watch(model, tokenizer) as watcher:
         torch.nn.functional.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:]).backward()
     assert faults(watcher.report) == expected
@@ -210,7 +215,7 @@ def test_a_mask_that_numbers_documents_is_judged_by_the_real_call(tokenizer, mod
         batch = hf.DataCollatorWithFlattening()(rows)
         return {**batch, "attention_mask": (batch.pop("position_ids") == 0).cumsum(1)}
 
-    callback, rows = safepad.SafePadCallback(), kit.ended(tokenizer)
+    callback, rows = safepad.SafePadCallback(), few_rows(tokenizer)
     kit.make_trainer(tokenizer, model, rows, collate, callbacks=[callback], max_steps=1).train()
     assert faults(callback.report) == LEAKS
 
@@ -219,4 +224,68 @@ def test_as_many_images_as_rows_by_chance():
     processor, model = kit_media.llava()
     rows = kit_media.vision_rows(processor, kit_media.vision_examples([2, 0, 1, 1]))
     report = audit(processor, model, rows)
-    assert faults(report) == {} and not [entry for entry in report.skipped if "leak" in entry]
+    assert faults(report) == {}
+    assert [entry for entry in report.skipped if "leak" in entry] == [
+        "padding-leaks: padding is tried in text only, and not in pixel_values"
+    ]
+
+
+HIDDEN = {"attention-mismatch": "warning"}
+
+
+@PRECISIONS
+@pytest.mark.parametrize(("window", "expected"), [(4, HIDDEN), (4096, {})])
+def test_a_sliding_window_that_hides_the_question(tokenizer, window, expected, dtype):
+    model = tiny("mistral", "CausalLM", tokenizer, sliding_window=window).to(dtype)
+    report = audit(tokenizer, model, few_rows(tokenizer))
+    assert (faults(report), report.skipped) == (expected, [])
+
+
+@pytest.mark.parametrize(("is_hidden", "expected"), [(True, HIDDEN), (False, {})])
+def test_a_decoder_that_does_not_read_its_source(tokenizer, is_hidden, expected):
+    model = tiny("bart", "Seq2SeqLM", tokenizer)
+    if is_hidden:
+        model.model.decoder.layers[0].encoder_attn.v_proj.register_forward_hook(lambda *a: a[2] * 0)
+    rows = [{**row, "labels": row["input_ids"][1:]} for row in few_rows(tokenizer)]
+    assert faults(audit(tokenizer, model, rows)) == expected
+
+
+def test_a_layer_that_starts_at_zero_hides_nothing(tokenizer, model):
+    torch.nn.init.zeros_(model.model.layers[0].self_attn.o_proj.weight)
+    report = audit(tokenizer, model, few_rows(tokenizer))
+    assert faults(report) == {} and "starts at zero" in report.skipped[0]
+
+
+class Normalised(torch.nn.Sequential):
+    def __init__(self, size):
+        super().__init__(torch.nn.BatchNorm1d(size))
+
+    def forward(self, states):
+        return super().forward(states.mT).mT
+
+
+def test_batch_statistics_let_a_decoder_read_later_tokens(tokenizer, model):
+    model.model.norm = Normalised(32)
+    before = copy.deepcopy(model)
+    assert faults(audit(tokenizer, model, few_rows(tokenizer))) == FUTURE
+    assert kit.same_weights(model, before)
+
+
+@pytest.mark.parametrize(("is_pooled_first", "expected"), [(True, {}), (False, LEAKS)])
+def test_batch_statistics_are_sound_only_after_pooling(tokenizer, is_pooled_first, expected):
+    model = Pooling(backbone(tokenizer, "llama"), last_token)
+    if is_pooled_first:
+        model.head = torch.nn.Sequential(torch.nn.BatchNorm1d(32), model.head)
+    else:
+        model.backbone.norm = Normalised(32)
+    rows = [{**row, "label": 1} for row in few_rows(tokenizer)]
+    assert faults(audit(tokenizer, model, rows, hf.DataCollatorWithPadding(tokenizer))) == expected
+
+
+def test_experiments_that_run_out_of_time_are_listed(tokenizer, monkeypatch):
+    monkeypatch.setattr(harness, "_SECONDS", -1)
+    rows = [{**row, "label": 1} for row in few_rows(tokenizer)]
+    model = Pooling(backbone(tokenizer, "llama"), last_token)
+    report = audit(tokenizer, model, rows, hf.DataCollatorWithPadding(tokenizer))
+    late = {entry.split(":")[0] for entry in report.skipped if "took over" in entry}
+    assert late == {"padding-leaks", "attention-mismatch", "pooling-pad-mismatch"}

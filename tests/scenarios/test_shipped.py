@@ -1,6 +1,7 @@
 """What is shipped is what was trained: the tensors and the tokenizer of a saved folder."""
 
 import json
+import os
 
 import peft
 import pytest
@@ -58,6 +59,45 @@ def test_a_models_tensors(tmp_path, tokenizer, model, name):
     report = checked(tmp_path)
     found = [one.severity for one in report.findings if one.code == "weights-mismatch"]
     assert found == [severity] * bool(severity)
+    assert not [entry for entry in report.skipped if entry.startswith("weights-mismatch")]
+
+
+def as_pickle(prefix):
+    def edit(folder, model):
+        for path in folder.glob("model*"):
+            path.unlink()
+        tensors = {prefix + key: value for key, value in model.state_dict().items()}
+        torch.save(tensors, folder / "pytorch_model.bin")
+
+    return edit
+
+
+def beside_an_older_save(folder, model):
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+
+
+FILES = {
+    "in shards": (lambda folder, _: None, None),
+    "by FSDP2": (
+        lambda f, _: edit_json(f / "config.json", architectures=["FSDPLlamaForCausalLM"]),
+        None,
+    ),
+    "a shard is missing": (lambda folder, _: max(folder.glob("model-*")).unlink(), "error"),
+    "a shard is cut": (lambda folder, _: os.truncate(max(folder.glob("model-*")), 999), "error"),
+    "beside an older save": (beside_an_older_save, "warning"),
+    "by torch.save": (as_pickle(""), None),
+    "by torch.save from DDP": (as_pickle("module."), "error"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_models_files(tmp_path, tokenizer, model, name):
+    edit, severity = FILES[name]
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    tokenizer.save_pretrained(tmp_path)
+    edit(tmp_path, model)
+    report = checked(tmp_path)
+    assert faults(report) == ({"weights-mismatch": severity} if severity else {})
     assert not [entry for entry in report.skipped if entry.startswith("weights-mismatch")]
 
 

@@ -34,6 +34,37 @@ def test_a_model_that_rescales_its_weights_for_inference_keeps_them():
     assert kit.same_weights(model, before) and not model.rwkv.layers_are_rescaled
 
 
+WRITES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "through data": lambda layer: layer.weight.data[1:].add_(1),
+    "by index": lambda layer: layer.weight.__setitem__(9, 0),
+    "as an output": lambda layer: torch.exp(layer.weight, out=layer.weight.data),
+    "by new data": lambda layer: setattr(layer.weight, "data", layer.weight.data / 2),
+    "by max_norm": lambda layer: setattr(layer, "max_norm", 0.01),
+}
+
+
+@pytest.mark.parametrize("generates", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_model_that_writes_its_weights_in_every_pass_keeps_them(model, name, generates):
+    before, layer = copy.deepcopy(model), model.get_input_embeddings()
+
+    def write(layer, _):
+        WRITES[name](layer)
+
+    layer.register_forward_pre_hook(write)
+    with observing(model, generates=generates):
+        model.generate(IDS, max_new_tokens=2, min_new_tokens=2)
+        assert not kit.same_weights(model, before)
+    assert kit.same_weights(model, before)
+
+
+def test_a_write_that_was_not_foreseen_is_not_silent(model):
+    with pytest.raises(RuntimeError, match="wrote to its own"), observing(model, generates=True):
+        model(IDS)
+        model.lm_head.weight.zero_()
+
+
 def test_a_switch_to_inference_is_undone_even_after_an_exception(tokenizer, model):
     model.gradient_checkpointing_enable()
     model.config.use_cache = False

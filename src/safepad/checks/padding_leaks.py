@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.experiments.leaks import Leak
-from safepad.experiments.on_the_run import results_of
+from safepad.experiments.on_the_run import Results, results_of
 from safepad.model.objective import GENERATING
 from safepad.report.errors import Unavailable
 from safepad.report.remedy import Remedy
@@ -16,6 +16,8 @@ from safepad.rows.facts import Fact
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
     from safepad.read.split import Split
+
+T = TypeVar("T")
 
 _WHEN = {
     "later": "when only later tokens change",
@@ -59,8 +61,8 @@ def attention_leak(evidence: Evidence) -> Verdict | None:
                 "reads the future that it should predict, so the loss will fall and generation "
                 "will not improve.",
                 Remedy(
-                    "make the attention causal: check any mask or attention function of your own, "
-                    'set is_decoder=True for an encoder, or load with attn_implementation="eager"'
+                    "make the model causal: check any mask, attention function or BatchNorm of your "
+                    'own, set is_decoder=True for an encoder, or load with attn_implementation="eager"'
                 ),
                 explains=("padding-leaks",),
                 split=results.split.source.name,
@@ -94,24 +96,48 @@ def padding_leaks(evidence: Evidence) -> Verdict | None:
     return None
 
 
+@rule("attention-mismatch", Reads.RUN)
+def model_misses_the_start(evidence: Evidence) -> Verdict | None:
+    for results in _results_if_any(evidence):
+        if _found(results.misses_the_start):
+            return Verdict(
+                "warning",
+                "The output at the end of a text stays exactly the same when its first words "
+                "change. They are hidden from the model, so it cannot learn to use them.",
+                Remedy(
+                    "raise or unset a sliding window that is this short, and check that any mask "
+                    "or attention function of your own lets a token see all that come before it"
+                ),
+                split=results.split.source.name,
+            )
+    return None
+
+
 @rule("pooling-pad-mismatch", Reads.RUN)
 def pooling_misses_the_end(evidence: Evidence) -> Verdict | None:
+    for results in _results_if_any(evidence):
+        if _found(results.misses_the_end):
+            return Verdict(
+                "warning",
+                "A row's pooled output stays exactly the same when its last words change. The "
+                "model is trained on the start of each row only. In a decoder, only the last token "
+                "has read it all.",
+                Remedy(
+                    "pool the last token whose attention_mask is 1, or the mean of all such tokens"
+                ),
+                split=results.split.source.name,
+            )
+    return None
+
+
+def _results_if_any(evidence: Evidence) -> list[Results]:
     try:
-        missed = [results for results in results_of(evidence) if results.misses_the_end]
+        return results_of(evidence)
     except Unavailable:  # `padding-leaks` lists the reason.
-        return None
-    if not missed or isinstance(missed[0].other_rows, Leak):
-        return None
-    return Verdict(
-        "warning",
-        "A row's pooled output stays exactly the same when its last words change. The model is "
-        "trained on the start of each row only. In a decoder, only the last token has read it all.",
-        Remedy("pool the last token whose attention_mask is 1, or the mean of all such tokens"),
-        split=missed[0].split.source.name,
-    )
+        return []
 
 
-def _found(result: Leak | str | None) -> Leak | None:
+def _found(result: T | str) -> T:
     if isinstance(result, str):
         raise Unavailable(result)
     return result
@@ -132,9 +158,9 @@ def _remedy(evidence: Evidence, split: Split, leak: Leak) -> str:
             return "leave attention_mask out of packed batches, or pad instead of packing"
         return "pad instead of packing, or set model.config.use_cache = False where that is True"
     if leak.source == "beside":
-        return "find the layer that mixes rows, such as one that lacks batch_first=True"
+        return "find the layer that mixes rows, such as BatchNorm or one with no batch_first=True"
     if leak.source == "right":
-        return "pool only where attention_mask is 1, or batch rows of equal length"
+        return "pool and normalise only where attention_mask is 1, or batch rows of equal length"
     if split.is_stored(Fact.PADDED_LEFT):
         return "the rows are stored with that padding: make them again, padded on the right"
     # safepad's collator has a setting of its own, which outranks the tokenizer's.

@@ -78,7 +78,7 @@ def rewards_never_differ(rollouts: Rollouts) -> Verdict | None:
     return Verdict(
         "warning",
         f"For each of the first {len(rollouts.groups)} prompts, every completion got the same "
-        "reward. Every advantage is 0, so nothing is learned until that changes.",
+        "reward. None is better than another, so nothing is learned until that changes.",
         Remedy(
             "try the reward function on a few completions, and make it tell better ones from "
             "worse, as with partial credit; or start with easier prompts"

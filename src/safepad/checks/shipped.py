@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
 
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
@@ -59,8 +62,8 @@ def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Repor
         that was trained.""",
     bad=_EXAMPLE % '"_orig_mod."',
     good=_EXAMPLE % '""',
-    known_problems="""Only `check` and `verify` look for it, and only in safetensors that are on
-        this disk and not quantised.""",
+    known_problems="""Only `check` and `verify` look for it, and only in weights that are on this
+        disk and not quantised.""",
 )
 def weights_mismatch(evidence: Evidence, saved: SavedModel) -> Verdict | None:
     """Stock code leaves saved tensors unused or weights unfilled, or an adapter changes nothing."""
@@ -76,13 +79,34 @@ def weights_mismatch(evidence: Evidence, saved: SavedModel) -> Verdict | None:
     model = skeleton(checkpoint)
     if saved.is_adapter:
         return _of_an_adapter(model, saved.name)
-    if type(model).__name__ not in (model.config.architectures or ()):
+    # FSDP2 puts its name before the class's.
+    if not any(one.endswith(type(model).__name__) for one in model.config.architectures or ()):
         raise Unavailable("the config does not name the class that saved the weights")
-    files = set(checkpoint.tensor_files.values())
-    loading = shipped.model_loading(model, saved.name, files)
+    return _of_the_files(model, saved.name)
+
+
+def _of_the_files(model: Any, name: str) -> Verdict | None:
+    loaded, *others = shipped.weight_files(name) or [set()]
+    copy_again = Remedy("copy the folder again, or save the model again where there is room")
+    paths = [path for one in sorted(loaded) if (path := saved_file(name, one))]
+    if absent := sorted(one for one in loaded if not saved_file(name, one)):
+        if not Path(name).is_dir():
+            raise Unavailable(f"{absent[0]} has not been downloaded")
+        return Verdict("error", f"{name} lacks {_some(absent, 'file')} of weights.", copy_again)
+    try:
+        loading = shipped.model_loading(model, paths)
+    except SafetensorError as error:
+        return Verdict("error", f"A file of weights in {name} is damaged ({error}).", copy_again)
+    if others:
+        return Verdict(
+            "warning",
+            f"{name} holds the weights of two saves. transformers loads {min(loaded)}, and does "
+            f"not use {_some(sorted(others[0]), 'file')}.",
+            Remedy("delete the older of the two, or save the model again into an empty folder"),
+        )
     if task_of(model) is None:  # A bare encoder is often saved without the pooler that it ignores.
         loading = replace(loading, missing=[key for key in loading.missing if "pooler" not in key])
-    return _of_a_model(loading, saved.name)
+    return _of_a_model(loading, name)
 
 
 def _of_a_model(loading: shipped.Loading, name: str) -> Verdict | None:

@@ -78,6 +78,16 @@ class Call:
     def is_packed(self) -> bool:
         return any(self.documents(side).max() > 1 for side in self.sides)
 
+    @property
+    def media(self) -> list[str]:
+        """The columns that hold sounds, images or other inputs that are no tokens."""
+        return [
+            name
+            for name, value in self.columns.items()
+            if name.endswith(("_values", "_features", "_patches")) or "pixel_values" in name
+            if isinstance(value, torch.Tensor | list)
+        ]
+
     def padding(self, row: int | slice = slice(None)) -> Literal["left", "right"] | None:
         real = [self.real(side)[row] for side in self.sides]
         if not all(one[..., 0].all() for one in real):

@@ -164,15 +164,10 @@ class Rehearsal:
 
     def _length_for(self, target: Target) -> dict[str, int]:
         """Whoever calls `generate` later passes a length, unless the settings state one."""
-        config, is_decoder = (
-            self._model.generation_config,
-            not self._model.config.is_encoder_decoder,
-        )
+        config = self._model.generation_config
         if self._length is not None:
             return {"max_length": self._length}
-        is_stated = config.max_new_tokens or (
-            config.max_length not in (None, _DEFAULT_LENGTH) and not is_decoder
-        )
+        is_stated = config.max_new_tokens or config.max_length not in (None, _DEFAULT_LENGTH)
         if target.is_answer and (is_stated or self._limits_length):
             return {}
         length = len(target.prompt) + len(target.ids) + _ROOM

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from safepad.experiments.call import Call
@@ -56,10 +57,12 @@ class Harness:
         self._model, self._device, self._settings = model, device, settings
         self._deadline = time.monotonic() + _SECONDS
         self._outputs: dict[int, tuple[Call, torch.Tensor]] = {}
+        self._rounded: dict[tuple[int, int], torch.Tensor] = {}
         self._is_stock = is_transformers_model(unwrap(model))
         self._head = embedding_layers(unwrap(model))[1] if self._is_stock else None
-        #: The relative error of one rounding.
-        self.precision = _precision(model, device)
+        self._precision = _precision(model, device)
+        batch_norm = torch.nn.modules.batchnorm._BatchNorm
+        self._batch_norms = [one for one in model.modules() if isinstance(one, batch_norm)]
         self._in_training_mode = _training_mode_without_dropout(model)
 
     def is_pooled(self, call: Call) -> bool:
@@ -77,13 +80,37 @@ class Harness:
         if not expected.isfinite().all():
             raise Unavailable("the model's outputs are NaN or infinite")
         change = _change(expected, self.read(other))
-        tolerance = max(_LEAST_CHANGE, 2 * self.precision)
-        for _ in range(_DRAWS_FOR_FEW if expected.numel() < _FEW_NUMBERS else _DRAWS):
+        tolerance = max(_LEAST_CHANGE, 2 * self._precision)
+        for draw in range(_DRAWS_FOR_FEW if expected.numel() < _FEW_NUMBERS else _DRAWS):
             if change > tolerance:
-                with self._rounding_otherwise():
-                    rounded = _part(self._run(reference.call), reference)
+                if (key := (id(reference.call), draw)) not in self._rounded:
+                    with self._rounding_otherwise():
+                        self._rounded[key] = self._run(reference.call)
+                rounded = _part(self._rounded[key], reference)
                 tolerance = max(tolerance, _MARGIN * _change(expected, rounded))
         return (change, tolerance) if change > tolerance else None
+
+    def is_ignored(self, views: list[View], changes: Iterable[Call]) -> bool:
+        """Whether one of the views stays the very same under each of these changes of its call."""
+        for call in changes:
+            views = [v for v in views if self.read(v).equal(self.read(replace(v, call=call)))]
+            if not views:
+                return False
+        weights = (one for name, one in self._model.named_parameters() if "lora_" not in name)
+        if not all(weight.any() for weight in weights if weight.ndim > 1):
+            raise Unavailable("a layer starts at zero, so nothing passes through it yet")
+        # An encoder pools little of each word at first, and half precision can round that away.
+        if self._precision > 2**-10 and self.is_pooled(views[0].call) and not self._is_causal():
+            raise Unavailable("half precision may hide what one word does to the output")
+        return True
+
+    @property
+    def has_attention(self) -> bool:
+        return any("attention" in type(one).__name__.lower() for one in self._model.modules())
+
+    def _is_causal(self) -> bool:
+        flags = {vars(module).get("is_causal") for module in self._model.modules()}
+        return flags - {None} == {True}
 
     def _output(self, call: Call) -> torch.Tensor:
         if id(call) not in self._outputs:
@@ -106,6 +133,10 @@ class Harness:
             with ExitStack() as stack:
                 if self._head is not None:
                     stack.enter_context(self._head.register_forward_pre_hook(_end_pass))
+                # Where there are sounds or images, their layers may take statistics by design.
+                for norm in () if call.media else self._batch_norms:
+                    hook = partial(_take_statistics_over_tokens, len(call))
+                    stack.enter_context(norm.register_forward_pre_hook(hook))
                 output = self._model(*args, **kwargs)
         except _ReachedTheHead as reached:
             output = reached.args[0]
@@ -139,7 +170,7 @@ class Harness:
             if not isinstance(output, torch.Tensor) or not output.is_floating_point():
                 return None
             noise = torch.empty_like(output, dtype=torch.float32).uniform_(-1, 1)
-            return noise.mul_(self.precision).add_(1).mul_(output).to(output.dtype)
+            return noise.mul_(self._precision).add_(1).mul_(output).to(output.dtype)
 
         with ExitStack() as stack:
             for module in self._model.modules():
@@ -164,11 +195,15 @@ def _training_mode_without_dropout(model: Model) -> list[torch.nn.Module]:
     by_design = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
     modules = {one for network in networks for one in network.modules()}
     switched = [module for module in modules if not isinstance(module, by_design)]
-    if any(vars(module).get("layers_are_rescaled") for module in switched):
-        return []  # RWKV has divided its weights for inference, and would now undo that in place.
     for module in switched:
         module.training = True
     return switched
+
+
+def _take_statistics_over_tokens(rows: int, module: Any, inputs: tuple[Any, ...]) -> None:
+    """Over pooled rows they are by design. SyncBatchNorm would wait for the other ranks."""
+    is_local = not isinstance(module, torch.nn.SyncBatchNorm)
+    module.training = is_local and inputs[0][:, 0].numel() > rows
 
 
 def _end_pass(module: Any, inputs: tuple[Any, ...]) -> None:

@@ -1,6 +1,6 @@
 """The law that a row reads only itself, and all of itself.
 
-Each experiment changes what a row must not read, and sees whether the row's output changes.
+Each experiment changes what a row must not read, or must, and sees whether its output changes.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby, product
 from typing import Literal
 
 from safepad.experiments.call import Call
@@ -23,6 +24,8 @@ _TARGETS = ("decoder_input_ids", "labels", "decoder_attention_mask", "decoder_po
 #: Where in a row it is tried. Rounding can send one token to another expert, so a leak counts
 #: only if it shows at each place.
 _PLACES = (0.5, 0.3, 0.7)
+#: A model may be built to forget, or to slide a window, but not within this many tokens.
+_REACH = 128
 
 
 @dataclass(frozen=True)
@@ -67,12 +70,17 @@ class Experiments:
         return self._later(alone, 0, "later-unpadded")
 
     def other_rows(self) -> Leak | None:
+        leak = self._other_rows() if self._call.sides else None
+        if leak is None and self._call.media:
+            raise Unavailable(f"padding is tried in text only, and not in {self._call.media[0]}")
+        return leak
+
+    def _other_rows(self) -> Leak | None:
         call = self._call
         if self._call.is_packed:
             return self._packed()
-        if not call.sides:
-            return None
         reference = self._view(call, self._short)
+        self._harness.read(reference)  # If the batch cannot be run at all, that is the reason.
         # Padding on the right comes later, which is the other experiment's subject.
         if (side := self._call.padding(self._short)) and (side == "left" or self._task != "causal"):
             if (alone := self._alone(self._short)) is None:
@@ -86,33 +94,61 @@ class Experiments:
             call = self._replaced(call, name, others & self._is_text(call, name))
         return self._leak("beside", reference, self._view(call, self._short))
 
+    def misses_the_start(self) -> bool:
+        """Whether the output at a text's end is the very same when it starts on other words."""
+        call = self._call
+        # With no attention there is no mask, and half precision can round a faint memory away.
+        if not call.sides or not self._harness.has_attention:
+            return False
+        name, views, texts = call.sides[0], [], {}
+        for row in {self._short, self._long}:
+            if len(text := self._longest_text(name, row)[:_REACH]) > 1:
+                last = torch.arange(call.columns[name].shape[1]) == text[-1]
+                texts[row] = text[:-1]
+                views.append(
+                    self._view(call, row) if self._task == "seq2seq" else View(call, row, last)
+                )
+        if not views:
+            raise Unavailable("no row of the batch has two words in a row")
+        # Rounding can hide one word, so then three are tried.
+        starts = ({row: text[:words] for row, text in texts.items()} for words in (1, 3))
+        return self._harness.is_ignored(views, (self._at(call, name, one) for one in starts))
+
     def pooling_misses_the_end(self) -> bool:
         """Whether a pooled output is the very same when the row ends on other words."""
-        call, harness = self._call, self._harness
-        if self._call.is_packed or not call.sides or not harness.is_pooled(call):
+        call, rows = self._call, {self._short, self._long}
+        if call.is_packed or not call.sides or not self._harness.is_pooled(call):
             return False
-        for row in {self._short, self._long}:
-            reference = harness.read(self._view(call, row))
-            if not reference.any():  # A head that starts at zero depends on nothing yet.
-                return False
-            endings = (harness.read(self._view(one, row)) for one in self._other_endings(row))
-            if all(torch.equal(reference, ending) for ending in endings):
-                return True
-        return False
+        views = [self._view(call, row) for row in rows]
+        return self._harness.is_ignored(views, self._other_endings(rows))
 
-    def _other_endings(self, row: int) -> Iterator[Call]:
+    def _other_endings(self, rows: set[int]) -> Iterator[Call]:
         """The last word is replaced first. Rounding can hide that, so then the whole ending is."""
         for words, with_markers in ((1, False), (3, False), (1, True)):
             call = self._call
-            for name in call.sides:
-                text = self._is_text(call, name)[row]
-                if not text.any():
+            for name, row in product(call.sides, rows):
+                text, real = _places(self._is_text(call, name)[row]), _places(call.real(name)[row])
+                if not text:
                     raise Unavailable("a row holds only special tokens")
-                where = torch.zeros_like(call.real(name))
-                start = int(text.nonzero()[-words:][0])
-                where[row, start:] = (call.real(name)[row] if with_markers else text)[start:]
-                call = self._replaced(call, name, where)
+                ending = real[real.index(text[-1]) :] if with_markers else text[-words:]
+                call = self._at(call, name, {row: ending})
             yield call
+
+    def _longest_text(self, name: str, row: int) -> list[int]:
+        """The places of the most words with no special token between them, which might end a
+        document that a model keeps apart on purpose.
+        """
+        documents = self._call.documents(name)[row] * self._is_text(self._call, name)[row]
+        runs = groupby(range(len(documents)), documents.tolist().__getitem__)
+        return max((list(places) for number, places in runs if number), key=len, default=[])
+
+    def _at(self, call: Call, name: str, places: dict[int, list[int]]) -> Call:
+        """The call with other words at these places of these rows."""
+        for row, own in places.items():
+            where = torch.zeros_like(call.real(name))
+            where[row, own] = True
+            call = self._replaced(call, name, where)
+        return call
 
     def _later(self, call: Call, row: int, source: Source) -> Leak | None:
         """Only a trained position counts: a prefix LM reads its prompt both ways on purpose."""
@@ -126,7 +162,7 @@ class Experiments:
         if self._task == "causal" and trained.any():  # Of packed documents, take the longest.
             documents = call.documents(name)[row]
             trained &= documents == documents[trained].mode().values
-        places = (trained[:-1] & trained[1:]).nonzero()[:, 0].tolist()
+        places = _places(trained[:-1] & trained[1:])
         if not places:
             raise Unavailable("no row of the batch has two trained words in a row")
         leaks, index = [], torch.arange(text.shape[1])
@@ -175,3 +211,7 @@ class Experiments:
         words, old = ids[self._is_text(call, name)], ids[where]
         others = words[words != old[0]] if len(old) else words
         return call.altered(name, where, int(others[0])) if len(others) else call
+
+
+def _places(flags: torch.Tensor) -> list[int]:
+    return flags.nonzero()[:, 0].tolist()

@@ -13,7 +13,6 @@ from safepad.experiments.leaks import Experiments, Leak
 from safepad.model.late import torch
 from safepad.model.limits import limits_of
 from safepad.model.objective import GENERATING, Objective
-from safepad.model.protocols import Model
 from safepad.model.structure import is_transformers_model, text_config, unreadable_weights
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
@@ -29,7 +28,8 @@ class Results:
     split: Split
     later_tokens: Leak | str | None = None
     other_rows: Leak | str | None = None
-    misses_the_end: bool = False
+    misses_the_start: bool | str = False
+    misses_the_end: bool | str = False
 
 
 def results_of(evidence: Evidence) -> list[Results]:
@@ -106,12 +106,15 @@ def _run(evidence: Evidence, split: Split, call: Call) -> Results:
             text_config(evidence.model).pad_token_id = evidence.tokens.pad  # As Trainer will.
         fixed = {*evidence.tokens.special, *evidence.limits.placeholders}
         experiments = Experiments(harness, call, task, fixed)
-        if task in GENERATING:
-            return Results(split, _tried(experiments.later_tokens), _tried(experiments.other_rows))
-        # In an encoder, one word may move the output by less than half precision can show.
-        shows_a_word = harness.precision < 2**-10 or _is_causal(model)
-        misses_the_end = shows_a_word and _tried(experiments.pooling_misses_the_end) is True
-        return Results(split, None, _tried(experiments.other_rows), misses_the_end)
+        later = _tried(experiments.later_tokens) if task in GENERATING else None
+        # One leak would blur what the other experiments show, so they are left out.
+        if isinstance(later, Leak):
+            return Results(split, later)
+        if isinstance(others := _tried(experiments.other_rows), Leak):
+            return Results(split, later, others)
+        end = task not in GENERATING and _tried(experiments.pooling_misses_the_end)
+        start = end is not True and _tried(experiments.misses_the_start)
+        return Results(split, later, others, start, end)
 
 
 def _tried(experiment: Callable[[], T]) -> T | str:
@@ -119,11 +122,6 @@ def _tried(experiment: Callable[[], T]) -> T | str:
         return experiment()
     except Unavailable as reason:
         return str(reason)
-
-
-def _is_causal(model: Model) -> bool:
-    flags = [vars(module)["is_causal"] for module in model.modules() if "is_causal" in vars(module)]
-    return bool(flags) and all(flags)
 
 
 def _require_safe(evidence: Evidence, call: Call) -> None:

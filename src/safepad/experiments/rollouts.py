@@ -19,7 +19,7 @@ class Rollout:
     prompt: Ids
     #: Up to the token at which generation stopped.
     completion: Ids
-    #: How much better its reward was than the others' of its group. NaN if that is not known.
+    #: Its reward, less any amount that its group shares. NaN if that is not known.
     advantage: float = math.nan
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from safepad.model.encoding import encode_all
@@ -17,7 +17,7 @@ from safepad.model.late import torch, transformers
 from safepad.model.observing import random_state_kept
 from safepad.model.tokens import Tokens
 from safepad.report.errors import Unavailable
-from safepad.saved.saved_files import saved_file
+from safepad.saved.saved_files import saved_file, saved_json
 
 _TEXTS = (
     "Hello, world! It's 12345.67 o'clock;  DON'T stop.\n\n    An indented line.",
@@ -90,19 +90,28 @@ class Loading:
         return bool(self.missing or self.unused)
 
 
-def model_loading(model: Any, name: str, files: set[str]) -> Loading:
+def weight_files(name: str) -> list[set[str]]:
+    """Each set of files that holds the whole model. transformers loads the first, and no other."""
+    found = []
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        shards = set(saved_json(name, f"{whole}.index.json").get("weight_map", {}).values())
+        for files in ({whole}, shards - {whole}):
+            if any(saved_file(name, one) for one in files):
+                found.append(files)
+        if found:  # Many folders hold the same weights in both formats.
+            break
+    return found
+
+
+def model_loading(model: Any, paths: list[str]) -> Loading:
     """`from_pretrained` is given tensors of the saved names and shapes, with no values."""
-    if not files or getattr(model.config, "quantization_config", None):
-        raise Unavailable("the weights are quantised, or in no local safetensors")
-    tensors = {}
-    for filename in files:
-        if (path := saved_file(name, filename)) is None:
-            raise Unavailable(f"{filename} is not on this disk")
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                tensors[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
+    if not paths or getattr(model.config, "quantization_config", None):
+        raise Unavailable("the weights are quantised, or not on this disk")
+    tensors: dict[str, torch.Tensor] = {}
     try:
         with _quietly():
+            for path in paths:
+                tensors |= transformers.modeling_utils.load_state_dict(path, map_location="meta")
             loaded, info = type(model).from_pretrained(
                 None,
                 config=copy.deepcopy(model.config),
@@ -112,6 +121,8 @@ def model_loading(model: Any, name: str, files: set[str]) -> Loading:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+    except SafetensorError:
+        raise
     except Exception as error:  # A loader that raises does not serve another model in silence.
         raise Unavailable(f"transformers does not load these tensors ({error!r:.120})") from error
     misshapen = [one if isinstance(one, str) else one[0] for one in info["mismatched_keys"]]

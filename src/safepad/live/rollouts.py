@@ -1,6 +1,7 @@
 """Reading the first rollouts of a trainer that trains on what the model writes."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from safepad.report.guard import Guard
 from safepad.report.skip import Skip
 
 _PARTS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
+#: OnlineDPO and its kin keep no buffer of rollouts, and get their rewards from this method.
+_REWARDS = "_calculate_rewards_from_functions"
 #: Reading ends after this many steps, however few groups they held.
 _STEPS = 32
 _MOST_SAMPLES = 1024
@@ -33,9 +36,11 @@ class RolloutReader:
         self._model, self._buffer = evidence.model, None
         self._sampled: list[Rollout] = []
         self._scored: list[Ids] = []
-        self._spies = [_Spy(self._model, self._note_generate)]
+        self._spies = [_Spy(self._model, "generate", self._note_generate)]
         if (vllm := getattr(trainer, "vllm_generation", None)) is not None:
-            self._spies.append(_Spy(vllm, self._note_vllm))
+            self._spies.append(_Spy(vllm, "generate", self._note_vllm))
+        if hasattr(trainer, _REWARDS):
+            self._spies.append(_Spy(trainer, _REWARDS, self._note_rewards))
 
     def see(self, call: Mapping[str, Any]) -> None:
         """A pass that is trained on. It tells what is scored where the trainer keeps no buffer."""
@@ -99,14 +104,20 @@ class RolloutReader:
                 self._sampled += map(Rollout, map(tuple, prompts), map(tuple, completions))
             del self._sampled[_MOST_SAMPLES:]
 
+    def _note_rewards(self, args: Any, given: Mapping[str, Any], output: Any) -> None:
+        with self._guard("not-learning"):
+            if len(output) == len(self._sampled):
+                pairs = zip(self._sampled, output.tolist(), strict=True)
+                self._sampled = [replace(one, advantage=reward) for one, reward in pairs]
+
 
 class _Spy:
-    """Stands in for `holder.generate`, and tells `note` of each call."""
+    """Stands in for a method of `holder`, and tells `note` of each call."""
 
-    def __init__(self, holder: Any, note: Callable[[Any, Mapping[str, Any], Any], None]) -> None:
-        self._holder, self._note = holder, note
-        self._own, self.__wrapped__ = vars(holder).get("generate"), holder.generate
-        vars(holder)["generate"] = self
+    def __init__(self, holder: Any, name: str, note: Callable[[Any, Any, Any], None]) -> None:
+        self._holder, self._name, self._note = holder, name, note
+        self._own, self.__wrapped__ = vars(holder).get(name), getattr(holder, name)
+        vars(holder)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.__wrapped__(*args, **kwargs)
@@ -115,13 +126,13 @@ class _Spy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the holder gets its class's own method."""
-        return getattr, (self._holder, "generate")
+        return getattr, (self._holder, self._name)
 
     def remove(self) -> None:
-        if vars(self._holder).get("generate") is self:
-            del vars(self._holder)["generate"]
+        if vars(self._holder).get(self._name) is self:
+            del vars(self._holder)[self._name]
             if self._own is not None:
-                vars(self._holder)["generate"] = self._own
+                vars(self._holder)[self._name] = self._own
 
 
 def _real(ids: torch.Tensor, mask: torch.Tensor | None) -> list[Ids]:

@@ -15,6 +15,7 @@ import numpy as np
 from safepad.model.encoding import settings_kept, text_tokenizer
 from safepad.model.late import torch, transformers
 from safepad.model.protocols import Model
+from safepad.model.structure import unwrap
 
 #: Quantised weights are kept in buffers too, and those are too large to copy.
 _LARGEST_COPIED_INTEGERS = 2**19
@@ -22,13 +23,16 @@ _LARGEST_COPIED_INTEGERS = 2**19
 
 @contextmanager
 def observing(
-    model: Model, tokenizer: Any = None, *, seed: int | None = None
+    model: Model, tokenizer: Any = None, *, seed: int | None = None, generates: bool = False
 ) -> Iterator[torch.device]:
     """Run `model` without gradients or dropout, and undo whatever that does to it.
 
-    Every attribute, hook and buffer of every module is put back afterwards, and so are the
+    Every weight, attribute, hook and buffer of every module is put back afterwards, and so are the
     configs, the tokenizer's settings, the environment variables and the random state. Compiled
     code runs eagerly, so that it gains no graph. The block gets the device for its inputs.
+
+    Looking for writes to the weights slows a pass down. Where the block only `generates`, all its
+    passes are alike, so only the first is watched.
 
     >>> import torch
     >>> layer = torch.nn.BatchNorm1d(1)
@@ -37,6 +41,8 @@ def observing(
     >>> layer.running_mean.item(), layer.training
     (0.0, True)
     """
+    from safepad.model.weight_writes import CopyOnWrite  # This imports torch.
+
     modules, weights = list(model.modules()), list(model.parameters())
     # An offloaded weight is on the meta device, where no input can be.
     devices = list(dict.fromkeys(weight.device for weight in weights if not weight.is_meta))
@@ -48,6 +54,12 @@ def observing(
             _seed(devices, seed)
         for context in (torch.no_grad(), _eager(), _autocast(modules)):
             stack.enter_context(context)
+        writes = CopyOnWrite(weights)
+        stack.callback(writes.undo)
+        watching = stack.enter_context(ExitStack())
+        watching.enter_context(writes)
+        if generates:
+            unwrap(model).register_forward_hook(lambda *_: watching.close())
         yield devices[0] if devices else torch.device("cpu")
 
 
@@ -115,23 +127,18 @@ def _put_back(mapping: MutableMapping[Any, Any], before: dict[Any, Any]) -> None
 
 
 def _prepare_for_inference(modules: list[torch.nn.Module]) -> None:
-    """The modules get copies of their buffers and frozen vectors, which a pass may update."""
+    """The modules get copies of their buffers, which a pass may update."""
     for module in modules:
         # Not model.eval(), in which some layers do more than set this flag.
         module.training = module.training and _switches_modes_itself(module)
-        if vars(module).get("layers_are_rescaled") is False:
-            # In eval mode, RWKV would divide its weights in place, and they are too large to copy.
-            vars(module)["config"].rescale_every = 0
         if vars(module).get("support_avx512bf16_for_cpu"):
             # In eval mode, bitsandbytes would repack a 4-bit weight into a form that cannot train.
             vars(module)["support_avx512bf16_for_cpu"] = False
     copies: dict[int, Any] = {}
     for module in modules:
-        held: list[dict[str, Any]] = [module._buffers, module._parameters]
-        for tensors in held:
-            for name, tensor in tensors.items():
-                if _may_be_updated(tensor):
-                    tensors[name] = copy.deepcopy(tensor, copies)
+        for name, buffer in module._buffers.items():
+            if _may_be_updated(buffer):
+                module._buffers[name] = copy.deepcopy(buffer, copies)
 
 
 def _switches_modes_itself(module: torch.nn.Module) -> bool:
@@ -141,10 +148,8 @@ def _switches_modes_itself(module: torch.nn.Module) -> bool:
 
 
 def _may_be_updated(tensor: Any) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.requires_grad:
+    if type(tensor) is not torch.Tensor or tensor.requires_grad:
         return False
-    if type(tensor) is torch.nn.Parameter:
-        return tensor.ndim < 2 and not hasattr(tensor, "ds_id")  # DeepSpeed has sharded that one.
     return bool(tensor.is_floating_point() or tensor.numel() <= _LARGEST_COPIED_INTEGERS)
 
 
