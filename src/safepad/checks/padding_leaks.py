@@ -61,8 +61,9 @@ def attention_leak(evidence: Evidence) -> Verdict | None:
                 "reads the future that it should predict, so the loss will fall and generation "
                 "will not improve.",
                 Remedy(
-                    "make the model causal: check any mask, attention function or BatchNorm of your "
-                    'own, set is_decoder=True for an encoder, or load with attn_implementation="eager"'
+                    "make the model causal: check any mask, attention function or BatchNorm of "
+                    "your own, set is_decoder=True for an encoder, or load with "
+                    'attn_implementation="eager"'
                 ),
                 explains=("padding-leaks",),
                 split=results.split.source.name,

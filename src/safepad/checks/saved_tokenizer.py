@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from safepad.chat.conversations import Conversation, Renderer
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
 from safepad.model.encoding import is_mistral_common
-from safepad.model.rendering import chat_text
 from safepad.model.saved_model import SavedModel
 from safepad.model.templates import DIALOGUE
 from safepad.report.remedy import Remedy
@@ -96,9 +96,14 @@ def special_tokens_map_overrides_config(evidence: Evidence, saved: SavedModel) -
 def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdict | None:
     if saved.name is None or saved.chat_template is None or not saved_file(saved.name, _JINJA):
         return None
+    tokens = evidence.tokens
+    asked = Conversation(-1, tokens.template.readable(DIALOGUE[:3]), prompt_turns=3)
     for filename, (reader, remedy) in _OTHER_TEMPLATES.items():
-        other = saved_json(saved.name, filename).get("chat_template")
-        if isinstance(other, str) and _prompts_differ(evidence, saved.chat_template, other):
+        if not isinstance(other := saved_json(saved.name, filename).get("chat_template"), str):
+            continue
+        own, text = (Renderer(tokens, one).text(asked) for one in (saved.chat_template, other))
+        # A template that refuses a conversation, or cannot read its form, proves nothing.
+        if own and own != text and DIALOGUE[0]["content"] in text:
             return Verdict(
                 "warning",
                 f"{saved.name} has two chat templates, which write different prompts. "
@@ -108,20 +113,6 @@ def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdi
                 ),
             )
     return None
-
-
-def _prompts_differ(evidence: Evidence, *sources: str) -> bool:
-    """A template that refuses a conversation, or cannot read its form, proves nothing."""
-    tokens = evidence.tokens
-    turns = tokens.template.readable(DIALOGUE[:3])
-    try:
-        one, other = (
-            chat_text(tokens.tokenizer, source, turns, add_generation_prompt=True)
-            for source in sources
-        )
-    except Exception:
-        return False
-    return one != other and DIALOGUE[0]["content"] in other
 
 
 def _closes_prompts(evidence: Evidence) -> bool:

@@ -16,7 +16,6 @@ from safepad.experiments import shipped
 from safepad.model.objective import GENERATING
 from safepad.model.saved_model import SavedModel
 from safepad.model.structure import task_of, text_config
-from safepad.read.gather import unread_evidence
 from safepad.read.run import Run
 from safepad.report.console import counted
 from safepad.report.errors import Unavailable
@@ -41,6 +40,8 @@ _SAVE_AGAIN = (
 
 def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
     """For `verify`. `structure` is the saved model without its weights."""
+    from safepad.read.gather import unread_evidence  # This imports torch.
+
     run, guard, report = (
         Run(tokenizer, structure, saved=saved, on_command_line=True),
         Guard(),
