@@ -86,7 +86,7 @@ def generate(
         "pad_token_id": next(one for one in as_ids([tokens.pad, *stops, 0]) if one < rows),
     }
     size = max(min(batch_size, _PROMPT_TOKENS_A_BATCH // longest), 1)
-    with observing(model, tokens.tokenizer, seed=0) as device:
+    with observing(model, tokens.tokenizer, seed=0, generates=True) as device:
         for begin in range(0, len(prompts), size):
             part = prompts[begin : begin + size]
             batch = AnswerBatch(model, part, settings, device, limits, may_interrupt)
