@@ -2,6 +2,7 @@
 
 import importlib.resources
 import json
+import os
 import random
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import kit_chat
 import kit_mutants
 import pytest
+import torch
 import transformers
 from kit_chat import CALL, CALLING, WEATHER, alarms, judged
 from kit_mutants import MUTATIONS, ROWS, TEMPLATES, VARIATIONS, world_of
@@ -24,20 +26,17 @@ SYSTEM = "<|im_start|>system\nYou help.<|im_end|>\n"
 
 
 def test_the_score_of_the_mutations():
-    """Each is made under four templates: twice in every row, and twice in one row."""
-    tried, missed = 0, []
+    """Each is made under two templates, or with SAFEPAD_ALL_MUTANTS=1 under all."""
+    tried, missed, is_whole = 0, [], "SAFEPAD_ALL_MUTANTS" in os.environ
     for name, spoil in MUTATIONS.items():
-        draw = random.Random(name)
-        for number, template in enumerate(draw.sample(TEMPLATES, 4)):
-            world, spoilt = (
-                world_of(template),
-                [draw.randrange(ROWS)] if number % 2 else range(ROWS),
-            )
-            if rows := kit_mutants.mutants(world, spoil, spoilt):
-                tried += 1
-                missed += [] if alarms(world.tokenizer, rows) else [(name, template)]
+        for template in TEMPLATES if is_whole else random.Random(name).sample(TEMPLATES, 2):
+            world = world_of(template)
+            for spoilt in (range(ROWS), [random.Random(name + template).randrange(ROWS)]):
+                if rows := kit_mutants.mutants(world, spoil, spoilt):
+                    tried += 1
+                    missed += [] if alarms(world.tokenizer, rows) else [(name, template)]
     assert len(missed) <= 0.05 * tried, missed
-    if len(TEMPLATES) == len(kit_mutants.FAMILIES + kit_mutants.TRLS):
+    if is_whole and len(TEMPLATES) == len(kit_mutants.FAMILIES + kit_mutants.TRLS):
         stated = re.search(r"(\d+) of (\d+) spoilt", " ".join(MANUAL.read_text("utf-8").split()))
         assert (tried - len(missed), tried) == tuple(map(int, stated.groups())), missed
 
@@ -240,3 +239,129 @@ def test_a_checkpoint_that_is_saved_with_another_template(tmp_path):
     assert "prompt-mismatch" in out and "checkpoint-1" in out
     (tmp_path / "chat_template.jinja").write_text(tokenizer.chat_template)
     assert "prompt-mismatch" not in kit.run("check", tmp_path)[1]
+
+
+def _rendered(tokenizer, messages, asks=False):
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks)
+
+
+def _pair(tokenizer, question, answer, fault):
+    """A preference row as text, made wrongly in the way that `fault` names."""
+    prompt = _rendered(tokenizer, [question], asks=True)
+    lead = ""
+    if fault == "the completion repeats the prompt":
+        prompt, lead = _rendered(tokenizer, [question]), prompt
+    elif fault == "the prompt ends inside the question":
+        prompt, space, lead = prompt.rpartition(" ")
+        lead = space + lead
+    elif fault == "the completion repeats the header":
+        lead = "<|im_start|>assistant\n"
+    return {"prompt": prompt, "chosen": lead + answer["content"], "rejected": lead + "No."}
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("the completion repeats the prompt", {"role-mismatch": "warning"}),
+        ("the prompt ends inside the question", {"role-mismatch": "warning"}),
+        ("the completion repeats the header", {"prompt-mismatch": "warning"}),
+        ("none", {}),
+        ("none, as the remedy has it", {}),
+    ],
+)
+def test_a_pair_is_split_where_the_answer_starts(fault, expected):
+    tokenizer = kit.make_tokenizer("qwen")
+    rows = [_pair(tokenizer, *chat, fault) for chat in kit.CHATS[:8]]
+    if "remedy" in fault:
+        rows = [
+            {"prompt": [question], "chosen": [answer], "rejected": [{**answer, "content": "No."}]}
+            for question, answer in kit.CHATS[:8]
+        ]
+    trainer = kit.trl_trainer("DPO", tokenizer, kit.make_model(tokenizer), rows)
+    assert kit.faults(safepad.audit(trainer)) == expected
+
+
+def _messages(tokenizer, chats):
+    rows = kit_chat.templated(tokenizer, [{"messages": one} for one in chats])
+    found = judged(tokenizer, [{**row, "labels": row["input_ids"]} for row in rows])
+    return " ".join(one.message for one in found if one.reaches("warning"))
+
+
+def test_a_message_that_was_already_rendered():
+    tokenizer = kit.make_tokenizer("qwen")
+    twice = [[{**q, "content": _rendered(tokenizer, [q], True)}, a] for q, a in kit.CHATS[:8]]
+    assert "applied twice" in _messages(tokenizer, twice)
+    assert not _messages(tokenizer, kit.CHATS[:8])
+
+
+def test_an_empty_question_needs_a_system_prompt_that_sets_the_task():
+    tokenizer, task = kit.make_tokenizer("qwen"), {"role": "system", "content": "Name a colour."}
+    chats = [[{**q, "content": ""}, a] for q, a in kit.CHATS[:8]]
+    assert "question that is empty" in _messages(tokenizer, chats)
+    assert not _messages(tokenizer, [[task, *chat] for chat in chats])
+
+
+def test_a_greeting_is_no_answer():
+    tokenizer = kit.make_tokenizer("qwen")
+    assert "no answer" in _messages(tokenizer, [[a, q] for q, a in kit.CHATS[:8]])
+    assert not _messages(tokenizer, [[a, q, a] for q, a in kit.CHATS[:8]])
+
+
+@pytest.mark.parametrize("tag", ["</legend>", "</recommendation>", "<|end_of_solution|>"])
+def test_a_tag_of_the_datas_own_is_no_stop_token(tag):
+    chats = [[q, {**a, "content": f"{a['content']} {tag}"}] for q, a in kit.CHATS[:8]]
+    assert not _messages(kit.make_tokenizer("qwen"), chats)
+
+
+def test_reasoning_that_is_opened_twice():
+    tokenizer = kit_chat.tokenizer_for(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ '<think>\n' if m.role == 'assistant' }}{{ m.content }}<|endoftext|>{% endfor %}"
+        "{{ '<|im_start|>assistant\n<think>\n' if add_generation_prompt }}"
+    )
+
+    def opened(lead):
+        return [[q, {**a, "content": f"{lead}Hm</think>Red"}] for q, a in kit.CHATS[:8]]
+
+    assert "starts on '<think>'" in _messages(tokenizer, opened("<think>"))
+    assert not _messages(tokenizer, opened(""))
+
+
+def test_rows_that_were_decoded_without_their_markers():
+    world = world_of("qwen")
+    rows = []
+    for number in range(ROWS):
+        pieces = world.pieces(number)[:2]
+        words = [one for one in pieces[0].ids if one not in world.tokens.added]
+        pieces[0].put(0, len(pieces[0].ids), words)
+        rows.append(kit_mutants.joined(pieces))
+    assert alarms(world.tokenizer, rows) == ["prompt-mismatch"]
+
+
+@pytest.mark.parametrize(("others", "is_named"), [({"unit": None}, True), ({}, False)])
+def test_arguments_that_a_dataset_filled_with_none(others, is_named):
+    tokenizer = kit_chat.tokenizer_for(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}<|endoftext|>{% endfor %}"
+        "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    )
+    calls = [{"function": {"name": name, "arguments": {"city": "Oslo", **others}}} for name in "fg"]
+    chats = [[q, {**a, "tool_calls": calls}] for q, a in kit.CHATS[:8]]
+    assert ("the value None" in _messages(tokenizer, chats)) is is_named
+
+
+@pytest.mark.parametrize(("role", "expected"), [("assistant", {}), ("bot", {"prompt-mismatch"})])
+def test_answers_that_a_model_sampled_may_have_any_tokens(role, expected):
+    tokenizer = kit.make_tokenizer("qwen")
+    model = kit.make_model(tokenizer)
+    with safepad.watch(model, tokenizer, fail_on=None) as watcher:
+        for question, answer in kit.CHATS[:8]:
+            prompt = _rendered(tokenizer, [question], asks=True).replace("assistant", role)
+            asked = tokenizer.encode(prompt, add_special_tokens=False)
+            letters = tokenizer(list(answer["content"]), add_special_tokens=False)["input_ids"]
+            sampled = [*(one for letter in letters for one in letter), tokenizer.eos_token_id]
+            ids, labels = (
+                torch.tensor([start + sampled] * 4) for start in (asked, [-100] * len(asked))
+            )
+            model(input_ids=ids, labels=labels).loss.backward()
+    assert CODES.intersection(kit.faults(watcher.report)) == set(expected)

@@ -11,6 +11,7 @@ import numpy as np
 from safepad.model.late import datasets
 from safepad.model.objective import Objective
 from safepad.model.rendering import Message, chat_ids, chat_text, with_typed_content
+from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens
 from safepad.read.example import CONTENT_COLUMNS, OPTION_COLUMNS, Row, example_in
 from safepad.read.split import Split
@@ -68,6 +69,10 @@ class Renderer:
 
     def text(self, conversation: Conversation) -> str:
         return self._through(chat_text, conversation) or ""
+
+    def second_prompt(self) -> str:
+        """What a server sends for the second question of `DIALOGUE`. Empty if that is refused."""
+        return self.text(Conversation(-1, self.tokens.template.readable(DIALOGUE[:3]), {}, 3))
 
     def refuses(self, conversation: Conversation) -> bool:
         return self._through(chat_text, conversation) is None

@@ -12,6 +12,8 @@ from safepad.model.tokens import as_ids
 
 _ANSWERING = (Role.ANSWER, Role.REASONING)
 _LONGEST_SEAM = 400
+#: A pattern that matches nowhere.
+_NOTHING = "(?!)"
 
 
 @dataclass
@@ -49,65 +51,82 @@ class Parse:
 class Parser:
     """A row is sound if each of the template's markers in it is part of a seam."""
 
-    def __init__(self, frame: Frame) -> None:
-        self._frame, tokens = frame, frame.tokens
+    def __init__(self, frame: Frame, *, any_first_bos: bool) -> None:
+        """With `any_first_bos`, a conversation may start on any number of BOS."""
+        self._frame, self._any_first_bos, tokens = frame, any_first_bos, frame.tokens
         self._bos = "".join(frame.pieces[token] for token in as_ids(tokens.bos))
-        starts = _roles_after(one for one in frame.seams if one.before is Role.EDGE)
-        #: Without their BOS, which a tokenizer may add and which other checks judge.
-        self._starts = {text.removeprefix(self._bos): role for text, role in starts.items()}
+        self._stop = any_of(frame.pieces[token] for token in tokens.stops)
+        self._filler = any_of(frame.pieces[one] for one in as_ids([tokens.pad, *tokens.stops]))
+        #: The ways in which a conversation starts, each with the role that follows.
+        self._starts = _roles_after(one for one in frame.seams if one.before is Role.EDGE)
+        inner = self._inner_seams()
+        self._within_answer = {one.text for one in inner if one.before is Role.REASONING}
+        #: The seams that may follow an answer (True) or another turn (False).
+        self._seams = {
+            in_answer: _roles_after(one for one in inner if (one.before in _ANSWERING) is in_answer)
+            for in_answer in (False, True)
+        }
+        self._any_seam = any_of([*self._seams[False], *self._seams[True]])
+        self._compile_starts()
+        self._compile_endings()
+
+    def _inner_seams(self) -> list[Seam]:
+        frame = self._frame
         inner = [one for one in frame.seams if one.before is not Role.EDGE and one.text.strip()]
         inner += [self._stem(one) for one in inner if one.after in _ANSWERING]
         # A seam that leaves the reasoning may read the same as one between two answers.
         inner.sort(key=lambda seam: seam.before is not Role.REASONING)
-        self._within_answer = {one.text for one in inner if one.before is Role.REASONING}
-        #: By whether an answer is open.
-        self._seams = {
-            state: _roles_after(
-                one for one in inner + frame.tool_seams if (one.before in _ANSWERING) is state
-            )
-            for state in (False, True)
+        return inner + frame.tool_seams
+
+    def _compile_starts(self) -> None:
+        frame, bos = self._frame, f"(?:{re.escape(self._bos)})"
+        #: Without their BOS, which a tokenizer may add and which other checks judge.
+        self._bare_starts = {
+            text.removeprefix(self._bos): role for text, role in self._starts.items()
         }
-        stop = any_of(frame.pieces[token] for token in tokens.stops).pattern
-        filler = any_of(frame.pieces[one] for one in as_ids([tokens.pad, *tokens.stops])).pattern
+        start = f"(?P<seam>{any_of(self._bare_starts).pattern})"
+        usual = bos if frame.opening.startswith(self._bos) else f"{bos}?" * frame.tokens.adds_bos
+        self._start = re.compile(usual + start)
+        self._start_after_any_bos = re.compile(f"(?:{bos} ?)*{start}")
+        question = frame.next_question.removeprefix(self._through_marker(frame.next_question))
+        question = question.lstrip() or frame.next_question
+        has_default_system_prompt = frame.opening not in self._starts
+        self._start_on_question = re.compile(
+            f"{bos}?{re.escape(question)}" if has_default_system_prompt else _NOTHING
+        )
+        of_any_text = re.compile(f"{self._filler.pattern}|{re.escape(self._bos) or _NOTHING}")
+        signs = [frame.opener.strip(), question.strip(), *frame.markers]
+        self._sign = any_of(one for one in signs if of_any_text.sub("", one).strip())
+        # Decoding with skip_special_tokens leaves only the names of the roles.
+        words = [frame.marker.sub("", one) for one in (frame.opening, frame.opener)]
+        self._stripped = words if all(one.strip() for one in words) else None
+
+    def _compile_endings(self) -> None:
+        frame, filler = self._frame, f"(?:{self._filler.pattern})"
         closers = [frame.ending, *map(self._through_marker, (frame.ending, frame.next_question))]
-        restart = any_of(text for text in starts if text.strip()).pattern
-        if tokens.adds_bos:
-            restart += f"|{re.escape(self._bos)}"
-        self._whole_starts = list(starts)
         self._closing = re.compile(
-            f"(?:{any_of(map(frame.from_first_marker, closers)).pattern})(?:{filler})*"
+            f"(?:{any_of(map(frame.from_first_marker, closers)).pattern}){filler}*"
         )
-        ending = (
-            rf"(?:{any_of(closers).pattern}|{stop})"
-            rf"(?:(?:\s|{filler})*\Z|(?:{filler})*(?={restart}))"
-        )
-        self._ending = re.compile(f"(?P<ending>{ending})")
+        starts = [*filter(str.strip, self._starts), *[self._bos] * frame.tokens.adds_bos]
+        # After a conversation comes padding, or the next conversation of a packed row.
+        after = rf"(?:\s|{filler})*\Z|{filler}*(?={any_of(starts).pattern})"
+        ending = f"(?P<ending>(?:{any_of(closers).pattern}|{self._stop.pattern})(?:{after}))"
+        self._ending = re.compile(ending)
+        #: What may come next in an answer (True) or another turn (False), or else a stray marker.
         self._finders = {
-            state: re.compile(
-                f"(?P<seam>{any_of(seams).pattern})|(?P<ending>{ending if state else '(?!)'})"
+            in_answer: re.compile(
+                f"(?P<seam>{any_of(seams).pattern})|{ending if in_answer else _NOTHING}"
                 f"|{frame.marker.pattern}"
             )
-            for state, seams in self._seams.items()
+            for in_answer, seams in self._seams.items()
         }
-        bos = f"(?:{re.escape(self._bos)})"
-        usual = bos if frame.opening.startswith(self._bos) else f"{bos}?" * tokens.adds_bos
-        #: By whether any number of BOS will do.
-        self._start = {
-            is_any: re.compile(f"{lead}(?P<seam>{any_of(self._starts).pattern})")
-            for is_any, lead in ((False, usual), (True, f"(?:{bos} ?)*"))
-        }
-        self._any_seam = any_of([*self._seams[False], *self._seams[True]])
-        user_header = frame.next_question[len(self._through_marker(frame.next_question)) :].lstrip()
-        user_header = user_header or frame.next_question
-        self._start_on_question = re.compile(
-            f"{bos}?{re.escape(user_header)}" if frame.opening not in starts else "(?!)"
-        )
-        plain_texts_markers = re.compile(f"{filler}|{re.escape(self._bos) or '(?!)'}")
-        signs = [frame.opener.strip(), user_header.strip(), *frame.markers]
-        self._sign = any_of(one for one in signs if plain_texts_markers.sub("", one).strip())
 
     def is_templated(self, text: str) -> bool:
         """Whether `text` has more of the template than the BOS and EOS of any plain text."""
+        if self._stripped is not None:
+            opening, header = self._stripped
+            if text.removeprefix(self._bos).startswith(opening) and f"\n{header}" in text:
+                return True
         return self._sign.search(text) is not None
 
     def parse(self, text: str, *, may_continue: bool, any_bos: bool, has_media: bool) -> Parse:
@@ -146,11 +165,12 @@ class Parser:
     ) -> Turn:
         turn = Turn(Role.SYSTEM, place, place, len(text))
         parse.turns.append(turn)
-        found = self._start[any_bos].match(text, place)
+        start = self._start_after_any_bos if any_bos or self._any_first_bos else self._start
+        found = start.match(text, place)
         if self._is_cut_start(text[place:]):
             turn.begin = len(text)
         elif found and (found["seam"].strip() or not may_continue):
-            turn.role, turn.begin = self._starts[found["seam"]], found.end()
+            turn.role, turn.begin = self._bare_starts[found["seam"]], found.end()
         elif found := self._start_on_question.match(text, place):
             turn.role, turn.begin = Role.USER, found.end()
             parse.lacks_system_prompt = not text.startswith(self._frame.opening, place)
@@ -173,7 +193,7 @@ class Parser:
         return closing is not None and self._is_cut_start(rest[closing.end() :])
 
     def _is_cut_start(self, rest: str) -> bool:
-        return any(start.startswith(rest) for start in self._whole_starts)
+        return any(start.startswith(rest) for start in self._starts)
 
     def _differs(self, parse: Parse, text: str, place: int, marker: str, role: Role) -> None:
         """Line the usual seam up with the marker, to show what should stand there."""
@@ -194,8 +214,7 @@ class Parser:
         return Seam(seam.before, before + opener or seam.text, seam.after)
 
     def _through_marker(self, text: str) -> str:
-        stops = any_of(self._frame.pieces[token] for token in self._frame.tokens.stops)
-        found = stops.search(text) or self._frame.marker.search(text)
+        found = self._stop.search(text) or self._frame.marker.search(text)
         return text[: found.end()] if found else text
 
 

@@ -66,6 +66,11 @@ def _opened(row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: 
     if whole:
         given = [one for one in whole if place + len(one.text) == row.places[first]]
         header = (given or whole)[0]
+        tag = header.text.rstrip().endswith(">") and TAG.findall(header.text)[-1:]
+        if tag and text[place + len(header.text) : turn.end].lstrip().startswith(tag[0]):
+            return Answer(
+                turn, place, None, Breach(Cause.HEADER_REPEATED, row, place, None, tag[0])
+            )
         if header.option is None:
             return found(None, header.text)
         if turn.is_last or not text.startswith(frame.earlier_header, place):

@@ -13,12 +13,36 @@ from safepad.chat.parsing import Parse
 from safepad.chat.prompts import Answer
 from safepad.rows.facts import Fact
 
-_SPELT_STOP = re.compile(r"(<\W{0,2}(?:\w*(?:eot|eos|end)[\w ]*)\W{0,2}>|<\|return\|>|</s>)\s*$")
+#: The usual names of stop tokens. A tag of the data's own, such as <|end_of_solution|>, is none.
+_SPELT_STOP = re.compile(
+    r"(<[|｜]?(?:eos|eot(?:_id)?|im_end|end.?of.?(?:text|turn|sentence))[|｜]?>"
+    r"|<\|(?:end|return)\|>|</s>)\s*$"
+)
+
+
+def bad_questions(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
+    """Questions that are empty, and questions or system prompts that stand twice in a row."""
+    # A system prompt of the row's own may set the task.
+    has_task = parse.turns[0].role is Role.SYSTEM and not row.text.startswith(frame.opening)
+    seen: set[tuple[Role, str]] = set()
+    for turn in () if parse.is_partial else parse.turns:
+        content = row.text[turn.begin : turn.end].strip()
+        if turn.role not in (Role.SYSTEM, Role.USER):
+            seen.clear()
+        elif content and (turn.role, content) in seen:
+            yield Breach(Cause.REPEATED_TURN, row, turn.begin)
+        elif turn.role is Role.USER and not (
+            content or has_task or None in (turn.opening, turn.closing)
+        ):
+            yield Breach(Cause.EMPTY_QUESTION, row, turn.begin)
+        seen.add((turn.role, content))
 
 
 def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> Iterator[Breach]:
     """Answers that are missing or empty, or that spell out another model's stop token."""
-    if not parse.answers and not is_cut and not parse.is_partial:
+    # A greeting before the first question answers nothing.
+    asked = next((turn.begin for turn in parse.turns if turn.role is Role.USER), 0)
+    if not (any(turn.begin >= asked for turn in parse.answers) or is_cut or parse.is_partial):
         yield Breach(Cause.NO_ANSWER, row, parse.turns[-1].end)
     for turn in parse.answers:
         if turn.opening is None or (turn.closing is None and is_cut):
@@ -81,6 +105,20 @@ def stray_labels(
         if trained[1 : begin + 1].all():  # Most of the prompt is meant, so show what is not.
             begin += int(np.argmin(trained[begin:]))
         yield Breach(Cause.PROMPT_TRAINED, row, row.places[begin])
+
+
+def early_completion(row: ChatRow, answers: list[Answer], frame: Frame) -> Iterator[Breach]:
+    """A pair's completion starts in an answer. It may leave out words that both answers start
+    with, and it may go on for several turns.
+    """
+    first = row.first_trained(0, len(row.ids)) or 0
+    while first + 1 < len(row.ids) and frame.tokens.is_blank(row.ids[first]):
+        first += 1
+    place = row.places[first]
+    if row.trained[1:2].any() or not answers:  # The prompt is trained too, as in ORPO.
+        return
+    if not any((one.turn.opening or 0) <= place <= one.turn.end for one in answers):
+        yield Breach(Cause.EARLY_COMPLETION, row, place)
 
 
 def _trains_all_text(row: ChatRow, parse: Parse, frame: Frame) -> bool:

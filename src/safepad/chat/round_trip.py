@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
 from safepad.chat.frame import Frame, NoFrame, Role
 from safepad.chat.parsing import Parse, Parser
 from safepad.chat.prompts import answers_of, masked_extras, split_otherwise, untrimmed
-from safepad.chat.roles import bad_answers, stray_labels
+from safepad.chat.roles import bad_answers, bad_questions, early_completion, stray_labels
 from safepad.chat.source_rows import Comparison, compare
 from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
@@ -30,6 +31,8 @@ _LABEL_FAULTS = {
     *(Fact.LABELS_UNEQUAL, Fact.LABELS_BLANKED),
 }
 _OTHER_FACTS = {Fact.LONGEST, Fact.OPEN_LONGEST, Fact.STOP_MASKED, Fact.HAS_PLACEHOLDER}
+#: If none of this many rows uses the template, the dataset is plain text, and no more are read.
+_TELLING_ROWS = 64
 _ANOTHER_FORMAT = re.compile(
     r"<[|｜][^<>\s]+[|｜]>|\[/INST\]|<start_of_turn>|### ?(Response|Assistant)"
 )
@@ -71,17 +74,22 @@ def round_trip(split: Split) -> RoundTrip:
             continue  # `bos-missing` speaks only where that is the rule.
         for number in marks.rows_with(fact).tolist():
             facts[number].add(fact)
-    rows = [ChatRow(one, frame, facts[one.row]) for one in marks.occurrences(Fact.ROW)]
-    judge = _Judge(split, frame, rows)
-    chats = [row for row in rows if judge.parser.is_templated(row.text)]
+    # The preference trainers of TRL 0.x put BOS first, whatever the template does.
+    parser = Parser(frame, any_first_bos=objective.compares_answers)
+    every_row = marks.occurrences(Fact.ROW)
+    rows = [ChatRow(one, frame, facts[one.row]) for one in every_row[:_TELLING_ROWS]]
+    if any(parser.is_templated(row.text) for row in rows):
+        rows += [ChatRow(one, frame, facts[one.row]) for one in every_row[_TELLING_ROWS:]]
+    judge = _Judge(split, frame, parser, rows)
+    chats = [row for row in rows if parser.is_templated(row.text)]
     breaches = [one for row in rows for one in judge.breaches_in(row)]
     read, templated = (len({row.key for row in some}) for some in (rows, chats))
     return RoundTrip(tuple(breaches), read, templated)
 
 
 class _Judge:
-    def __init__(self, split: Split, frame: Frame, rows: list[ChatRow]) -> None:
-        self.parser = Parser(frame)
+    def __init__(self, split: Split, frame: Frame, parser: Parser, rows: list[ChatRow]) -> None:
+        self._parser = parser
         self._split, self._frame, self._renderer = split, frame, Renderer.of(split)
         self._settings = split.run.settings
         self._sources: dict[int, list[Conversation]] = defaultdict(list)
@@ -99,18 +107,19 @@ class _Judge:
         starts = Counter(tuple(row.ids[:2]) for row in rows)
         #: Rows that were cut at random do not all start alike.
         self._usual_start = {one for one, n in starts.items() if 2 * n > len(rows) and n > 2}
+        #: In a loop of the user's own, the model may have sampled the answers, in any tokens.
+        self._may_be_sampled = split.live and self._settings.own_loss
         self._has_default_opening = any(row.text.startswith(frame.opening) for row in rows)
 
     def breaches_in(self, row: ChatRow) -> list[Breach]:
-        if not self.parser.is_templated(row.text):
+        if not self._parser.is_templated(row.text):
             return list(self._own_format(row))
         is_cut = self._settings.splits_documents or Fact.LONGEST in row.facts
         has_media = Fact.HAS_PLACEHOLDER in row.facts or "\0" in row.text
-        parse = self.parser.parse(
+        parse = self._parser.parse(
             row.text,
             may_continue=self._may_continue(row),
-            # The preference trainers of TRL 0.x put BOS first, whatever the template does.
-            any_bos=bool(row.facts & _BOS_FAULTS) or self._settings.objective.compares_answers,
+            any_bos=bool(row.facts & _BOS_FAULTS),
             has_media=has_media,
         )
         source = None
@@ -143,12 +152,13 @@ class _Judge:
         if source is not None:
             prompted += filter(None, [source.breach])
         else:
-            prompted += split_otherwise(row, parse, answers, frame)
-            prompted += () if parse.is_partial else untrimmed(row, parse, frame)
+            given = _before_first_answer(parse) if self._may_be_sampled else parse
+            prompted += split_otherwise(row, given, answers, frame)
+            prompted += () if parse.is_partial else untrimmed(row, given, frame)
             if parse.lacks_system_prompt and not self._may_continue(row):
                 cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
                 prompted.append(Breach(cause, row, 0, frame.opening))
-        labelled: list[Breach] = []
+        labelled = list(bad_questions(row, parse, frame))
         if Fact.UNLABELLED not in row.facts:
             labelled += bad_answers(row, parse, frame, is_cut=is_cut)
         if objective is Objective.LABELS and not row.facts & _LABEL_FAULTS:
@@ -157,13 +167,15 @@ class _Judge:
             if all(one.cause.value > Cause.UNTRIMMED.value for one in prompted):
                 answers_only = source is None or source.conversation.completes_with_answers_only
                 labelled += stray_labels(row, parse, answers, frame, answers_only=answers_only)
+        elif objective is Objective.PREFERENCE and not (parse.is_partial or is_cut):
+            labelled += early_completion(row, answers, frame)
         return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
 
     def _unasked(self, row: ChatRow, parse: Parse, source: Comparison | None) -> Iterator[Breach]:
         """A prompt that was rendered ahead of the run must end in an answer's turn."""
         last, frame = parse.turns[-1], self._frame
         if source is None and not parse.is_partial and last.role is not Role.ANSWER:
-            yield Breach(Cause.OTHER_FRAME, row, last.end, frame.closer + frame.headers[0].text)
+            yield Breach(Cause.NO_HEADER, row, last.end, None, frame.headers[0].text)
 
     def _own_format(self, row: ChatRow) -> Iterator[Breach]:
         """Plain text is no conversation, but a masked prompt or another family's markers are."""
@@ -174,3 +186,8 @@ class _Judge:
         if (found or first > 1) and not self._split.holds_prompts:
             place = found.start() if found else row.places[first]
             yield Breach(Cause.OTHER_FORMAT, row, place, None, frame.closer + frame.headers[0].text)
+
+
+def _before_first_answer(parse: Parse) -> Parse:
+    prompt = list(takewhile(lambda turn: turn.role is not Role.ANSWER, parse.turns))
+    return replace(parse, turns=prompt or parse.turns[:1])

@@ -11,6 +11,7 @@ from safepad.chat.conversations import Conversation, Renderer
 from safepad.chat.frame import TAG, Frame, Role
 from safepad.chat.parsing import Parse
 from safepad.chat.spelling import shared_length
+from safepad.read.text import text_in
 from safepad.rows.facts import Fact
 
 _CLIENTS_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -36,9 +37,8 @@ def compare(
     rendered = [(shipped.ids(one), one) for one in conversations]
     ids, conversation = max(rendered, key=lambda pair: shared_length(row.ids, pair[0]))
     last = parse.turns[-1]
-    needed = max(
-        row.token_at(last.end), 1
-    )  # What follows the last content is the frame's to judge.
+    # What follows the last content is the frame's to judge.
+    needed = max(row.token_at(last.end), 1)
     is_shipped = shared_length(row.ids, ids) >= needed
     is_rendered = is_shipped or (
         trainers != shipped
@@ -60,6 +60,11 @@ def compare(
         return Comparison(
             conversation, True, Breach(cause, row, max(row.text.find(role), 0), None, role)
         )
+    # Where the header is plain words, a message may quote it.
+    header = frame.opener.strip()
+    if is_rendered and frame.marker.search(header) and header in text_in(conversation.messages):
+        twice = Breach(Cause.TEMPLATED_TWICE, row, max(row.text.find(header), 0), None, header)
+        return Comparison(conversation, True, twice)
     if not answers or conversation.is_prompt:
         if is_rendered and not conversation.is_prompt and set(roles) <= set(_CLIENTS_ROLES):
             return Comparison(conversation, True, Breach(Cause.NO_ANSWER, row, last.end))

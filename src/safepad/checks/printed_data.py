@@ -56,6 +56,7 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
         or _printed_parts(split)
         or _escaped_arguments(split)
         or _printed_none(split)
+        or _null_arguments(split)
     )
 
 
@@ -101,6 +102,37 @@ def _printed_none(split: Split) -> Verdict | None:
         f"In {count}, the chat template prints a content that is None as the word 'None'. The "
         "model is trained on that word.",
         Remedy("give those turns an empty string as their content, or drop them"),
+        count,
+    )
+
+
+def _null_arguments(split: Split) -> Verdict | None:
+    """`datasets` gives every call the arguments of all calls, and fills the gaps with None."""
+    index = [row.index for row in split.occurrences(Fact.ROW)]
+    writes_calls = "tool_calls" in (split.context.tokens.template_source or "")
+    calls = [
+        (one.index, function)
+        for one in (conversations_of(split, index) if writes_calls else ())
+        for turn in one.messages
+        for call in turn.get("tool_calls") or ()
+        if isinstance(call, dict) and isinstance(function := call.get("function", call), dict)
+        if isinstance(function.get("arguments"), dict)
+    ]
+    names = {function.get("name") for _, function in calls}
+    keys = {frozenset(function["arguments"]) for _, function in calls}
+    filled = {row for row, function in calls if None in function["arguments"].values()}
+    count = split.count_of(sorted(filled), len({row for row, _ in calls}))
+    # A None may be meant, but not where several functions have just the same arguments.
+    if len(names) < 2 or len(keys) > 1 or count.share < 0.5:
+        return None
+    return Verdict(
+        "warning",
+        f"In {count}, a tool call has other calls' arguments, with the value None: a Dataset gives "
+        "all dicts of a column the same keys. The model will learn to write them.",
+        Remedy(
+            "keep each call's arguments as a string of JSON in the Dataset, and render the rows "
+            "yourself with json.loads(arguments)"
+        ),
         count,
     )
 

@@ -44,6 +44,16 @@ _WORDINGS = {
         "{or_template}if the answers hold reasoning, pass {detail} to the chat template in "
         "training (chat_template_kwargs) and at inference; if not, " + _SAME_HEADER,
     ),
+    Cause.NO_HEADER: Wording(
+        "{count} are prompts that do not end on the generation prompt {detail!r}. The model will "
+        "learn to write that header itself, although a server sends it.",
+        "give the prompts as lists of messages, or render them with add_generation_prompt=True",
+    ),
+    Cause.HEADER_REPEATED: Wording(
+        "In {count}, the answer starts on {detail!r}, on which its prompt already ends. The model "
+        "will learn to write it a second time.",
+        "take {detail!r} off the start of the answers",
+    ),
     Cause.OTHER_FRAME: Wording(
         "{count} have {trained!r} where the chat template writes {written!r}. " + _HARM,
         _USE_THE_TEMPLATE,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.round_trip import round_trip_of
+from safepad.checks.levels import SYSTEMATIC
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.round_trips import Wording, verdict_on
 from safepad.report.errors import Unavailable
@@ -25,6 +26,19 @@ _WORDINGS = {
         "asked under a header that it was not trained on.",
         "rename the role {detail!r} to 'user', 'system', 'assistant' or 'tool'",
     ),
+    Cause.TEMPLATED_TWICE: Wording(
+        "In {count}, a message already holds the chat template's {detail!r}, so the template is "
+        "applied twice. The model is trained on turns inside a turn.",
+        "give each message its plain text: the trainer applies the chat template",
+        least_share=SYSTEMATIC,
+    ),
+    Cause.REPEATED_TURN: Wording(
+        "{count} hold the same question or system prompt twice before one answer, as when the "
+        "completion repeats the prompt or the two are put through the chat template apart. No "
+        "client sends that.",
+        "give prompt and completion as lists of messages, with only the answer in the completion",
+        least_share=SYSTEMATIC,
+    ),
     Cause.NO_ANSWER: Wording(
         "{count} end with no answer, so they do not teach the model to give one.",
         "end each conversation on an 'assistant' turn, rendered without add_generation_prompt; or "
@@ -33,6 +47,11 @@ _WORDINGS = {
     Cause.EMPTY_ANSWER: Wording(
         "{count} hold an answer that is empty, and teach the model to stop at once.",
         "fill in the answers, or drop these rows",
+    ),
+    Cause.EMPTY_QUESTION: Wording(
+        "{count} hold a question that is empty, so the model learns to answer without one.",
+        "fill in the questions, which may be under another key or column; or drop these rows",
+        least_share=SYSTEMATIC,
     ),
     Cause.FOREIGN_STOP: Wording(
         "In {count}, an answer ends on the text {detail!r}, which is no token of this tokenizer. "
@@ -48,6 +67,11 @@ _WORDINGS = {
         "In {count}, some of the prompt is trained and some is not: the labels do not start and "
         "end where the answers do. The model will learn to write other roles' turns.",
         _MASK_BY_PROMPT,
+    ),
+    Cause.EARLY_COMPLETION: Wording(
+        "In {count}, the completion starts outside an answer, so another role's words are scored "
+        "as if the model had written them.",
+        "give prompt and completion as lists of messages, with only the answer in the completion",
     ),
     Cause.LAST_ANSWER_MASKED: Wording(
         "In {count}, the last answer has no labels although other tokens have. The model does not "
@@ -90,8 +114,8 @@ _EXAMPLE = """
         once.""",
     bad=_EXAMPLE.replace("LENGTH", "len(prompt)  # This counts the keys of a dict."),
     good=_EXAMPLE.replace("LENGTH", 'len(prompt["input_ids"])'),
-    known_problems="""In a row with tools or images, only the start of each turn is judged. The
-        masks of preference trainers are not judged.""",
+    known_problems="""In a row with tools or images, only the start of each turn is judged. Of a
+        preference trainer's mask, only the start is judged.""",
 )
 def role_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     """The labels do not follow the turns, or a conversation has no answer or an unknown role."""

@@ -5,16 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safepad.chat.conversations import Conversation, Renderer
+from safepad.chat.conversations import Renderer
 from safepad.chat.differences import marked
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads, Verdict, rule
 from safepad.model.encoding import encode
 from safepad.model.saved_model import SavedModel
-from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens
-from safepad.read.gather import gather
-from safepad.read.ranks import Ranks
 from safepad.read.run import TRAIN, Run, Source
 from safepad.report.findings import Finding
 from safepad.report.guard import Guard
@@ -42,9 +39,8 @@ def saved_with_another_template(evidence: Evidence, saved: SavedModel) -> Verdic
             f"save the {tokens.template_holder} that made the rows beside the weights, with its "
             "chat template as it was then"
         )
-    asked = Conversation(-1, tokens.template.readable(DIALOGUE[:3]), prompt_turns=3)
     before, after = (
-        Renderer(tokens, source).text(asked) if source else ""
+        Renderer(tokens, source).second_prompt() if source else ""
         for source in (trained, saved.chat_template)
     )
     if not before or before == after or (saved.chat_template and not after):
@@ -64,6 +60,10 @@ def saved_with_another_template(evidence: Evidence, saved: SavedModel) -> Verdic
 
 def against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Finding]:
     """For `verify`: how those of `rows` that are text or ids differ from the chat template."""
+    # These import torch, which `safepad explain` must not wait for.
+    from safepad.read.gather import gather
+    from safepad.read.ranks import Ranks
+
     tokens, rendered = Tokens(tokenizer), []
     for row in rows if tokens.has_template else ():
         if isinstance(row.prompt, str) and not isinstance(row.answer, list):
