@@ -18,7 +18,7 @@ SECONDS = 5.0
 
 _MIN_ROWS = 32
 #: Some faults of conversations show only in the sample, and one row in a hundred is still a fault.
-_MIN_CHATS, _MAX_CHAT_TOKENS = 300, 400_000
+_MIN_CHATS, _MAX_CHAT_TOKENS = MAX_ROWS, 400_000
 #: Audio, images and very long texts reach this many numbers, and fewer such rows are read.
 _MANY_VALUES, _MIN_LARGE_ROWS = 2_000_000, 16
 _MAX_VALUES = 32_000_000

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from safepad.chat.conversations import Renderer
 from safepad.model.encoding import encode
-from safepad.model.templates import DIALOGUE
 from safepad.model.tokens import Tokens, as_ids
-from safepad.read.text import render
 from safepad.verifying.endings import STOP_NAME, STRAY_NAME, USER_LABEL, Answer, Kind, Token
 
 
@@ -52,10 +51,7 @@ class StopMarkers:
 
 def _user_header(tokens: Tokens) -> list[int]:
     """What the chat template puts between the end of an answer and the user's next words."""
-    try:
-        text = render(tokens, tokens.template.readable(DIALOGUE[:3]), {})
-    except Exception:  # There is no template, or it refuses this conversation.
-        return []
+    text = Renderer(tokens, tokens.template_source).second_prompt()
     header = encode(tokens.tokenizer, text.partition("Bravo")[2].partition("Delta")[0])
     while header and (header[0] in tokens.stops or tokens.is_blank(header[0])):
         header.pop(0)
