@@ -11,7 +11,6 @@ from typing import Any
 from datasets import Dataset, concatenate_datasets
 
 from safepad.files.data import conversions
-from safepad.files.data.cells import ID_COLUMNS
 from safepad.files.data.file_rows import FileRows
 from safepad.files.data.forms import Form
 from safepad.files.data.origins import dataset_rows
@@ -52,8 +51,8 @@ class _Difference:
     rows: Sequence[int] = ()
 
 
-def plainly_loaded(files: FileRows, scratch: Path) -> Dataset | Misreading | None:
-    """What the plain call gives, if that is what the files hold. None if there is no such call."""
+def plainly_loaded(files: FileRows, count: int, scratch: Path) -> Dataset | Misreading | None:
+    """What the plain call gives, if it is the files' `count` rows. None if it is not known."""
     texts = [one.file for one in files.origins if one.file is not None]
     if len({one.builder for one in files.origins}) > 1:
         return Misreading("info", "One load_dataset call does not read several formats.", SAVE_ROWS)
@@ -61,26 +60,22 @@ def plainly_loaded(files: FileRows, scratch: Path) -> Dataset | Misreading | Non
         return _joined([one.loaded for one in files.origins if one.loaded is not None])
     # datasets reads a name as a glob pattern, so brackets in it would match nothing.
     plain = _Call(str(files.origins[0].builder), [glob.escape(str(one.path)) for one in texts], {})
-    if plain.builder == "json" and files.form.columns == ("input_ids",):
-        # Most of the plain call's time goes into a search for mixed types, which ids do not have.
-        quick = _loaded(plain.with_options(on_mixed_types=None), files, scratch)
-        if isinstance(quick, Dataset):
-            return quick
-    found = _loaded(plain, files, scratch)
+    found = _loaded(plain, files, count, scratch)
     if isinstance(found, Dataset):
         return found
     told = plain.with_options(**texts[0].dialect)
-    beyond = found if told == plain else _loaded(told, files, scratch)
+    beyond = found if told == plain else _loaded(told, files, count, scratch)
     # With the wrong separator, encoding or field a run fails at once, so the user's script most
     # likely has the right one. Quotes that are taken away go unnoticed.
     if isinstance(beyond, Dataset):
         level: Severity = "warning" if "quoting" in told.options else "info"
         return Misreading(level, f"The plain load_dataset call {found.words}.", f"use {told}")
     careful = _careful(told, files)
+    is_right = isinstance(_loaded(careful, files, count, scratch), Dataset)
     return Misreading(
         "warning",
         f"Your run may not get the rows that were checked: load_dataset {beyond.words}.",
-        f"use {careful}" if isinstance(_loaded(careful, files, scratch), Dataset) else SAVE_ROWS,
+        f"use {careful}" if is_right else SAVE_ROWS,
         beyond.rows,
     )
 
@@ -106,7 +101,7 @@ def _careful(call: _Call, files: FileRows) -> _Call:
     return call
 
 
-def _loaded(call: _Call, files: FileRows, scratch: Path) -> Dataset | _Difference:
+def _loaded(call: _Call, files: FileRows, count: int, scratch: Path) -> Dataset | _Difference:
     try:
         # The same builder as load_dataset's, which would also report its use to a server.
         load = getattr(Dataset, f"from_{call.builder}")
@@ -115,6 +110,10 @@ def _loaded(call: _Call, files: FileRows, scratch: Path) -> Dataset | _Differenc
         if is_out_of_space(error):
             raise
         return _Difference(f"fails: {reason_of(error):.200}")
+    # Integers are never read as something else, and comparing them would take long.
+    are_ids = "input_ids" in files.form.columns and "input_ids" in dataset.column_names
+    if are_ids and len(dataset) == count:
+        return dataset
     written: Iterable[Row] = files.converted()
     loaded: Iterable[Row] = dataset_rows(dataset)
     if call.drops_blanks:
@@ -145,7 +144,7 @@ def _row_difference(form: Form, ours: Row, theirs: Row) -> str:
         return ""
     if not converted:
         return f"gives {theirs!r:.100}"
-    for name in (*form.columns, *OPTION_COLUMNS, *(ID_COLUMNS if "input_ids" in ours else ())):
+    for name in (*form.columns, *OPTION_COLUMNS):
         if _without_nulls(converted.get(name)) != _without_nulls(ours.get(name)):
             return f"gives {name!r} as {converted.get(name)!r:.60}, not {ours.get(name)!r:.60}"
     return ""

@@ -97,7 +97,8 @@ def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: 
     survey = surveyed(files)
     if not files.forms:
         raise BadInput(f"{name} is empty. Give data with at least one row.")
-    form, plain = files.form, None if limit else plainly_loaded(files, scratch)
+    form = files.form
+    plain = None if limit else plainly_loaded(files, len(survey.numbers), scratch)
     is_converted = any(one.is_foreign or one.renamed for one in files.forms.values())
     if isinstance(plain, datasets.Dataset) and not is_converted:
         rows = plain.select_columns([one for one in survey.kinds if one in plain.column_names])
