@@ -250,6 +250,14 @@ def test_a_decoder_that_does_not_read_its_source(tokenizer, is_hidden, expected)
     assert faults(audit(tokenizer, model, rows)) == expected
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_decoder_with_a_layer_that_mixes_rows(tokenizer, model, side):
+    model.model.norm.register_forward_hook(lambda _, inputs, states: states + states.mean(0))
+    rows = kit.ended(tokenizer, ["The old boat is red.", kit.TEXTS[3]])
+    collator = safepad.SafePadCollator(tokenizer, padding_side=side)
+    assert faults(audit(tokenizer, model, rows, collator)) == LEAKS
+
+
 def test_a_layer_that_starts_at_zero_hides_nothing(tokenizer, model):
     torch.nn.init.zeros_(model.model.layers[0].self_attn.o_proj.weight)
     report = audit(tokenizer, model, few_rows(tokenizer))

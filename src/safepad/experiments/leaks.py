@@ -47,6 +47,9 @@ class Experiments:
         order = [row for row in lengths.argsort().tolist() if lengths[row] or not call.sides]
         self._short, self._long = order[0], order[-1]
         self._call, self._has_separable_rows = call, False
+        # `later_tokens` leaves these calls, whose outputs then save the others a pass.
+        self._long_alone: Call | None = None
+        self._long_ends_otherwise: Call | None = None
         # A column of images may have as many entries as there are rows by chance.
         with suppress(Unavailable):
             if (both := call.rows(sorted({self._short, self._long}))) is not None:
@@ -67,6 +70,7 @@ class Experiments:
             or (alone := self._alone(self._long)) is None
         ):
             return None
+        self._long_alone = alone
         return self._later(alone, 0, "later-unpadded")
 
     def other_rows(self) -> Leak | None:
@@ -89,6 +93,10 @@ class Experiments:
                 return leak
         if len(call) == 1:
             return None
+        if side == "left" and self._long_ends_otherwise:  # There the rows' ends lie side by side.
+            return self._leak(
+                "beside", reference, self._view(self._long_ends_otherwise, self._short)
+            )
         others = (torch.arange(len(call)) != self._short)[:, None]
         for name in call.sides:
             call = self._replaced(call, name, others & self._is_text(call, name))
@@ -96,13 +104,13 @@ class Experiments:
 
     def misses_the_start(self) -> bool:
         """Whether the output at a text's end is the very same when it starts on other words."""
-        call = self._call
+        call = self._long_alone or self._call
         # With no attention there is no mask, and half precision can round a faint memory away.
         if not call.sides or not self._harness.has_attention:
             return False
         name, views, texts = call.sides[0], [], {}
-        for row in {self._short, self._long}:
-            if len(text := self._longest_text(name, row)[:_REACH]) > 1:
+        for row in {0} if self._long_alone else {self._short, self._long}:
+            if len(text := self._longest_text(call, name, row)[:_REACH]) > 1:
                 last = torch.arange(call.columns[name].shape[1]) == text[-1]
                 texts[row] = text[:-1]
                 views.append(
@@ -134,11 +142,11 @@ class Experiments:
                 call = self._at(call, name, {row: ending})
             yield call
 
-    def _longest_text(self, name: str, row: int) -> list[int]:
+    def _longest_text(self, call: Call, name: str, row: int) -> list[int]:
         """The places of the most words with no special token between them, which might end a
         document that a model keeps apart on purpose.
         """
-        documents = self._call.documents(name)[row] * self._is_text(self._call, name)[row]
+        documents = call.documents(name)[row] * self._is_text(call, name)[row]
         runs = groupby(range(len(documents)), documents.tolist().__getitem__)
         return max((list(places) for number, places in runs if number), key=len, default=[])
 
@@ -169,9 +177,10 @@ class Experiments:
         for place in dict.fromkeys(places[int(share * len(places))] for share in _PLACES):
             where = torch.zeros_like(text)
             where[row] = text[row] & (index > place)
-            views = (
-                View(one, row, index == place) for one in (call, self._replaced(call, name, where))
-            )
+            other = self._replaced(call, name, where)
+            if call is self._call and self._task == "causal":
+                self._long_ends_otherwise = other
+            views = (View(one, row, index == place) for one in (call, other))
             if (leak := self._leak(source, *views)) is None:
                 return None
             leaks.append(leak)
