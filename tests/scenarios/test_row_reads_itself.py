@@ -258,6 +258,15 @@ def test_a_decoder_with_a_layer_that_mixes_rows(tokenizer, model, side):
     assert faults(audit(tokenizer, model, rows, collator)) == LEAKS
 
 
+def test_words_that_are_all_alike_are_not_hidden(tokenizer, model):
+    report = audit(tokenizer, model, [{"input_ids": [1, *[9] * size, 2]} for size in (4, 7)])
+    assert (faults(report), report.skipped) == ({}, [])
+    embedding = model.get_input_embeddings().weight.data
+    embedding[9:13] = embedding.mean(0)
+    report = audit(tokenizer, model, [{"input_ids": [1, 9, 10, 11, 12, 2]}] * 2)
+    assert faults(report) == {} and "first words apart" in report.skipped[0]
+
+
 def test_a_layer_that_starts_at_zero_hides_nothing(tokenizer, model):
     torch.nn.init.zeros_(model.model.layers[0].self_attn.o_proj.weight)
     report = audit(tokenizer, model, few_rows(tokenizer))

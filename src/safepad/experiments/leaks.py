@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, product
+from itertools import chain, groupby, product
 from typing import Literal
 
 from safepad.experiments.call import Call
@@ -120,7 +120,16 @@ class Experiments:
             raise Unavailable("no row of the batch has two words in a row")
         # Rounding can hide one word, so then three are tried.
         starts = ({row: text[:words] for row, text in texts.items()} for words in (1, 3))
-        return self._harness.is_ignored(views, (self._at(call, name, one) for one in starts))
+        changes = [self._at(call, name, one) for one in starts]
+        if not self._harness.is_ignored(views, changes):
+            return False
+        # New tokens may share one embedding, and then not even their own positions change.
+        has_positions = self._task != "seq2seq" and not self._harness.is_pooled(call)
+        if has_positions and self._harness.is_ignored(
+            [self._view(call, r) for r in texts], changes
+        ):
+            raise Unavailable("the model cannot tell the batch's first words apart yet")
+        return True
 
     def pooling_misses_the_end(self) -> bool:
         """Whether a pooled output is the very same when the row ends on other words."""
@@ -215,11 +224,15 @@ class Experiments:
         return is_text & call.real(name) if name in call.sides else is_text
 
     def _replaced(self, call: Call, name: str, where: torch.Tensor) -> Call:
-        """The new token is one of the batch's own, so the model has an embedding for it."""
+        """The new token is one of the batch's own or a lower id, so the model has an embedding."""
         ids = call.columns[name].cpu()
-        words, old = ids[self._is_text(call, name)], ids[where]
-        others = words[words != old[0]] if len(old) else words
-        return call.altered(name, where, int(others[0])) if len(others) else call
+        if not where.any():
+            return call
+        old, words = int(ids[where][0]), ids[self._is_text(call, name)].tolist()
+        lower = (one for one in range(old)[::-1] if one not in self._fixed)
+        if (new := next((one for one in chain(words, lower) if one != old), None)) is None:
+            raise Unavailable("the batch holds only one word")
+        return call.altered(name, where, new)
 
 
 def _places(flags: torch.Tensor) -> list[int]:
