@@ -47,7 +47,7 @@ def checking_time(trainer):
     """Both halves: the round trip of the collated rows, and the tracers through their sources."""
     split = gather(run_of_trainer(trainer), Ranks(), Guard()).splits[0]
     trip = round_trip(split)
-    assert trip.templated == trip.rows >= ROWS and not trip.breaches, trip
+    assert len(trip.chats) == trip.rows >= ROWS and not trip.breaches
     return timed(lambda: (round_trip(split), sampled_drops(split))), trip.rows
 
 

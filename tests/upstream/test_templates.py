@@ -85,7 +85,7 @@ def test_each_alarm_about_a_template_is_true_and_none_is_missed(name):
     drops, _ = sampled_drops(split)
     assert {drop.conversation.index for drop in drops} == lossy
     trip = round_trip(split)
-    assert trip.templated == len(rows)
+    assert len(trip.chats) == len(rows)
     assert {breach.row.index for breach in trip.breaches} - lossy == otherwise, [
         (breach.row.index, breach.cause.name) for breach in trip.breaches
     ]

@@ -27,13 +27,12 @@ def bad_questions(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
     seen: set[tuple[Role, str]] = set()
     for turn in () if parse.is_partial else parse.turns:
         content = row.text[turn.begin : turn.end].strip()
+        is_whole = None not in (turn.opening, turn.closing)
         if turn.role not in (Role.SYSTEM, Role.USER):
             seen.clear()
         elif content and (turn.role, content) in seen:
             yield Breach(Cause.REPEATED_TURN, row, turn.begin)
-        elif turn.role is Role.USER and not (
-            content or has_task or None in (turn.opening, turn.closing)
-        ):
+        elif turn.role is Role.USER and is_whole and not (content or has_task):
             yield Breach(Cause.EMPTY_QUESTION, row, turn.begin)
         seen.add((turn.role, content))
 

@@ -12,7 +12,7 @@ from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
 from safepad.chat.frame import Frame, NoFrame, Role
 from safepad.chat.parsing import Parse, Parser
-from safepad.chat.prompts import answers_of, masked_extras, split_otherwise, untrimmed
+from safepad.chat.prompts import Answer, answers_of, masked_extras, split_otherwise, untrimmed
 from safepad.chat.roles import bad_answers, bad_questions, early_completion, stray_labels
 from safepad.chat.source_rows import Comparison, compare
 from safepad.model.objective import Objective
@@ -42,9 +42,9 @@ _ANOTHER_FORMAT = re.compile(
 class RoundTrip:
     #: The first breach of each law in each row.
     breaches: tuple[Breach, ...] = ()
-    #: How many rows were read, and how many of them use the template.
+    #: How many rows were read, and those of them that use the template.
     rows: int = 0
-    templated: int = 0
+    chats: tuple[ChatRow, ...] = ()
     #: Why rows that may be conversations could not be read.
     unread: str | None = None
 
@@ -81,10 +81,9 @@ def round_trip(split: Split) -> RoundTrip:
     if any(parser.is_templated(row.text) for row in rows):
         rows += [ChatRow(one, frame, facts[one.row]) for one in every_row[_TELLING_ROWS:]]
     judge = _Judge(split, frame, parser, rows)
-    chats = [row for row in rows if parser.is_templated(row.text)]
-    breaches = [one for row in rows for one in judge.breaches_in(row)]
-    read, templated = (len({row.key for row in some}) for some in (rows, chats))
-    return RoundTrip(tuple(breaches), read, templated)
+    breaches = tuple(one for row in rows for one in judge.breaches_in(row))
+    chats = tuple(row for row in rows if parser.is_templated(row.text))
+    return RoundTrip(breaches, len({row.key for row in rows}), chats)
 
 
 class _Judge:
@@ -133,43 +132,51 @@ class _Judge:
             return [] if is_named else [Breach(Cause.OTHER_FRAME, row, place, served)]
         if self._split.holds_prompts:
             return list(self._unasked(row, parse, source))
-        return self._in_turns(row, parse, source, is_cut)
+        answers = answers_of(row, parse, self._frame, source.prompt if source else "")
+        prompted = list(self._in_prompts(row, parse, answers, source))
+        # Where the prompt is another one, so is the place at which the answer starts.
+        knows_starts = all(one.cause.value > Cause.UNTRIMMED.value for one in prompted)
+        labelled = list(self._in_roles(row, parse, is_cut))
+        if self._has_own_labels(row) and knows_starts:
+            only = source is None or source.conversation.completes_with_answers_only
+            labelled += stray_labels(row, parse, answers, self._frame, answers_only=only)
+        elif self._settings.objective is Objective.PREFERENCE and not (parse.is_partial or is_cut):
+            labelled += early_completion(row, answers, self._frame)
+        return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
+
+    def _has_own_labels(self, row: ChatRow) -> bool:
+        """Whether its labels say what is trained, and no other check has found fault with them."""
+        return self._settings.objective is Objective.LABELS and not row.facts & _LABEL_FAULTS
 
     def _may_continue(self, row: ChatRow) -> bool:
         """Whether the row may start in the middle of a conversation."""
         may_be_cut = self._has_cut_rows or (Fact.LONGEST in row.facts and self._keeps_ends)
         return may_be_cut and tuple(row.ids[:2]) not in self._usual_start
 
-    def _in_turns(
-        self, row: ChatRow, parse: Parse, source: Comparison | None, is_cut: bool
-    ) -> list[Breach]:
-        frame, objective = self._frame, self._settings.objective
-        answers = answers_of(row, parse, frame, source.prompt if source else "")
+    def _in_prompts(
+        self, row: ChatRow, parse: Parse, answers: list[Answer], source: Comparison | None
+    ) -> Iterator[Breach]:
+        frame = self._frame
         # A reward model is given whole conversations, and never a generation prompt.
-        prompted = [
-            one.breach for one in answers if one.breach and objective is not Objective.REWARD
-        ]
+        if self._settings.objective is not Objective.REWARD:
+            yield from (one.breach for one in answers if one.breach)
+        if self._has_own_labels(row):
+            yield from masked_extras(row, answers, frame)
         if source is not None:
-            prompted += filter(None, [source.breach])
-        else:
-            given = _before_first_answer(parse) if self._may_be_sampled else parse
-            prompted += split_otherwise(row, given, answers, frame)
-            prompted += () if parse.is_partial else untrimmed(row, given, frame)
-            if parse.lacks_system_prompt and not self._may_continue(row):
-                cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
-                prompted.append(Breach(cause, row, 0, frame.opening))
-        labelled = list(bad_questions(row, parse, frame))
+            yield from filter(None, [source.breach])
+            return
+        given = _before_first_answer(parse) if self._may_be_sampled else parse
+        yield from split_otherwise(row, given, answers, frame)
+        if not parse.is_partial:
+            yield from untrimmed(row, given, frame)
+        if parse.lacks_system_prompt and not self._may_continue(row):
+            cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
+            yield Breach(cause, row, 0, frame.opening)
+
+    def _in_roles(self, row: ChatRow, parse: Parse, is_cut: bool) -> Iterator[Breach]:
+        yield from bad_questions(row, parse, self._frame)
         if Fact.UNLABELLED not in row.facts:
-            labelled += bad_answers(row, parse, frame, is_cut=is_cut)
-        if objective is Objective.LABELS and not row.facts & _LABEL_FAULTS:
-            prompted += masked_extras(row, answers, frame)
-            # Where the prompt is another one, so is the place at which the answer starts.
-            if all(one.cause.value > Cause.UNTRIMMED.value for one in prompted):
-                answers_only = source is None or source.conversation.completes_with_answers_only
-                labelled += stray_labels(row, parse, answers, frame, answers_only=answers_only)
-        elif objective is Objective.PREFERENCE and not (parse.is_partial or is_cut):
-            labelled += early_completion(row, answers, frame)
-        return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
+            yield from bad_answers(row, parse, self._frame, is_cut=is_cut)
 
     def _unasked(self, row: ChatRow, parse: Parse, source: Comparison | None) -> Iterator[Breach]:
         """A prompt that was rendered ahead of the run must end in an answer's turn."""

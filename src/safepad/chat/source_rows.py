@@ -25,7 +25,7 @@ class Comparison:
     #: The row is what a template makes of it, so all of its markers are the template's own.
     is_rendered: bool
     breach: Breach | None = None
-    #: The whole prompt of the last answer, spelt.
+    #: The whole prompt of the last answer, spelt, unless it ends in the usual way.
     prompt: str = ""
 
 
@@ -75,11 +75,19 @@ def compare(
         conversation = replace(conversation, messages=conversation.messages[: answers[-1] + 1])
         ids = shipped.ids(conversation)
         is_shipped = shared_length(row.ids, ids) >= needed
-    prompt = frame.spell(shipped.ids(conversation.prompt_of(answers[-1]))).text
+    prompt = _unusual_prompt(conversation.prompt_of(answers[-1]), frame, shipped)
     if is_shipped or last.opening is None or parse.turns[0].opening is None:
         return Comparison(conversation, is_rendered, None, prompt)
     breach = _difference(row, parse, ids, frame, is_rendered)
     return Comparison(conversation, is_rendered, breach, prompt)
+
+
+def _unusual_prompt(asked: Conversation, frame: Frame, shipped: Renderer) -> str:
+    """Its spelling. Empty if it ends as the frame's does, which saves encoding it."""
+    usual = frame.closer + frame.headers[0].text
+    if asked.roles[-1:] == ["user"] and frame.closer and shipped.text(asked).endswith(usual):
+        return ""
+    return frame.spell(shipped.ids(asked)).text
 
 
 def _difference(

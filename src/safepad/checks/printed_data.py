@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from safepad.chat.conversations import Renderer, conversations_of
-from safepad.chat.spelling import Pieces, Spelling
+from safepad.chat.breaches import ChatRow
+from safepad.chat.conversations import Conversation, Renderer, conversations_of
+from safepad.chat.round_trip import round_trip_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.model.rendering import Message
 from safepad.report.remedy import Remedy
@@ -51,22 +53,22 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
     """A conversation, a list of content parts or a call's arguments became printed data."""
     if not evidence.generates:
         return None
+    printed = _printed_conversation(split) or _printed_parts(split)
+    if printed or not (chats := round_trip_of(evidence, split).chats):
+        return printed
+    conversations = conversations_of(split, [row.index for row in chats])
     return (
-        _printed_conversation(split)
-        or _printed_parts(split)
-        or _escaped_arguments(split)
-        or _printed_none(split)
-        or _null_arguments(split)
+        _escaped_arguments(split, chats)
+        or _printed_none(split, conversations)
+        or _null_arguments(split, conversations)
     )
 
 
-def _escaped_arguments(split: Split) -> Verdict | None:
+def _escaped_arguments(split: Split, rows: Sequence[ChatRow]) -> Verdict | None:
     """A template that encodes a call's arguments as JSON encodes a string of JSON once more."""
-    tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)
-    if "tojson" not in (tokens.template_source or ""):
+    if "tojson" not in (split.context.tokens.template_source or ""):
         return None
-    pieces = Pieces(tokens)
-    raw = [row for row in rows if _ESCAPED_ARGUMENTS.search(Spelling(row.real_ids, pieces).text)]
+    raw = [row for row in rows if _ESCAPED_ARGUMENTS.search(row.text)]
     if not raw:
         return None
     count = split.count_of([row.index for row in raw], len(rows))
@@ -80,11 +82,9 @@ def _escaped_arguments(split: Split) -> Verdict | None:
     )
 
 
-def _printed_none(split: Split) -> Verdict | None:
+def _printed_none(split: Split, conversations: list[Conversation]) -> Verdict | None:
     """A turn that only calls a tool often has None as its content."""
-    renderer, index = Renderer.of(split), [row.index for row in split.occurrences(Fact.ROW)]
-    conversations = conversations_of(split, index) if split.context.tokens.has_template else []
-    raw = set()
+    renderer, raw = Renderer.of(split), set()
     for one in conversations:
         filled: list[Message] = [
             {**turn, "content": turn.get("content") or ""} for turn in one.messages
@@ -106,13 +106,13 @@ def _printed_none(split: Split) -> Verdict | None:
     )
 
 
-def _null_arguments(split: Split) -> Verdict | None:
+def _null_arguments(split: Split, conversations: list[Conversation]) -> Verdict | None:
     """`datasets` gives every call the arguments of all calls, and fills the gaps with None."""
-    index = [row.index for row in split.occurrences(Fact.ROW)]
-    writes_calls = "tool_calls" in (split.context.tokens.template_source or "")
+    if "tool_calls" not in (split.context.tokens.template_source or ""):
+        return None
     calls = [
         (one.index, function)
-        for one in (conversations_of(split, index) if writes_calls else ())
+        for one in conversations
         for turn in one.messages
         for call in turn.get("tool_calls") or ()
         if isinstance(call, dict) and isinstance(function := call.get("function", call), dict)

@@ -33,13 +33,12 @@ class Wording:
 
 def verdict_on(trip: RoundTrip, wordings: dict[Cause, Wording], split: Split) -> Verdict | None:
     """The worst of the causes that `wordings` tells of."""
+    # A few rows of a plain text may quote the template's markers.
+    is_plain = len({row.key for row in trip.chats}) < SYSTEMATIC * trip.rows
     verdicts = []
     for cause, wording in wordings.items():
         breaches = [one for one in trip.breaches if one.cause is cause]
-        # A few rows of a plain text may quote the template's markers.
-        if not breaches or (
-            trip.templated < SYSTEMATIC * trip.rows and cause is not Cause.OTHER_FORMAT
-        ):
+        if not breaches or (is_plain and cause is not Cause.OTHER_FORMAT):
             continue
         breaches.sort(key=lambda one: one.row.index)
         keys = {one.row.key for one in breaches}
