@@ -2,7 +2,7 @@
 
 Whole steps differ by more than 1% from run to run. So the time is taken inside safepad's hooks,
 and set against the rest of the same steps. The metrics are asked for at every step. Later steps
-are scored once in 2,048 tokens, so each figure is the mean over that many.
+are scored once in 2,048 tokens, so their figure is the mean over that many.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safepad
 from safepad.live import loops, steps, tap, watcher
 
-MODEL, SMALL, LARGE, TOKENS = "EleutherAI/pythia-70m", (2, 128), (4, 256), 2048
+MODEL, BATCH, LENGTH, TOKENS = "EleutherAI/pythia-70m", 2, 128, 2048
 HOOKS = {
     tap.Tap: ("_enter", "_leave", "_embed", "_start", "_finish", "_receive"),
     loops.Watch: ("_before_step", "_after_step"),
@@ -49,10 +49,10 @@ def train(tokenizer, meter=None):
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").train()
     optimizer, times = torch.optim.AdamW(model.parameters(), 1e-5), {}
     text = tokenizer("The old boat by the door is a pale and dusty yellow. " * 32).input_ids
+    ids = torch.tensor([[*text[: LENGTH - 1], tokenizer.eos_token_id]] * BATCH)
     watch = meter and safepad.watch(model, tokenizer)
 
-    def run(rows, length, count, name=None):
-        ids = torch.tensor([[*text[: length - 1], tokenizer.eos_token_id]] * rows)
+    def run(count, name=None):
         start, before = time.perf_counter(), meter.seconds if meter else 0
         for _ in range(count):
             model(ids, labels=ids).loss.backward()
@@ -62,17 +62,16 @@ def train(tokenizer, meter=None):
                 meter.around(watch.metrics)()
         if meter and name:
             whole, ours = time.perf_counter() - start, meter.seconds - before
-            times[f"{name}, {rows} × {length}"] = whole / count, ours / count
+            times[name] = whole / count, ours / count
 
-    run(*SMALL, 1, "The first step")
+    run(1, "The first step")
     if meter:
         meter.sees_tensors = True
-    run(*SMALL, 1)
+    run(1)
     if meter:
         meter.sees_tensors = False
-    run(*SMALL, 1, "Another of the first steps")
-    for rows, length in (SMALL, LARGE):
-        run(rows, length, TOKENS // (rows * length), "A later step")
+    run(1, "Another of the first steps")
+    run(TOKENS // (BATCH * LENGTH), "A later step")
     return model, times
 
 
@@ -91,7 +90,7 @@ if __name__ == "__main__":
     for name, (whole, ours) in times.items():
         rest = whole - ours
         print(f"| {name} | {rest:.2f} s | {ours * 1000:.0f} ms | {ours / rest:.2%} |")
-    logits = SMALL[0] * SMALL[1] * watched.config.vocab_size
+    logits = BATCH * LENGTH * watched.config.vocab_size
     print(f"\nThe largest tensor is {meter.largest / logits:.1%} of batch × length × vocabulary.")
     same = all(map(torch.equal, watched.parameters(), plain.parameters()))
     print(f"The weights are {'bit-identical' if same else 'DIFFERENT'}.")

@@ -81,6 +81,7 @@ def assert_stopped_untrained(trainer, code):
     with pytest.raises(SafePadError) as caught:
         trainer.train()
     assert faults(caught.value.report) == {code: "error"}
+    assert not any("safepad failed" in entry for entry in caught.value.report.skipped)
     assert kit.same_weights(trainer.model, untrained)
     assert all(weight.grad is None for weight in trainer.model.parameters())
     return kit.finding(caught.value.report, code)
@@ -250,6 +251,9 @@ def dpo_subclass(monkeypatch, own, callbacks, masks_answers=False):
         def compute_loss(self, model, inputs, **options):
             return own(lambda one: stock.compute_loss(self, model, one, **options), model, inputs)
 
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
     tokenizer = kit.make_tokenizer("qwen")
     with monkeypatch.context() as patch:
         patch.setattr(trl, "DPOTrainer", Own)
@@ -280,7 +284,8 @@ def test_a_subclass_of_dpo_that_changes_its_pairs_is_judged_by_them(monkeypatch)
     def unmasks(loss, model, inputs):
         return loss(with_answer_masks(inputs, 1))
 
-    trainer = dpo_subclass(monkeypatch, unmasks, [SafePadCallback()], masks_answers=True)
+    callback = SafePadCallback(ignore=["stop-truncated"])
+    trainer = dpo_subclass(monkeypatch, unmasks, [callback], masks_answers=True)
     assert_stopped_untrained(trainer, "pad-in-loss")
 
 

@@ -8,7 +8,7 @@ from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
 from safepad.live.first_batch import FirstBatch
-from safepad.live.steps import FirstSteps
+from safepad.live.steps import ZERO_GRADIENT, FirstSteps
 from safepad.live.tap import Call
 from safepad.live.trained_rows import evidence_of, given_batch
 from safepad.model.objective import GENERATING
@@ -74,6 +74,8 @@ class Comparison:
     def report(self) -> Report:
         live, steps = self.steps.evidence(), self.steps
         shown = {one.code for one in self._crashes} | self._passed_on()
+        if steps.problem == ZERO_GRADIENT:
+            shown.add("no-labels")
         if live is None:
             report = self._stored_report(shown)
         elif not any(split.source.name == TRAIN for split in self._stored.read_splits):

@@ -23,6 +23,7 @@ LIVE_BATCHES = 32
 _LIKELY_RANK = 0.05
 #: Fewer rows than this may be a rare case that the first batch happens to hold.
 _FEWEST_ROWS = 3
+ZERO_GRADIENT = "the gradient has been 0 at every position"
 _NO_GRADIENT = (
     "no gradient has reached the model's last hidden states. They are hidden by "
     "torch.compile(fullgraph=True), by a call with no token ids, and by a model that is not from "
@@ -79,7 +80,7 @@ class FirstSteps:
             finding.severity == "warning",
             finding.count < min(_FEWEST_ROWS, finding.out_of),
         )
-        if not self.is_signed:
+        if not self.is_signed or self.stored.run.settings.objective.compares_answers:
             return is_warning and is_few and finding.code.startswith(("stop-", "no-"))
         # Completions may be cut, and may hold any token.
         if is_warning:
@@ -118,7 +119,7 @@ class FirstSteps:
             if rows.any():
                 self.labelled.append(self._batch(done, targets, rows))
             elif not self.labelled:
-                self.problem = "the gradient has been 0 at every position"
+                self.problem = ZERO_GRADIENT
 
     def _batch(self, done: Pass, targets: Tensor, rows: Tensor) -> Batch:
         if self.stored.run.settings.objective is Objective.ONLINE_RL:
