@@ -244,7 +244,7 @@ def test_a_subclass_of_sft_that_passes_the_call_on(monkeypatch, is_late):
     assert_stopped_untrained(trainer, "stop-masked")
 
 
-def dpo_subclass(monkeypatch, own, callbacks, masks_answers=False):
+def dpo_subclass(monkeypatch, own, callbacks, masks_answers=False, family="qwen"):
     stock = trl.DPOTrainer
 
     class Own(stock):
@@ -254,7 +254,7 @@ def dpo_subclass(monkeypatch, own, callbacks, masks_answers=False):
         def _get_train_sampler(self, *_):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
-    tokenizer = kit.make_tokenizer("qwen")
+    tokenizer = kit.make_tokenizer(family)
     with monkeypatch.context() as patch:
         patch.setattr(trl, "DPOTrainer", Own)
         trainer = kit.trl_trainer("DPO", tokenizer, kit.make_model(tokenizer), callbacks=callbacks)
@@ -284,8 +284,8 @@ def test_a_subclass_of_dpo_that_changes_its_pairs_is_judged_by_them(monkeypatch)
     def unmasks(loss, model, inputs):
         return loss(with_answer_masks(inputs, 1))
 
-    callback = SafePadCallback(ignore=["stop-truncated"])
-    trainer = dpo_subclass(monkeypatch, unmasks, [callback], masks_answers=True)
+    callback = SafePadCallback(ignore=["stop-truncated", "bos-missing"])  # TRL 0.24 adds those.
+    trainer = dpo_subclass(monkeypatch, unmasks, [callback], masks_answers=True, family="plain")
     assert_stopped_untrained(trainer, "pad-in-loss")
 
 
