@@ -45,6 +45,8 @@ class Experiments:
         self._harness, self._task, self._fixed = harness, task, torch.tensor([IGNORE, *fixed])
         lengths = sum((call.real(side).sum(1) for side in call.sides), torch.zeros(len(call)))
         order = [row for row in lengths.argsort().tolist() if lengths[row] or not call.sides]
+        if not order:
+            raise Unavailable("the batch attends to no token")
         self._short, self._long = order[0], order[-1]
         self._call, self._has_separable_rows = call, False
         # `later_tokens` leaves these calls, whose outputs then save the others a pass.
