@@ -258,6 +258,14 @@ def test_a_decoder_with_a_layer_that_mixes_rows(tokenizer, model, side):
     assert faults(audit(tokenizer, model, rows, collator)) == LEAKS
 
 
+@PRECISIONS
+def test_sharp_attention_hides_nothing(tokenizer, dtype):
+    model = kit.make_model(tokenizer, "granite", initializer_range=0.3).to(dtype)
+    for start in (0, 7, 14):
+        rows = kit.ended(tokenizer, kit.TEXTS[start : start + 4])
+        assert faults(audit(tokenizer, model, rows)) == {}
+
+
 def test_words_that_are_all_alike_are_not_hidden(tokenizer, model):
     report = audit(tokenizer, model, [{"input_ids": [1, *[9] * size, 2]} for size in (4, 7)])
     assert (faults(report), report.skipped) == ({}, [])

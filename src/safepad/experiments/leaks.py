@@ -26,6 +26,8 @@ _TARGETS = ("decoder_input_ids", "labels", "decoder_attention_mask", "decoder_po
 _PLACES = (0.5, 0.3, 0.7)
 #: A model may be built to forget, or to slide a window, but not within this many tokens.
 _REACH = 128
+#: How many other words a text's start is tried with, before it counts as hidden.
+_WORDS = 12
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,13 @@ class Experiments:
                 )
         if not views:
             raise Unavailable("no row of the batch has two words in a row")
-        # Rounding can hide one word, so then three are tried.
-        starts = ({row: text[:words] for row, text in texts.items()} for words in (1, 3))
-        changes = [self._at(call, name, one) for one in starts]
+        changes = [self._at(call, name, {row: text[:1] for row, text in texts.items()})]
+        # Rounding or sharp attention can pass over some words. Only a mask hides every one.
+        where = torch.zeros_like(call.real(name))
+        for row, text in texts.items():
+            where[row, text[:3]] = True
+        words = call.columns[name].cpu()[self._is_text(call, name)].unique()[:_WORDS]
+        changes += [call.altered(name, where, word) for word in words.tolist()]
         if not self._harness.is_ignored(views, changes):
             return False
         # New tokens may share one embedding, and then not even their own positions change.
