@@ -17,7 +17,7 @@ from safepad.read.trainer import run_of_trainer
 from safepad.report.guard import Guard
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, LARGER, REPEATS = 300, 50, 3
+ROWS, LARGER, REPEATS = 512, 50, 3
 WORDS = (hf.Trainer.__doc__ or "").split()
 
 

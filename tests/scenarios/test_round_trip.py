@@ -365,3 +365,11 @@ def test_answers_that_a_model_sampled_may_have_any_tokens(role, expected):
             )
             model(input_ids=ids, labels=labels).loss.backward()
     assert CODES.intersection(kit.faults(watcher.report)) == set(expected)
+
+
+def test_a_mask_that_covers_only_the_first_header():
+    """As when a prompt's length is taken from a dict, which has two keys."""
+    tokenizer = kit.make_tokenizer("qwen")
+    whole = tokenizer(texts_of(kit.CHATS[:8]))["input_ids"]
+    rows = [{"input_ids": ids, "labels": [-100] * 2 + ids[2:]} for ids in whole]
+    assert alarms(tokenizer, rows) == ["role-mismatch"]

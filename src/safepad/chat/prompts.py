@@ -104,7 +104,9 @@ def untrimmed(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
         content = row.text[turn.begin : turn.end]
         if turn.role not in frame.trimmed or None in (turn.opening, turn.closing):
             continue
-        kept = content.rstrip() if turn.role is Role.ANSWER and "</" in content else content.strip()
+        # No later prompt holds the last answer, and reasoning may start on a newline.
+        may_lead = turn.role is Role.ANSWER and (turn.is_last or "</" in content)
+        kept = content.rstrip() if may_lead else content.strip()
         if kept and kept != content:
             yield Breach(Cause.UNTRIMMED, row, turn.begin, kept + row.text[turn.end : turn.closing])
 

@@ -125,9 +125,10 @@ def _trains_all_text(row: ChatRow, parse: Parse, frame: Frame) -> bool:
     tokens, end = frame.tokens, min(row.token_from(parse.turns[-1].end), len(row.ids) - 1)
     masked = np.flatnonzero(~row.trained[1:end]) + 1
     # `repair` masks what the template puts between turns, which the model never writes.
-    text = (
-        at for at in masked if any(one.begin <= row.places[at] < one.end for one in parse.turns)
-    )
+    contents = [range(one.begin, one.end) for one in parse.turns]
+    if row.places[row.first_trained(0, end) or end] < parse.turns[0].begin:
+        contents.append(range(parse.turns[0].begin))  # A header is masked whole or not at all.
+    text = (at for at in masked if any(row.places[at] in one for one in contents))
     return all(row.ids[at] in tokens.special or not 0 <= row.ids[at] < tokens.size for at in text)
 
 
