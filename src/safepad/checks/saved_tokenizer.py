@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.chat.conversations import Conversation, Renderer
+from safepad.chat.conversations import Renderer
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import fix_command
 from safepad.model.encoding import is_mistral_common
@@ -97,11 +97,10 @@ def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdi
     if saved.name is None or saved.chat_template is None or not saved_file(saved.name, _JINJA):
         return None
     tokens = evidence.tokens
-    asked = Conversation(-1, tokens.template.readable(DIALOGUE[:3]), prompt_turns=3)
     for filename, (reader, remedy) in _OTHER_TEMPLATES.items():
         if not isinstance(other := saved_json(saved.name, filename).get("chat_template"), str):
             continue
-        own, text = (Renderer(tokens, one).text(asked) for one in (saved.chat_template, other))
+        own, text = (Renderer(tokens, one).second_prompt() for one in (saved.chat_template, other))
         # A template that refuses a conversation, or cannot read its form, proves nothing.
         if own and own != text and DIALOGUE[0]["content"] in text:
             return Verdict(
