@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from safepad.live.events import SafePadCallback
     from safepad.live.loops import watch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Finding",
