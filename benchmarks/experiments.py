@@ -21,7 +21,7 @@ from safepad.checks.judge import judge_run
 from safepad.read.gather import gather
 from safepad.read.ranks import Ranks
 from safepad.read.trainer import read_run
-from safepad.report.guard import Guard
+from safepad.report.exceptions import Guard
 
 ROUNDS = 3
 SIZES = {

@@ -14,7 +14,7 @@ from safepad.chat.round_trip import round_trip
 from safepad.read.gather import gather
 from safepad.read.ranks import Ranks
 from safepad.read.trainer import run_of_trainer
-from safepad.report.guard import Guard
+from safepad.report.exceptions import Guard
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, LARGER, REPEATS = 512, 50, 3

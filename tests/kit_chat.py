@@ -12,13 +12,13 @@ from transformers import PreTrainedTokenizerFast
 
 import kit
 from safepad.checks.judge import judge_run
-from safepad.model.rendering import with_typed_content
+from safepad.model.templates import with_typed_content
 from safepad.model.tokens import Tokens
 from safepad.read.gather import unread_evidence
 from safepad.read.marked_sample import with_sample
 from safepad.read.sample import Batch, Sample
 from safepad.read.trainer import read_run
-from safepad.report.guard import Guard
+from safepad.report.exceptions import Guard
 from safepad.rows.layouts import token_columns
 
 _TRL = importlib.util.find_spec("trl")

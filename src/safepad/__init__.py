@@ -7,9 +7,8 @@ from safepad.report.exceptions import SafePadError, SafePadWarning
 from safepad.report.findings import Finding, Report
 
 if TYPE_CHECKING:
-    from safepad.api.auditing import audit
+    from safepad.api.auditing import audit, show
     from safepad.api.curing import repair
-    from safepad.api.showing import show
     from safepad.api.verifying import verify
     from safepad.collate.collator import SafePadCollator
     from safepad.live.events import SafePadCallback
@@ -37,7 +36,7 @@ _LAZY = {
     "SafePadCollator": "safepad.collate.collator",
     "audit": "safepad.api.auditing",
     "repair": "safepad.api.curing",
-    "show": "safepad.api.showing",
+    "show": "safepad.api.auditing",
     "verify": "safepad.api.verifying",
     "watch": "safepad.live.loops",
 }

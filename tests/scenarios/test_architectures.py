@@ -12,7 +12,7 @@ from safepad.checks.judge import judge_run
 from safepad.read.gather import gather
 from safepad.read.ranks import Ranks
 from safepad.read.trainer import read_run
-from safepad.report.guard import Guard
+from safepad.report.exceptions import Guard
 
 CODES = {"attention-leak", "attention-mismatch", "padding-leaks", "pooling-pad-mismatch"}
 PRECISIONS = (torch.float32, torch.bfloat16)

@@ -256,7 +256,7 @@ def test_a_model_with_code_of_its_own_keeps_it(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("release", "is_lost"), [("5.4.0", 0), ("5.12.1", 1), ("5.13.0", 0)])
 def test_releases_that_drop_modules_to_save_are_named(tmp_path, monkeypatch, release, is_lost):
-    monkeypatch.setattr("safepad.checks.adapter_loading.version", lambda _: release)
+    monkeypatch.setattr("safepad.checks.shipped.version", lambda _: release)
     base, tokenizer = kit.save(tmp_path / "base", "plain"), kit.make_tokenizer()
     adapter, _ = adapted(base, tmp_path / "adapter", tokenizer, modules_to_save=["lm_head"])
     assert ("Not cured: weights-mismatch" in fixed(adapter)[1]) == is_lost

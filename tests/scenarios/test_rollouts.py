@@ -17,7 +17,7 @@ from safepad.live.rollouts import RolloutReader
 from safepad.model.tokens import Tokens
 from safepad.read.gather import unread_evidence
 from safepad.read.run import Run
-from safepad.report.guard import Guard
+from safepad.report.exceptions import Guard
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 MISMATCH = {"rollout-mismatch": "warning"}

@@ -9,7 +9,7 @@ from kit_chat import CALL, CALLING, RESULT, THOUGHT, WEATHER, thinking_aloud
 
 import kit
 import safepad
-from safepad.model.rendering import with_typed_content
+from safepad.model.templates import with_typed_content
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 

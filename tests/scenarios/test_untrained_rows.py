@@ -9,7 +9,7 @@ import transformers as hf
 
 import kit
 import safepad
-from safepad.experiments.output_rows import OutputRows, drawn_at_random
+from safepad.experiments.untrained import OutputRows, drawn_at_random
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

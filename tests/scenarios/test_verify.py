@@ -16,9 +16,8 @@ import kit
 import safepad
 from safepad.model.tokens import Tokens
 from safepad.read.text import encode_prompt
-from safepad.verifying.generating import generate
+from safepad.verifying.generating import StopMarkers, generate
 from safepad.verifying.generations import End
-from safepad.verifying.stop_markers import StopMarkers
 
 pytestmark = pytest.mark.xdist_group("verify")
 

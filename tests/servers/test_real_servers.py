@@ -26,7 +26,7 @@ from kit_verify import END, QUESTIONS, as_options, asked, codes, save, train, wi
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import kit
-from safepad.model.runtimes import FIM_NAMES, TURN_END_NAMES
+from safepad.saved.runtimes import FIM_NAMES, TURN_END_NAMES
 
 pytestmark = pytest.mark.downloads
 ASKING = [*as_options(QUESTIONS[:4]), "--samples", 8, "--max-new-tokens", 96]

@@ -1,22 +1,27 @@
 """What `safepad check` and `safepad show` do, apart from their arguments and exit statuses."""
 
-from safepad.api.exporting import gguf_report, with_runtimes
-from safepad.checks.file_numbers import renumbered
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads, rules_that_read
-from safepad.checks.summary import report_on
+from safepad.checks.summary import renumbered, report_on
 from safepad.files.jobs.job import Job
 from safepad.files.jobs.job_run import opened
+from safepad.model.objective import GENERATING
+from safepad.model.structure import task_of
+from safepad.model.tokens import Tokens
 from safepad.read.gather import gather
 from safepad.read.preparation import Preparation, preparation_of
 from safepad.read.ranks import Ranks
 from safepad.read.run import TRAIN, Run
 from safepad.report.errors import BadInput
-from safepad.report.exceptions import brief
-from safepad.report.findings import Report, merge, skips_of
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard, brief
+from safepad.report.findings import Report, Skip, merge, skips_of
 from safepad.rows.pieces import Piece
-from safepad.saved.gguf_file import is_gguf
+from safepad.saved.gguf_file import is_gguf, read_export
+from safepad.saved.runtimes import LLAMA_CPP, runtime_stops
 from safepad.showing.collated import collated_rows
 
 
@@ -77,3 +82,50 @@ def _read_as(preparation: Preparation) -> str:
     if preparation.trainer is None:
         return f"{preparation.read_as}, tokenized with the tokenizer's defaults"
     return f"{preparation.read_as}, for TRL's {preparation.trainer}"
+
+
+def gguf_report(name: str, ignore: frozenset[str]) -> Report:
+    """Judge a GGUF file by its metadata."""
+    export, guard = read_export(name), Guard()
+    tokens = export.tokens
+    findings = judge_subject(Reads.EXPORT, export, guard, on_command_line=True)
+    report = Report(summary="the GGUF's metadata checked.", complete=not guard.skipped)
+    skipped = [*guard.skipped]
+    if not export.generates:
+        skipped.append(Skip("stop-not-configured", "this model makes embeddings, not text"))
+    else:
+        report.runtimes = _described({LLAMA_CPP: tokens.configured}, tokens, None)
+        if tokens.template.end_of_turn is None and not tokens.template.split_marker:
+            reason = tokens.template.unresolved or "there is no chat template to show how turns end"
+            skipped.append(Skip("stop-not-configured", reason))
+    merge(
+        report,
+        [finding for finding in findings if finding.code not in ignore],
+        [skip for skip in skipped if skip.what not in ignore],
+    )
+    return report
+
+
+def with_runtimes(report: Report, run: Run) -> Report:
+    """`report`, and where each runtime will stop if the run has a saved model that writes text."""
+    if run.saved is None or task_of(run.model) not in GENERATING:
+        return report
+    tokens = Tokens(run.tokenizer)
+    stops = runtime_stops(tokens, run.saved)
+    return replace(report, runtimes=_described(stops, tokens, tokens.eos))
+
+
+def _described(
+    stops: Mapping[str, frozenset[int]], tokens: Tokens, without_template: int | None
+) -> dict[str, dict[str, Any]]:
+    end_of_turn = without_template
+    if tokens.has_template:
+        end_of_turn = None if tokens.template.end_of_turn is None else tokens.reply_end
+    return {
+        name: {
+            "stop_ids": sorted(ids),
+            "stop_tokens": [tokens.text(token) for token in sorted(ids)],
+            "ends_turns": None if end_of_turn is None else end_of_turn in ids,
+        }
+        for name, ids in stops.items()
+    }

@@ -5,24 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safepad.checks.judge import judge_subject
+from safepad.checks.judge import judge_run, judge_subject, once_each
 from safepad.checks.registry import Reads
-from safepad.model.encoding import require_tokenizer
+from safepad.model.encoding import encode, require_tokenizer
 from safepad.model.objective import GENERATING
-from safepad.model.saved_model import SavedModel
 from safepad.model.structure import is_sharded, is_transformers_model, task_of, unwrap
 from safepad.model.tokens import Tokens
+from safepad.read.run import TRAIN, Run, Source
 from safepad.report.errors import BadInput
-from safepad.report.findings import Report, mark_incomplete, merge, skips_of
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard
+from safepad.report.findings import Finding, Report, Skip, mark_incomplete, merge, skips_of
 from safepad.saved.gguf_file import is_gguf
+from safepad.saved.runtimes import SavedModel
 from safepad.verifying.generations import FAULTY_SHARE, End, Generations, Templating
 from safepad.verifying.questions import Request, as_prompts, questions_in
 from safepad.verifying.served import sample_server
 from safepad.verifying.server import TIMEOUT_SECONDS, Server, is_url
+
+if TYPE_CHECKING:
+    from safepad.verifying.questions import Question
 
 _FROM_OUTSIDE = (
     Skip("special-in-output", "most servers leave special tokens out of their replies"),
@@ -84,8 +87,6 @@ def ask_model(
     trust_remote_code: bool = False,
 ) -> Generations:
     # These import torch, which asking a server does not need.
-    from safepad.checks.saved_templates import against_rendered_rows
-    from safepad.checks.shipped import report_on_folder
     from safepad.saved.checkpoint import adapter_once_saved
     from safepad.saved.loading import load_to_generate
     from safepad.saved.weightless import open_checkpoint, skeleton
@@ -171,3 +172,40 @@ def _summary(seen: Generations) -> str:
     if seen.stop_prob is not None:
         summary += f"; the stop probability where the references end is {seen.stop_prob:.2g}"
     return f"{summary}."
+
+
+def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
+    """For `verify`. `structure` is the saved model without its weights."""
+    from safepad.read.gather import unread_evidence  # This imports torch.
+
+    run, guard, report = (
+        Run(tokenizer, structure, saved=saved, on_command_line=True),
+        Guard(),
+        Report(),
+    )
+    codes = {"weights-mismatch", "tokenizer-mismatch", "prompt-mismatch"}
+    faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
+    merge(report, once_each(faults), [*skipped, *guard.skipped])
+    guard.warn()
+    return report
+
+
+def against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Finding]:
+    """For `verify`: how those of `rows` that are text or ids differ from the chat template."""
+    # These import torch, which `safepad explain` must not wait for.
+    from safepad.read.gather import gather
+    from safepad.read.ranks import Ranks
+
+    tokens, rendered = Tokens(tokenizer), []
+    for row in rows if tokens.has_template else ():
+        if isinstance(row.prompt, str) and not isinstance(row.answer, list):
+            ids = encode(tokens.tokenizer, row.prompt + (row.answer or ""))
+            rendered.append({"input_ids": ids})
+        elif row.is_whole and isinstance(row.prompt, list):
+            rendered.append({"input_ids": list(row.prompt)})
+    run, guard = Run(tokenizer, sources=(Source(TRAIN, rendered),), on_command_line=True), Guard()
+    evidence = gather(run, Ranks(), guard) if rendered else None
+    faults = judge_run(evidence, guard, (Reads.ROWS,), {"prompt-mismatch"})[0] if evidence else []
+    guard.warn()
+    # The rows are a sample, so their numbers are not those of the user's data.
+    return [one.in_rows([], one.count, one.out_of) for one in once_each(faults)]

@@ -10,8 +10,7 @@ import numpy as np
 
 from safepad.model.late import datasets
 from safepad.model.objective import Objective
-from safepad.model.rendering import Message, chat_ids, chat_text, with_typed_content
-from safepad.model.templates import DIALOGUE
+from safepad.model.templates import DIALOGUE, Message, chat_ids, chat_text, with_typed_content
 from safepad.model.tokens import Tokens
 from safepad.read.example import CONTENT_COLUMNS, OPTION_COLUMNS, Row, example_in
 from safepad.read.split import Split

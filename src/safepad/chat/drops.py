@@ -15,8 +15,7 @@ from safepad.chat.conversations import (
     spread_conversations,
 )
 from safepad.chat.tracers import NO_TURN, Kind, Part, Traced
-from safepad.model.rendering import Message
-from safepad.model.templates import DIALOGUE
+from safepad.model.templates import DIALOGUE, Message
 from safepad.model.tokens import Tokens
 from safepad.read.split import Split
 from safepad.rows.facts import Fact

@@ -9,7 +9,7 @@ from enum import Enum
 
 from safepad.chat.spelling import Pieces, Spelling, shared_length
 from safepad.chat.tracers import REASONING_KEYS
-from safepad.model.rendering import Message, chat_ids
+from safepad.model.templates import Message, chat_ids
 from safepad.model.tokens import Tokens, as_ids
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from safepad.model.rendering import Message
+from safepad.model.templates import Message
 
 #: The keys under which datasets and templates keep a turn's reasoning.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -6,13 +6,12 @@ import unicodedata
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import NEW_CTC_HEAD, safepad_collator
+from safepad.checks.remedies import NEW_CTC_HEAD, Remedy, safepad_collator
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
 from safepad.read.pad_needs import other_failures
 from safepad.read.text import original_rows, unknown_characters
 from safepad.report.errors import Unavailable
-from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 

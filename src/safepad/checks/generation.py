@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import Remedy
 from safepad.experiments.generation import Departure, rehearsal
 from safepad.experiments.targets import Target, targets_of
 from safepad.model.objective import GENERATING
 from safepad.model.structure import task_of
 from safepad.model.tokens import Tokens
-from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence

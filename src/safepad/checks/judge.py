@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 
 from safepad.checks.reach import is_within_reach, may_miss_batches
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
-from safepad.model.saved_model import CHECKPOINT
 from safepad.report.errors import Unavailable
-from safepad.report.findings import Finding
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard
+from safepad.report.findings import Finding, Skip
 from safepad.rows.pieces import excerpt
+from safepad.saved.runtimes import CHECKPOINT
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence

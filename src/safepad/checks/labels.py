@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_rows
-from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import STOP_CODES, collator_or, raise_max_length
+from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check
+from safepad.checks.remedies import STOP_CODES, Cure, Remedy, collator_or, raise_max_length
 from safepad.model.objective import GENERATING
 from safepad.model.structure import is_transformers_model
-from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
-from safepad.rows.schema import IGNORE
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
@@ -119,24 +116,3 @@ def _lacks_labels(evidence: Evidence, split: Split) -> bool:
         return False
     named = {"labels", "shift_labels"}.intersection(split.batch_names)
     return is_transformers_model(evidence.model) and not named
-
-
-@rule("labels-shifted", Reads.LABELS)
-def labels_are_one_token_late(evidence: Evidence, split: Split) -> Verdict | None:
-    """As under a loss of the user's own that does not shift its targets."""
-    assert split.marks is not None
-    ids, labels = split.marks.rows.ids, split.marks.rows.labels
-    count = split.count(Fact.LABELS_UNRELATED)
-    if labels is None or not count.at_least(0.5):
-        return None
-    if (labels[1:] == ids[:-1]).sum() < 0.9 * (labels[1:] != IGNORE).sum():
-        return None
-    return Verdict(
-        "error",
-        f"In {count}, each position is trained to predict its own token, and not the next one. "
-        "The loss will fall to 0 while the model learns only to copy.",
-        Remedy("shift by one in the loss: compare logits[:, :-1] with input_ids[:, 1:]"),
-        count,
-        split.occurrences(Fact.LABELS_UNRELATED),
-        ("labels-shifted", *STOP_CODES, "pad-in-loss", "role-mismatch"),
-    )

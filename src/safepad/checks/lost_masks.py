@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import is_trained_on
-from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import collator_or, is_known_collator
+from safepad.checks.registry import Reads, Topic, Verdict, check, is_trained_on
+from safepad.checks.remedies import Cure, Remedy, collator_or, is_known_collator
 from safepad.report.errors import Unavailable
-from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:

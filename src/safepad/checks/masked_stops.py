@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from safepad.checks.absent_stops import template_forgets_stop
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import MASK_BY_POSITION, collator_or
+from safepad.checks.remedies import MASK_BY_POSITION, Cure, Remedy, collator_or
 from safepad.read.lengths import is_cut_before_padding
-from safepad.read.open_answers import template_forgets_stop
 from safepad.read.text import has_conversations
-from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:

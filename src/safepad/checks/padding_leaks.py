@@ -6,11 +6,11 @@ import math
 from typing import TYPE_CHECKING, TypeVar
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import Remedy
 from safepad.experiments.leaks import Leak
 from safepad.experiments.on_the_run import Results, results_of
 from safepad.model.objective import GENERATING
 from safepad.report.errors import Unavailable
-from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import STOP_CODES, collator_or
-from safepad.report.remedy import Cure, Remedy
+from safepad.checks.remedies import STOP_CODES, Cure, Remedy, collator_or
 from safepad.rows.facts import Fact
 from safepad.rows.schema import MEDIA_COLUMNS
 

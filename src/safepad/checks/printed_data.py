@@ -11,8 +11,8 @@ from safepad.chat.breaches import ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
 from safepad.chat.round_trip import round_trip_of
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.model.rendering import Message
-from safepad.report.remedy import Remedy
+from safepad.checks.remedies import Remedy
+from safepad.model.templates import Message
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.round_trip import round_trip_of
-from safepad.checks.levels import SYSTEMATIC
-from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import Remedy
 from safepad.checks.round_trips import Wording, verdict_on
+from safepad.verifying.generations import Generations, Templating
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
@@ -163,3 +164,28 @@ _WORDINGS = {
 def prompt_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     """Answers are trained after other tokens than a server sends for their conversation."""
     return verdict_on(round_trip_of(evidence, split), _WORDINGS, split)
+
+
+@rule("prompt-mismatch", Reads.GENERATIONS)
+def server_misapplies_its_template(seen: Generations) -> Verdict | None:
+    if seen.templating is Templating.MISSING:
+        return Verdict(
+            "error",
+            "The server applies no chat template: it counts no tokens for a conversation but those "
+            "of its words. A chat model then gets a bare question, which it was not trained on. "
+            "Ollama does this when the Modelfile has no TEMPLATE. If the model was trained on "
+            "plain text, ask it with rows of that text.",
+            Remedy(
+                "give the server the model's chat template; for Ollama, run safepad fix MODEL "
+                "--out fixed, then ollama create NAME -f fixed/Modelfile"
+            ),
+            explains=("not-stopping", "stop-not-configured", "stops-at-once"),
+        )
+    if seen.templating is Templating.AROUND_TEXT:
+        return Verdict(
+            "warning",
+            "The server puts its chat template around plain text too, as Ollama does. So the model "
+            "did not get these prompts as they stand in the data, and may answer them otherwise.",
+            Remedy("give rows of messages, or serve a model for plain text with no template"),
+        )
+    return None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from safepad.checks.remedies import MOVING_CURES, SETTING_CURES, Cure
 from safepad.model.objective import Objective
 from safepad.read.run import Run
-from safepad.report.remedy import MOVING_CURES, SETTING_CURES, Cure
 from safepad.rows.facts import Fact
 from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
 

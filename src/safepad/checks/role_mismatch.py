@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.round_trip import round_trip_of
-from safepad.checks.levels import SYSTEMATIC
-from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check
 from safepad.checks.round_trips import Wording, verdict_on
 from safepad.report.errors import Unavailable
 

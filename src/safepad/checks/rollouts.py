@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import Remedy
 from safepad.experiments.rollouts import Rollouts, shared_start
-from safepad.report.remedy import Remedy
 
 #: A few groups may be alike by chance, and equal rewards more easily than equal texts.
 GROUPS_OF_COPIES, GROUPS_OF_EQUAL_REWARDS = 4, 8

@@ -10,10 +10,9 @@ from safepad.chat.conversations import Renderer
 from safepad.chat.differences import sides
 from safepad.chat.round_trip import RoundTrip
 from safepad.chat.trl_templates import fitting_template, starts_answers_as_prompted
-from safepad.checks.levels import SYSTEMATIC, worst_of
-from safepad.checks.registry import Verdict
+from safepad.checks.registry import SYSTEMATIC, Verdict, worst_of
+from safepad.checks.remedies import Remedy
 from safepad.report.findings import Severity
-from safepad.report.remedy import Remedy
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import Remedy
 from safepad.checks.sampled_stops import TRAIN_AGAIN, ended_prompts, of_all, severity_of
-from safepad.report.remedy import Remedy
 from safepad.verifying.generations import End, Generations
 
 

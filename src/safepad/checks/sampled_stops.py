@@ -7,11 +7,10 @@ from collections import Counter
 from statistics import fmean
 
 from safepad.checks.registry import Reads, Verdict, rule
-from safepad.checks.remedies import fix_command
+from safepad.checks.remedies import Remedy, fix_command
 from safepad.checks.stop_ids import ADAPTERS_HAVE_NO_CONFIG, add_stop, runs_past
 from safepad.model.tokens import Tokens, as_ids
 from safepad.report.findings import Severity
-from safepad.report.remedy import Remedy
 from safepad.verifying.generations import FAULTY_SHARE, LOW_STOP_PROB, End, Generation, Generations
 
 TRAIN_AGAIN = "train again, with safepad.repair(trainer) before trainer.train()"

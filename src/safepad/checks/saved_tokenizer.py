@@ -1,24 +1,28 @@
-"""Faults of a tokenizer that show only once the model is saved and served."""
+"""Faults of a tokenizer and its chat template that show only once the model is saved."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safepad.chat.conversations import Renderer
+from safepad.chat.differences import marked
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import fix_command
+from safepad.checks.remedies import Remedy, fix_command
+from safepad.checks.stop_ids import CONVERT_AGAIN
+from safepad.experiments import shipped
 from safepad.model.encoding import is_mistral_common
-from safepad.model.saved_model import SavedModel
+from safepad.model.objective import GENERATING
+from safepad.model.structure import task_of, text_config
 from safepad.model.templates import DIALOGUE
-from safepad.report.remedy import Remedy
+from safepad.saved.runtimes import SavedModel
 from safepad.saved.saved_files import saved_file, saved_json
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
+    from safepad.saved.gguf_file import Export
 
 _CONFIG, _MAP, _JINJA = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
-
-
 #: The other files that may hold a chat template, who reads each, and how to clear it.
 _OTHER_TEMPLATES = {
     _CONFIG: ("a conversion to GGUF", f"delete the key 'chat_template' from {_CONFIG}"),
@@ -136,3 +140,92 @@ def _eos(evidence: Evidence) -> str:
 def _content(token: object) -> object:
     """A token is saved as its text, or as a dict that holds the text."""
     return token.get("content") if isinstance(token, dict) else token
+
+
+@rule("prompt-mismatch", Reads.SAVED)
+def saved_with_another_template(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    tokens = evidence.tokens
+    if saved.name is None or not saved.has_tokenizer:
+        return None
+    if evidence.run.on_command_line:
+        checkpoints = Path(saved.name).glob("checkpoint-*/chat_template.jinja")
+        path = max(checkpoints, key=lambda one: one.stat().st_mtime, default=None)
+        if path is None:
+            return None
+        trained, fix = path.read_text(encoding="utf-8"), f"copy {path} into {saved.name}"
+    else:
+        trained = tokens.template_source or ""
+        fix = (
+            f"save the {tokens.template_holder} that made the rows beside the weights, with its "
+            "chat template as it was then"
+        )
+    before, after = (
+        Renderer(tokens, source).second_prompt() if source else ""
+        for source in (trained, saved.chat_template)
+    )
+    if not before or before == after or (saved.chat_template and not after):
+        return None
+    if tokens.template_holder == "processor" and not after:  # It has a file of its own.
+        return None
+    has = "a chat template that writes other prompts than" if after else "no chat template, unlike"
+    lines = marked("", before, after)
+    return Verdict(
+        "warning",
+        f"{saved.name} has {has} the tokenizer that it was trained with. The model will be asked "
+        "to answer after tokens that it was not trained on.",
+        Remedy(fix),
+        excerpts=(f"trained  {lines[0]}", f"served   {lines[1]}") if after else (),
+    )
+
+
+@rule("tokenizer-mismatch", Reads.SAVED)
+def tokenizer_json_encodes_otherwise(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    """Servers that are not written in Python read tokenizer.json alone."""
+    path = saved.name and saved_file(saved.name, "tokenizer.json")
+    # Where `check` is given data, the folder is only the start of a run that will save its own.
+    if not path or (evidence.run.on_command_line and evidence.splits):
+        return None
+    # A model that does not generate is meant to get its texts cut and padded as in training.
+    limit = None
+    if task_of(evidence.model) in GENERATING:
+        positions = getattr(text_config(evidence.model), "max_position_embeddings", None)
+        limit = positions or evidence.tokens.tokenizer.model_max_length
+    found = shipped.library_disagreement(evidence.tokens, path, limit)
+    if found is None:
+        return None
+    harm = "So a server that reads only that file gives the model other ids than transformers does."
+    if found.setting is None:
+        tokens = evidence.tokens
+        expected, got = (
+            [tokens.text(one) for one in ids[:24]] for ids in (found.expected, found.found)
+        )
+        return Verdict(
+            "warning",
+            f"The tokenizer.json of {saved.name} encodes {found.text!r} as {got}, and transformers "
+            f"as {expected}. {harm}",
+            Remedy(
+                "load the tokenizer that the model was trained with, and save_pretrained it there"
+            ),
+        )
+    call = f"tokenizer.backend_tokenizer.no_{found.setting}()"
+    command = fix_command(saved)
+    return Verdict(
+        "warning",
+        f"The tokenizer.json of {saved.name} keeps the {found.setting} of the tokenizer's last "
+        f"call: a text of {len(found.expected):,} tokens comes out with {len(found.found):,}. "
+        + harm,
+        Remedy(f"call {call} before saving, or run: {command}", command),
+    )
+
+
+@rule("prompt-ends-in-stop", Reads.EXPORT)
+def llama_cpp_closes_prompts(export: Export) -> Verdict | None:
+    if not export.generates or not export.appends_eos:
+        return None
+    option = "--override-kv tokenizer.ggml.add_eos_token=bool:false"
+    return Verdict(
+        "warning",
+        "This file tells llama.cpp to append EOS to every prompt. The model takes the prompt for a "
+        "finished text, and does not answer it.",
+        Remedy(f"{CONVERT_AGAIN}; or start llama-server with {option}"),
+    )

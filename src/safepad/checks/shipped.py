@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import re
+import shlex
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from packaging.version import Version
 from safetensors import SafetensorError
 
-from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import fix_command
+from safepad.checks.remedies import Remedy
 from safepad.experiments import shipped
-from safepad.model.objective import GENERATING
-from safepad.model.saved_model import SavedModel
-from safepad.model.structure import task_of, text_config
-from safepad.read.run import Run
+from safepad.model.structure import task_of
 from safepad.report.console import counted
 from safepad.report.errors import Unavailable
-from safepad.report.findings import Report, merge
-from safepad.report.guard import Guard
-from safepad.report.remedy import Remedy
-from safepad.saved.saved_files import saved_file
+from safepad.saved.runtimes import SavedModel
+from safepad.saved.saved_files import saved_file, saved_json
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
@@ -36,22 +33,6 @@ _SAVE_AGAIN = (
     "save it again with save_pretrained, from the model itself: unwrap torch.compile or DDP, "
     "merge_and_unload() an adapter, and keep the config that it was trained with"
 )
-
-
-def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
-    """For `verify`. `structure` is the saved model without its weights."""
-    from safepad.read.gather import unread_evidence  # This imports torch.
-
-    run, guard, report = (
-        Run(tokenizer, structure, saved=saved, on_command_line=True),
-        Guard(),
-        Report(),
-    )
-    codes = {"weights-mismatch", "tokenizer-mismatch", "prompt-mismatch"}
-    faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
-    merge(report, once_each(faults), [*skipped, *guard.skipped])
-    guard.warn()
-    return report
 
 
 @check(
@@ -173,41 +154,21 @@ def _layer(key: str) -> str:
     return re.sub(r"\.\d+(?=\.)|(\.lora_.*)?\.\w+$", "", key)
 
 
-@rule("tokenizer-mismatch", Reads.SAVED)
-def tokenizer_json_encodes_otherwise(evidence: Evidence, saved: SavedModel) -> Verdict | None:
-    """Servers that are not written in Python read tokenizer.json alone."""
-    path = saved.name and saved_file(saved.name, "tokenizer.json")
-    # Where `check` is given data, the folder is only the start of a run that will save its own.
-    if not path or (evidence.run.on_command_line and evidence.splits):
+@rule("weights-mismatch", Reads.SAVED)
+def transformers_drops_modules_to_save(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    installed = version("transformers")
+    if saved.name is None or not (5, 5) <= Version(installed).release[:2] <= (5, 12):
         return None
-    # A model that does not generate is meant to get its texts cut and padded as in training.
-    limit = None
-    if task_of(evidence.model) in GENERATING:
-        positions = getattr(text_config(evidence.model), "max_position_embeddings", None)
-        limit = positions or evidence.tokens.tokenizer.model_max_length
-    found = shipped.library_disagreement(evidence.tokens, path, limit)
-    if found is None:
+    modules = saved_json(saved.name, "adapter_config.json").get("modules_to_save")
+    if not modules:
         return None
-    harm = "So a server that reads only that file gives the model other ids than transformers does."
-    if found.setting is None:
-        tokens = evidence.tokens
-        expected, got = (
-            [tokens.text(one) for one in ids[:24]] for ids in (found.expected, found.found)
-        )
-        return Verdict(
-            "warning",
-            f"The tokenizer.json of {saved.name} encodes {found.text!r} as {got}, and transformers "
-            f"as {expected}. {harm}",
-            Remedy(
-                "load the tokenizer that the model was trained with, and save_pretrained it there"
-            ),
-        )
-    call = f"tokenizer.backend_tokenizer.no_{found.setting}()"
-    command = fix_command(saved)
     return Verdict(
-        "warning",
-        f"The tokenizer.json of {saved.name} keeps the {found.setting} of the tokenizer's last "
-        f"call: a text of {len(found.expected):,} tokens comes out with {len(found.found):,}. "
-        + harm,
-        Remedy(f"call {call} before saving, or run: {command}", command),
+        "warning" if evidence.run.on_command_line else "info",
+        f"transformers {installed}, like every release from 5.5 to 5.12, can load {saved.name} "
+        f"without its modules_to_save ({', '.join(modules)}), and then serves those layers as they "
+        "were before training. PEFT's own classes load them, and so does safepad.",
+        Remedy(
+            "upgrade transformers, or load it with peft.AutoPeftModel, or run: "
+            f"safepad fix {shlex.quote(saved.name)} --merge --out fixed"
+        ),
     )

@@ -5,26 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import SYSTEMATIC
-from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import fix_command
-from safepad.experiments.output_rows import output_table
-from safepad.experiments.untrained import pretrained_stop
+from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, rule
+from safepad.checks.remedies import Cure, Remedy, fix_command
+from safepad.experiments.untrained import output_table, pretrained_stop
 from safepad.model.objective import Objective
-from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
 from safepad.read.stop_tokens import expected_stop, knows_generation, trained_stop, written_for
 from safepad.report.errors import Unavailable
-from safepad.report.remedy import Cure, Remedy
 from safepad.rows.facts import Fact
+from safepad.saved.runtimes import LLAMA_CPP, TRANSFORMERS, SavedModel, runtime_stops
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence
-
+    from safepad.saved.gguf_file import Export
 
 ADAPTERS_HAVE_NO_CONFIG = (
     " An adapter has no generation config, so it stops where its base model does."
 )
+CONVERT_AGAIN = "run safepad fix on the model's folder, and convert that again"
 
 
 @check(
@@ -164,3 +162,47 @@ def runs_past(seen: str, token: int, stop_ids: Collection[int], tokens: Tokens) 
 
 def add_stop(token: int, stop_ids: Collection[int]) -> str:
     return f"model.generation_config.eos_token_id = {[*sorted(stop_ids), token]}"
+
+
+@rule("stop-not-configured", Reads.SAVED)
+def another_runtime_runs_on(evidence: Evidence, saved: SavedModel) -> Verdict | None:
+    """Only for `check` without data: the model may never be exported, and training changes it."""
+    command, stop = fix_command(saved), expected_stop(evidence)
+    if not (evidence.run.on_command_line and evidence.generates) or command is None or stop is None:
+        return None
+    stops = runtime_stops(evidence.tokens, saved)
+    # vLLM stops wherever transformers does, and a fault in transformers has its own finding.
+    if stop not in stops[TRANSFORMERS] or stop in stops[LLAMA_CPP]:
+        return None
+    seen = "Once converted for llama.cpp, a reply ends on"
+    return Verdict(
+        "info",
+        f"{runs_past(seen, stop, stops[LLAMA_CPP], evidence.tokens)} The converter takes the "
+        "tokenizer's EOS, and ignores the generation config.",
+        Remedy(command, command),
+    )
+
+
+@rule("stop-not-configured", Reads.EXPORT)
+def llama_cpp_runs_on(export: Export) -> Verdict | None:
+    tokens, stop = export.tokens, export.tokens.template.end_of_turn
+    if not export.generates:
+        return None
+    if stop is not None and stop not in tokens.configured:
+        option = f"--override-kv tokenizer.ggml.eot_token_id=int:{stop}"
+        return Verdict(
+            "warning",
+            runs_past("In llama.cpp, a reply ends on", stop, tokens.configured, tokens),
+            Remedy(f"{CONVERT_AGAIN}; or start llama-server with {option}"),
+        )
+    if marker := tokens.template.split_marker:
+        return Verdict(
+            "warning",
+            f"The chat template ends a reply on {marker!r}, which is no special token in this "
+            "file. llama.cpp does not stop at text, so the model will run straight on.",
+            Remedy(f"give {marker!r} as a stop string in each request"),
+        )
+    if not tokens.configured:
+        message = "This file names no EOS, so llama.cpp stops at no token."
+        return Verdict("warning", message, Remedy(CONVERT_AGAIN))
+    return None

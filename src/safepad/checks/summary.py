@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from safepad.checks.file_numbers import with_file_numbers
-from safepad.checks.judge import judge_run, once_each
-from safepad.read.preparation import preparation_of
+from safepad.checks.judge import Fault, judge_run, once_each
+from safepad.read.preparation import Preparation, preparation_of
 from safepad.read.run import Run
 from safepad.report.console import counted
-from safepad.report.findings import Report, mark_incomplete, merge
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard
+from safepad.report.findings import Report, Skip, mark_incomplete, merge
 from safepad.rows.facts import Fact
 
 if TYPE_CHECKING:
@@ -103,3 +104,28 @@ def _good_news(evidence: Evidence) -> str:
     if is_collated and not split.count(Fact.PAD_LABELLED_LIKELY):
         news += "; padding is masked"
     return news
+
+
+def with_file_numbers(fault: Fault, preparation: Preparation) -> Fault:
+    finding, numbering = fault.finding, fault.verdict.numbering
+    split = preparation.splits.get(finding.split or "")
+    if split is None or numbering == "file":
+        return fault
+    if split.is_packed and numbering == "prepared":
+        # A packed row is no row of the file, and a script must not drop one.
+        return replace(fault, finding=replace(finding, all_rows=[]))
+    lines = (finding.message, *finding.excerpts)
+    message, *excerpts = (renumbered(line, split.numbers) for line in lines)
+    rows = [split.numbers[row] for row in finding.all_rows]
+    finding = replace(finding, message=message, excerpts=excerpts)
+    return replace(fault, finding=finding.in_rows(rows, finding.count, finding.out_of))
+
+
+def renumbered(line: str, numbers: Sequence[int]) -> str:
+    """A finding names a row at the start of an excerpt, or as "in row 3" in its message."""
+
+    def in_file(found: re.Match[str]) -> str:
+        row = int(found[2])
+        return f"{found[1]}{numbers[row] if row < len(numbers) else row}"
+
+    return re.sub(r"(^row |\b[Ii]n row )(\d+)", in_file, line)

@@ -12,12 +12,11 @@ from safepad.chat.drops import Drop, drops_in, keeps, sampled_drops
 from safepad.chat.round_trip import round_trip_of
 from safepad.chat.tracers import REASONING_KEYS, Kind
 from safepad.chat.trl_templates import fitting_template
-from safepad.checks.levels import SYSTEMATIC, worst_of
-from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, worst_of
+from safepad.checks.remedies import Remedy
 from safepad.checks.round_trips import Wording, verdict_on
 from safepad.model.tokens import Tokens
 from safepad.report.findings import Severity
-from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import MASK_BY_POSITION, repair_pair
+from safepad.checks.remedies import MASK_BY_POSITION, Remedy, repair_pair
 from safepad.model.encoding import in_vocabulary, is_mistral_common
 from safepad.read.pad_needs import split_that_needs_pad
-from safepad.report.remedy import Remedy
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence

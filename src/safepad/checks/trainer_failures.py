@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.model.rendering import is_conversation
+from safepad.checks.remedies import Remedy
+from safepad.model.templates import is_conversation
 from safepad.read.example import CONTENT_COLUMNS, Row, as_messages
 from safepad.read.preparation import TrainerFailure, preparation_of
-from safepad.report.remedy import Remedy
 from safepad.rows.tally import Count
 
 if TYPE_CHECKING:

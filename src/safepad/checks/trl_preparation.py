@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_share, worst_of
-from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import keep_rows_whole
+from safepad.checks.registry import Reads, Topic, Verdict, by_share, check, rule, worst_of
+from safepad.checks.remedies import Remedy, keep_rows_whole
 from safepad.read.preparation import Dropped, preparation_of
 from safepad.report.findings import SEVERITIES
-from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 

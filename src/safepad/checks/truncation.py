@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safepad.checks.levels import by_rows, by_share, is_trained_on
-from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import APPEND_EOS, keep_rows_whole, position_limit, raise_max_length
+from safepad.checks.registry import (
+    Reads,
+    Topic,
+    Verdict,
+    by_rows,
+    by_share,
+    check,
+    is_trained_on,
+)
+from safepad.checks.remedies import (
+    APPEND_EOS,
+    Remedy,
+    keep_rows_whole,
+    position_limit,
+    raise_max_length,
+)
 from safepad.read.lengths import (
     continues_documents,
     holds_blocks,
@@ -15,7 +28,6 @@ from safepad.read.lengths import (
     length_that_keeps,
     pairs_cut_alike,
 )
-from safepad.report.remedy import Remedy
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
@@ -46,28 +58,6 @@ if TYPE_CHECKING:
 def stop_truncated(evidence: Evidence, split: Split) -> Verdict | None:
     """The longest rows end on no stop token: truncation cut it off."""
     return _cut_rows(split) or _pairs_cut_alike(split)
-
-
-@rule("too-long", Reads.ROWS)
-def longer_than_a_rotary_model_knows(evidence: Evidence, split: Split) -> Verdict | None:
-    """Such a model has no position table to run past, so nothing crashes."""
-    limit = position_limit(split)
-    if limit is None or evidence.limits.positions is not None or split.longest <= limit:
-        return None
-    rows = [row for row in split.occurrences(Fact.ROW) if len(row.real_ids) > limit]
-    count = split.count_of(sorted({row.index for row in rows}))
-    if not count:
-        return None
-    return Verdict(
-        "warning",
-        f"{count} are longer than the {limit:,} positions that the model was made for. It reads "
-        "badly past them, and servers refuse such a length.",
-        Remedy(
-            f"drop or split the rows of more than {limit} tokens; to train a longer context, "
-            "raise config.max_position_embeddings"
-        ),
-        count,
-    )
 
 
 def _cut_rows(split: Split) -> Verdict | None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
+from safepad.checks.remedies import Cure, Remedy
 from safepad.checks.stop_ids import replacement_stop
-from safepad.experiments.output_rows import output_table
 from safepad.experiments.untrained import (
     embedding_names,
     output_layer_megabytes,
+    output_table,
     pretrained_stop,
     untrained_and_frozen,
 )
 from safepad.model.encoding import is_mistral_common
-from safepad.report.remedy import Cure, Remedy
 
 if TYPE_CHECKING:
     from safepad.read.evidence import Evidence

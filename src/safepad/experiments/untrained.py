@@ -1,4 +1,4 @@
-"""The added tokens that a run asks the model to write, and whose output rows cannot learn that."""
+"""Rows of the output embedding that were never trained, and that the run cannot train."""
 
 from __future__ import annotations
 
@@ -6,18 +6,117 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from safepad.experiments.output_rows import distinctness, drawn_at_random, output_table
-from safepad.model.structure import embedding_layers, plain_layer, text_config
+from safepad.model.late import torch
+from safepad.model.protocols import Model, OutputTable
+from safepad.model.structure import (
+    embedding_layers,
+    is_transformers_model,
+    plain_layer,
+    text_config,
+    unwrap,
+)
 from safepad.model.tokens import as_ids
 from safepad.read.evidence import Evidence
-from safepad.read.stop_tokens import expected_stop, written_for
+from safepad.read.stop_tokens import expected_stop, trained_stop, written_for
 from safepad.report.errors import Unavailable
 
+_REFERENCE_ROWS, _NEIGHBOUR_ROWS = 256, 256
 #: Rows that were never trained measure far below this; see docs/limits.md.
 _INDISTINCT = 0.1
 #: Fewer than this for each row are texts that happen to spell a special token.
 _RECURRING = 0.05
 _MAX_PROBED_TOKENS = 64
+
+
+class OutputRows:
+    """The rows of a model's output embedding, and which of them the run trains."""
+
+    is_assumed_frozen = False
+
+    def __init__(self, model: Model | None) -> None:
+        self._layer = embedding_layers(unwrap(model))[1]
+        weight = getattr(plain_layer(self._layer), "weight", None)
+        self.unreadable: str | None = None
+        if weight is None or weight.ndim != 2 or weight.dtype.itemsize < 2:
+            self.unreadable = "the output embedding is quantised or absent"
+
+    def read(self, ids: list[int]) -> torch.Tensor:
+        rows: torch.Tensor = plain_layer(self._layer).weight.detach()[ids]
+        return rows.float().cpu()
+
+    def is_frozen(self, token: int) -> bool:
+        for module in self._layer.modules():
+            if isinstance(indices := vars(module).get("token_indices"), dict):
+                return all(token not in listed for listed in indices.values())
+        return not any(weight.requires_grad for weight in self._layer.parameters())
+
+
+def distinctness(
+    rows: OutputTable, size: int, tokens: list[int], special: list[int]
+) -> dict[int, float]:
+    """Each token's distance to its nearest neighbour, over the median of that for ordinary rows.
+
+    Rows that were never trained sit beside each other, or at the mean or zero that they started
+    from, so a few neighbours are enough: the other special tokens and the end of the table.
+    """
+    ordinary = _ordinary_ids(size, special)
+    near = sorted(special, key=lambda other: min(abs(other - token) for token in tokens))
+    neighbours = [*near[:_NEIGHBOUR_ROWS], *range(max(size - 32, 0), size), *ordinary]
+    ids = sorted({*tokens, *(token for token in neighbours if token < size)})
+    place = {token: number for number, token in enumerate(ids)}
+    table = rows.read(ids)
+    reference = [place[token] for token in ordinary]
+    mean = table[reference].mean(0, keepdim=True)
+    distances = torch.cdist(table - mean, torch.cat([table, 0 * mean]) - mean)
+    nearest = distances.fill_diagonal_(torch.inf).min(1).values
+    typical = nearest[reference].median().clamp(min=1e-12)
+    # The mean of these few rows differs from the whole table's by about this much.
+    slack = (table[reference] - mean).norm(dim=1).mean() / len(reference) ** 0.5
+    nearest = torch.minimum(nearest, ((table - mean).norm(dim=1) - slack).abs())
+    return {token: float(nearest[place[token]] / typical) for token in tokens}
+
+
+def drawn_at_random(
+    rows: OutputTable, size: int, tokens: list[int], special: list[int], deviation: float
+) -> list[int]:
+    """The tokens whose rows are still the noise, of this standard deviation, that a resize drew.
+
+    Such a row has the length of that noise, and it points along none of the directions that
+    trained rows share. If the ordinary rows share none either, the whole model is new.
+    """
+    table, reference = rows.read(tokens), rows.read(_ordinary_ids(size, special))
+    spread = table.square().mean(1).sqrt() / deviation
+    has_its_length = (spread - 1).abs() < 4 / (2 * table.shape[1]) ** 0.5  # Four standard errors.
+    directions = torch.nn.functional.normalize(reference)
+    # A random direction scores about 1.
+    scale = table.shape[1] / len(reference)
+    cosines = directions @ directions.T
+    # About one random direction in a thousand scores higher. A trained row can have the noise's
+    # length by chance, so it is not enough that it scores lower than most trained rows.
+    by_chance = 1 + 10 * cosines.square().mean().sqrt()
+    usual = (cosines.fill_diagonal_(0).square().sum(1) * scale).quantile(0.1)
+    scores = (torch.nn.functional.normalize(table) @ directions.T).square().sum(1) * scale
+    is_noise = has_its_length & (scores < torch.minimum(usual, by_chance)) & (usual > 1.5)
+    return [token for token, noise in zip(tokens, is_noise.tolist(), strict=True) if noise]
+
+
+def _ordinary_ids(size: int, special: list[int]) -> list[int]:
+    spread = np.linspace(0, size - 1, _REFERENCE_ROWS).astype(int)
+    return list(np.setdiff1d(spread, special).tolist())
+
+
+def output_table(evidence: Evidence) -> OutputTable:
+    if evidence.run.output_rows is not None:
+        return evidence.run.output_rows
+    evidence.require_weights()
+    return OutputRows(evidence.run.model)
+
+
+def stop_row_is_frozen(evidence: Evidence) -> bool:
+    stop, model = trained_stop(evidence), evidence.model
+    if stop is None or not is_transformers_model(model) or embedding_layers(model)[1] is None:
+        return False
+    return OutputRows(model).is_frozen(stop)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from contextlib import nullcontext, redirect_stderr
 from safepad.read.ranks import Ranks
 from safepad.report.as_text import report_text
 from safepad.report.console import say
-from safepad.report.exceptions import SafePadError, SafePadWarning, brief
-from safepad.report.findings import Finding, Report, merge
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard, SafePadError, SafePadWarning, brief
+from safepad.report.findings import Finding, Report, Skip, merge
 
 
 class Announcer:

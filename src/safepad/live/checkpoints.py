@@ -6,9 +6,9 @@ from pathlib import Path
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads
 from safepad.live.watcher import Watcher
-from safepad.model.saved_model import CHECKPOINT
-from safepad.report.skip import Skip
+from safepad.report.findings import Skip
 from safepad.saved.checkpoint import read_checkpoint
+from safepad.saved.runtimes import CHECKPOINT
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 

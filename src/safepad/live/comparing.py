@@ -16,9 +16,8 @@ from safepad.model.structure import is_transformers_model
 from safepad.read.evidence import Evidence
 from safepad.read.run import TRAIN
 from safepad.read.sample import Batch
-from safepad.report.findings import Finding, Report, mark_incomplete, merge, skips_of
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard
+from safepad.report.findings import Finding, Report, Skip, mark_incomplete, merge, skips_of
 from safepad.rows.schema import IGNORE
 
 #: These are judged before a forward pass, which they would crash.

@@ -20,8 +20,8 @@ from safepad.model.structure import special_ids
 from safepad.read import upstream
 from safepad.read.run import Run
 from safepad.read.trainer import first_tokenizer, run_of_callback
+from safepad.report.exceptions import Guard
 from safepad.report.findings import Report
-from safepad.report.guard import Guard
 from safepad.verifying.questions import as_prompts
 
 

@@ -21,8 +21,8 @@ from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
 from safepad.model.objective import Objective
 from safepad.read.run import TRAIN, Run, Source
+from safepad.report.exceptions import Guard
 from safepad.report.findings import Report
-from safepad.report.guard import Guard
 from safepad.rows.settings import Settings
 from safepad.saved.checkpoint import adapter_once_saved
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from safepad.checks.history import History, Log
 from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
-from safepad.experiments.output_rows import stop_row_is_frozen
+from safepad.experiments.untrained import stop_row_is_frozen
 from safepad.live.announcer import Announcer
 from safepad.live.comparing import Comparison
 from safepad.live.metrics import PAD_FRACTION, STOP_PROB, Sums, mean_of
 from safepad.read.evidence import Evidence
 from safepad.read.lengths import holds_blocks
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard
+from safepad.report.findings import Skip
 
 #: float16 training skips its first steps while the loss scale settles.
 _SCALING_STEPS = 32

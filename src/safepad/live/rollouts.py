@@ -12,9 +12,8 @@ from safepad.checks.rollouts import GROUPS_OF_EQUAL_REWARDS
 from safepad.experiments.rollouts import Ids, Rollout, Rollouts
 from safepad.model.tokens import as_ids
 from safepad.read.evidence import Evidence
-from safepad.report.findings import Finding
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard
+from safepad.report.findings import Finding, Skip
 
 _PARTS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
 #: OnlineDPO and its kin keep no buffer of rollouts, and get their rewards from this method.

@@ -15,7 +15,7 @@ from safepad.read import upstream
 from safepad.read.upstream import LogKind
 from safepad.report.console import printable, say
 from safepad.report.errors import Unavailable
-from safepad.report.skip import Skip
+from safepad.report.findings import Skip
 from safepad.verifying.questions import Prompt, repeated
 
 #: Each key of `Report.measures`, and its column in a notebook's table.

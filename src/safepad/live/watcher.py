@@ -22,10 +22,8 @@ from safepad.live.tap import Call, Pass, Tap
 from safepad.read.gather import gather
 from safepad.read.ranks import Ranks
 from safepad.read.run import Run
-from safepad.report.exceptions import SafePadError
-from safepad.report.findings import Report, Severity
-from safepad.report.guard import Guard
-from safepad.report.skip import Skip
+from safepad.report.exceptions import Guard, SafePadError
+from safepad.report.findings import Report, Severity, Skip
 
 #: After the first batches, a sharded output layer is gathered for one in this many.
 _GATHER_EVERY = 16

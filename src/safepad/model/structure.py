@@ -120,3 +120,13 @@ def is_sharded(model: Model) -> bool:
         return True
     # Inside a step, FSDP shows whole weights for a while.
     return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
+
+
+def library_of(value: object) -> str:
+    """The package that defines `value`, or its class.
+
+    >>> import json
+    >>> library_of(json.JSONDecoder()), library_of(json.loads), library_of(None)
+    ('json', 'json', '')
+    """
+    return str(getattr(value, "__module__", "")).partition(".")[0]

@@ -9,8 +9,8 @@ from typing import Any
 
 from safepad.model.encoding import text_tokenizer
 from safepad.model.late import datasets, torch, transformers
-from safepad.model.library import library_of
 from safepad.model.protocols import Collator
+from safepad.model.structure import library_of
 
 _DEPTH = 4
 #: A longer list or dict is data, and is not searched.

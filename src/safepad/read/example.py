@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safepad.model.objective import Objective
-from safepad.model.rendering import Message, is_conversation
+from safepad.model.templates import Message, is_conversation
 
 #: One row of a dataset, by column.
 Row = Mapping[str, Any]

@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from safepad.model.encoding import id_of, text_tokenizer
-from safepad.model.library import library_of
 from safepad.model.limits import limits_of
 from safepad.model.objective import Objective, Task
 from safepad.model.structure import (
     computes_own_loss,
     configured_stops,
+    library_of,
     task_of,
 )
 from safepad.model.tokens import Tokens, as_ids
@@ -26,7 +26,7 @@ from safepad.read.sample import Sample, stored_names, take_sample
 from safepad.read.scan import scan
 from safepad.read.split import Split
 from safepad.report.errors import Unavailable
-from safepad.report.guard import Guard
+from safepad.report.exceptions import Guard
 from safepad.rows.facts import Fact
 from safepad.rows.marking import RowContext
 from safepad.rows.tally import Tally

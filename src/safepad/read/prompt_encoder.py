@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safepad.model.objective import Objective
-from safepad.model.rendering import Message
+from safepad.model.templates import Message
 from safepad.model.tokens import Tokens
 from safepad.read.example import Row, example_in
 from safepad.read.text import encode_prompt

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safepad.model.protocols import Collator, Model, OutputTable
-from safepad.model.saved_model import SavedModel
-from safepad.report.skip import Skip
+from safepad.report.findings import Skip
 from safepad.rows.settings import Settings
+from safepad.saved.runtimes import SavedModel
 
 TRAIN = "train"
 _HELD_OUT = re.compile(r"test|val|dev|held")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from safepad.report.progress import progress
+from safepad.report.libraries import progress
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import Columns, read_rows
 from safepad.rows.marking import RowContext, mark

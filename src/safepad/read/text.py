@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from safepad.model.encoding import encode, encode_all
 from safepad.model.late import datasets
-from safepad.model.rendering import Message, chat_ids, chat_text
+from safepad.model.templates import Message, chat_ids, chat_text
 from safepad.model.tokens import Tokens
 from safepad.read.example import Row, as_messages, example_in, template_options
 from safepad.read.run import Source

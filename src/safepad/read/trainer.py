@@ -4,18 +4,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from datasets import Dataset
+from torch.utils import data
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.model.protocols import Collator, Model
+from safepad.model.structure import library_of
 from safepad.read import upstream
 from safepad.read.collator_references import may_call, tokenizer_of
 from safepad.read.isolation import is_arrow
-from safepad.read.loaders import source_of_loader
 from safepad.read.run import TRAIN, Run, Source, training_splits
-from safepad.report.skip import Skip
+from safepad.report.findings import Skip
 from safepad.rows.settings import Settings
 from safepad.saved.checkpoint import adapter_once_saved
 
@@ -166,3 +168,39 @@ def _without_text(source: Source) -> Source:
 
 def _has_column(source: Source, name: str) -> bool:
     return name in getattr(source.original, "column_names", ())
+
+
+def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
+    """`original` is the dataset before the trainer dropped columns from it."""
+    if not all(hasattr(loader, part) for part in ("dataset", "batch_sampler", "collate_fn")):
+        # Frameworks wrap a loader in an object that can only be iterated over.
+        return Source(name, loader, getattr(loader, "collate_fn", None), fetches_batches=True)
+    dataset, sampler = loader.dataset, loader.batch_sampler
+    # accelerate wraps the sampler to share it among ranks.
+    sampler = getattr(sampler, "batch_sampler", sampler)
+    same_rows = (
+        isinstance(original, Dataset)
+        and isinstance(dataset, Dataset)
+        and len(original) == len(dataset)
+        and set(dataset.column_names) < set(original.column_names)
+    )
+    collator = loader.collate_fn
+    return Source(
+        name,
+        dataset,
+        collator,
+        batch_size=getattr(sampler, "batch_size", None) or loader.batch_size or 1,
+        original=original if same_rows else None,
+        drops_columns=same_rows or hasattr(collator, "signature_columns"),
+        read_differently=loader.num_workers > 0,
+        may_skip_rows=sampler is not None and not _draws_every_row(sampler),
+        fetches_batches=sampler is None,
+    )
+
+
+def _draws_every_row(batch_sampler: Any) -> bool:
+    if type(batch_sampler) is not data.BatchSampler:
+        return False
+    sampler, partial = batch_sampler.sampler, (data.SubsetRandomSampler, data.WeightedRandomSampler)
+    is_known = library_of(sampler) in ("torch", "transformers", "accelerate", "trl")
+    return is_known and not isinstance(sampler, partial)

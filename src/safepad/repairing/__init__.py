@@ -1,5 +1,5 @@
 """The only code that edits a tokenizer, a model, a trainer or a saved folder."""
 
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 
 __all__ = ["Change"]

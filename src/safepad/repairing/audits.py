@@ -6,7 +6,7 @@ from itertools import islice
 from transformers import Trainer
 
 from safepad.checks.judge import Fault, judge_run
-from safepad.checks.remedies import STOP_CODES
+from safepad.checks.remedies import STOP_CODES, Cure
 from safepad.read.child import call_in_child
 from safepad.read.evidence import Evidence
 from safepad.read.gather import gather
@@ -14,8 +14,7 @@ from safepad.read.isolation import is_stream
 from safepad.read.ranks import Ranks
 from safepad.read.run import Source
 from safepad.read.trainer import read_run
-from safepad.report.guard import Guard
-from safepad.report.remedy import Cure
+from safepad.report.exceptions import Guard
 
 #: Each of these hides the later ones, so curing it shows what was there already.
 _STOP_FAULTS = ("eos-missing", *STOP_CODES, "token-untrained")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from safepad.checks.reach import has_plain_batches, is_in_stored_rows
+from safepad.checks.remedies import MOVING_CURES, Cure
 from safepad.collate.collator import SafePadCollator, stop_watch_of
 from safepad.model.objective import Objective
 from safepad.model.tokens import as_ids
@@ -16,11 +17,10 @@ from safepad.read.run import Source
 from safepad.read.upstream.copies import forget_dataloaders, keeping_columns
 from safepad.read.whole_rows import whole_rows_of
 from safepad.repairing.attempt import Attempt
-from safepad.repairing.change import Change
 from safepad.repairing.correcting import CorrectingCollator, Corrections
+from safepad.repairing.edits import Change
 from safepad.repairing.row_layout import Row, RowLayout
 from safepad.repairing.token_edits import TokenEdits
-from safepad.report.remedy import MOVING_CURES, Cure
 from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
 
 #: For each cure: what the batches were like, what they are like now, and what that alters.

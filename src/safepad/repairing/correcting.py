@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from safepad.checks.remedies import Cure
 from safepad.model.objective import GENERATING
 from safepad.model.protocols import Collator
 from safepad.repairing import relabel
 from safepad.repairing.block import blocks_of, write_back
 from safepad.repairing.splicing import like
 from safepad.repairing.token_edits import TokenEdits
-from safepad.report.remedy import Cure
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, token_columns
 from safepad.rows.marking import RowContext
 from safepad.rows.ragged import as_array

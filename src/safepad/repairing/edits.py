@@ -1,10 +1,28 @@
-"""Changes to live objects that can be taken back."""
+"""What a repair reports, and changes to live objects that can be taken back."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from safepad.repairing.change import Change
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that `repair` changed, or would change.
+
+    >>> print(Change("tokenizer.pad_token", None, "<pad>"))
+    tokenizer.pad_token: None -> '<pad>'
+    """
+
+    what: str
+    before: Any
+    after: Any
+    #: What the change costs, or what else it alters.
+    note: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        line = f"{self.what}: {self.before!r} -> {self.after!r}"
+        return f"{line}. {self.note}" if self.note else line
 
 
 class Edits:

@@ -17,8 +17,7 @@ from safepad.model.structure import (
     unwrap,
 )
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.change import Change
-from safepad.repairing.edits import Edits
+from safepad.repairing.edits import Change, Edits
 from safepad.repairing.embedding import grow_embedding, require_growable, rows_to_grow_to
 from safepad.repairing.spare_tokens import spare_pad
 from safepad.rows.schema import AUDIO_INPUTS

@@ -1,10 +1,13 @@
 """Repairing a trainer: audit, apply one cure, audit again, and keep the cure only if it helped."""
 
+import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from safepad.checks.judge import Fault
+from safepad.checks.remedies import SETTING_CURES, Cure
 from safepad.checks.summary import report_on
 from safepad.repairing.attempt import Attempt
 from safepad.repairing.audits import (
@@ -16,15 +19,12 @@ from safepad.repairing.audits import (
     side_effects,
 )
 from safepad.repairing.batch_cures import correct_batches, install
-from safepad.repairing.change import Change
 from safepad.repairing.correcting import CorrectingCollator, Corrections
-from safepad.repairing.edits import Edits
-from safepad.repairing.lost_cures import LostCureCallback
+from safepad.repairing.edits import Change, Edits
 from safepad.repairing.setting_cures import pad_prompts_left, set_pooling_pad, set_special_tokens
 from safepad.repairing.stop_cure import make_stop_work
+from safepad.report.exceptions import Guard, SafePadWarning
 from safepad.report.findings import Report
-from safepad.report.guard import Guard
-from safepad.report.remedy import SETTING_CURES, Cure
 
 _SETTING_EDITS = {
     Cure.SET_SPECIAL_TOKENS: set_special_tokens,
@@ -102,3 +102,28 @@ class _Repair:
         attempt.edits.undo()
         self.tried = tried
         return before
+
+
+class LostCureCallback(TrainerCallback):
+    """The new collator may be sound, or may call the old one, so only an audit can tell."""
+
+    def __init__(self, trainer: Trainer, ignore: frozenset[str], repaired: Audit) -> None:
+        self._trainer = trainer
+        self._accepted = ignore | {fault.finding.code for fault in repaired.faults}
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if isinstance(self._trainer.data_collator, CorrectingCollator):
+            return
+        guard, codes = Guard(), []
+        with guard("the collator that was set after repair"):
+            faults = audit_trainer(self._trainer, self._accepted).faults
+            codes = sorted({fault.finding.code for fault in faults})
+        guard.warn()
+        if codes:
+            warnings.warn(
+                "trainer.data_collator was replaced after safepad.repair(trainer), so its cure is "
+                f"lost, and this run has {', '.join(codes)}. Call repair after setting the "
+                "collator, just before train().",
+                SafePadWarning,
+                stacklevel=2,
+            )

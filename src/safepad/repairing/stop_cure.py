@@ -11,7 +11,7 @@ from safepad.model.tokens import WRITTEN_STOP_KEY, Tokens, as_ids
 from safepad.read.stop_tokens import knows_generation
 from safepad.read.upstream.copies import rollout_stop_copies
 from safepad.repairing.attempt import Attempt
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 
 _NEW_LABEL = (
     "The model learns to write its base model's own EOS, so it needs no new output row and no "

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import html
 
-from safepad.report.as_text import headline, reading_note, skip_lines, stop_lines, where
+from safepad.report.as_text import (
+    headline,
+    reading_note,
+    shown_samples,
+    skip_lines,
+    stop_lines,
+    where,
+)
 from safepad.report.console import printable
 from safepad.report.findings import Finding, Report
-from safepad.report.samples import shown_samples
 
 _STYLE = """<style>
 .safepad { font: 14px/1.5 system-ui, sans-serif; max-width: 62em; text-align: left }

@@ -8,9 +8,9 @@ from rich.text import Text
 
 from safepad.report.console import counted, paragraph, printable
 from safepad.report.findings import SEVERITIES, Finding, Report, skips_of
-from safepad.report.samples import shown_samples
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+_SHOWN, _PROMPT_WIDTH, _ANSWER_WIDTH = 3, 86, 172
 
 
 def finding_text(finding: Finding) -> Text:
@@ -92,3 +92,23 @@ def reading_note(report: Report) -> str:
     """A sentence on how `safepad check` read its data. Empty for any other report."""
     read_as = report.coverage[0].get("read_as") if report.coverage else None
     return f"The data was read as {read_as}." if read_as else ""
+
+
+def shown_samples(report: Report) -> list[tuple[str, str, str]]:
+    """The prompt, answer and end of a sample for each way of ending, and then of others."""
+    first_of_each = {one["end"]: one for one in reversed(report.samples)}
+    chosen = list(reversed(first_of_each.values()))
+    chosen += [one for one in report.samples if one not in chosen][: max(_SHOWN - len(chosen), 0)]
+    return [
+        (_last(one["prompt"]), _both_ends(one["text"]), f"{one['end']} ({one['tokens']:,} tokens)")
+        for one in chosen
+    ]
+
+
+def _last(text: str) -> str:
+    return text if len(text) <= _PROMPT_WIDTH else f"… {text[-_PROMPT_WIDTH:]}"
+
+
+def _both_ends(text: str) -> str:
+    half = _ANSWER_WIDTH // 2
+    return text if len(text) <= _ANSWER_WIDTH else f"{text[:half]} … {text[-half:]}"

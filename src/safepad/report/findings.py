@@ -1,17 +1,32 @@
-"""A report and its findings."""
+"""A report, its findings, and what it did not check."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from safepad.report.skip import DEFECT, Skip
-
+#: The reason starts like this where the cause is an exception in safepad itself.
+DEFECT = "safepad failed with"
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 _FIRST_ROWS = 5
+
+
+class Skip(NamedTuple):
+    """As text, it is one entry of `Report.skipped`.
+
+    >>> print(Skip("too-long", "no model was given"))
+    too-long: no model was given
+    """
+
+    #: A finding's code, a metric's name, or a few words for a larger part of the work.
+    what: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.reason}" if self.reason else self.what
 
 
 @dataclass(frozen=True)

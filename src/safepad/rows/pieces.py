@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Literal
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     from safepad.rows.facts import Occurrence
 
 Kind = Literal["text", "stop", "padding", "fold"]
-
 _TOKENS_KEPT, _PADS_KEPT = 48, 6
 _BEFORE, _AFTER = 8, 3
 _TOKENS_A_CHARACTER = 8
@@ -57,7 +55,7 @@ def excerpt(occurrence: Occurrence, tokens: Tokens) -> str:
     begin = max(occurrence.position - _BEFORE, first)
     end = min(max(occurrence.position + _AFTER + 1, begin + _BEFORE), last)
     words = [
-        f"»{piece.text}«" if occurrence.position in piece.span else _glyph(piece)
+        f"»{piece.text}«" if occurrence.position in piece.span else glyph(piece)
         for piece in _pieces(occurrence, tokens, begin, end)
     ]
     place = f"row {occurrence.index}" if occurrence.index >= 0 else "a live row"
@@ -65,40 +63,7 @@ def excerpt(occurrence: Occurrence, tokens: Tokens) -> str:
     return f"{place}   {before}{' '.join(words)}{after}"
 
 
-def drawn(pieces: list[Piece]) -> Iterator[tuple[str, str]]:
-    """Each word with its look. The brackets and blocks tell the looks apart without colour."""
-
-    def is_ignored(piece: Piece) -> bool:
-        return not piece.trained and piece.kind in ("text", "stop")
-
-    for ignored, group in groupby(pieces, is_ignored):
-        run = list(group)
-        for place, piece in enumerate(run):
-            word = _glyph(piece)
-            if piece.kind == "stop":
-                word = f"⟦{word}⟧" if piece.trained else f"⟨{word}⟩"
-            if ignored:
-                word = f"‹{word}" if place == 0 else word
-                word = f"{word}›" if place == len(run) - 1 else word
-            if piece.kind == "text":
-                yield word, "trained" if piece.trained else "ignored"
-            elif piece.kind == "stop":
-                yield word, "stop" if piece.trained else "ignored-stop"
-            else:
-                yield word, "trained-padding" if piece.trained else piece.kind
-
-
-LEGEND = [
-    ("trained", "trained"),
-    ("‹ignored›", "ignored"),
-    ("⟦trained stop⟧", "stop"),
-    ("⟨ignored stop⟩", "ignored-stop"),
-    ("░ padding", "padding"),
-    ("▓ padding in the loss", "trained-padding"),
-]
-
-
-def _glyph(piece: Piece) -> str:
+def glyph(piece: Piece) -> str:
     return piece.text if piece.kind != "padding" else "▓" if piece.trained else "░"
 
 

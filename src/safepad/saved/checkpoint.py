@@ -13,11 +13,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from safepad.model.protocols import Model, Tokenizer
-from safepad.model.saved_model import SavedModel
 from safepad.model.structure import stop_in_place_of_eos, unwrap
 from safepad.model.tokens import as_ids, default_template
-from safepad.saved.saved_files import saved_file
-from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors
+from safepad.saved.runtimes import SavedModel
+from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors, saved_file
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 #: A processor's chat template, in the file that older releases wrote it to.

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from safepad.model.late import transformers
-from safepad.model.runtimes import LLAMA_CPP_NAMES, llama_cpp_stops
 from safepad.model.tokens import Tokens, as_ids
 from safepad.report.errors import BadInput, blamed_on
+from safepad.saved.runtimes import LLAMA_CPP_NAMES, llama_cpp_stops
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _STATED_STOPS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,31 @@ from typing import Any
 from safetensors import safe_open
 
 from safepad.model.late import torch, transformers
-from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors, weight_of
 
+OUTPUT_LAYERS = ("lm_head", "embed_out")
+INPUT_LAYERS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "shared", "tokens_embed")
+#: Gives the path of one of the model's files, or None if it is not on disk.
+FindFile = Callable[[str], str | None]
 _ROWS_AT_ONCE = 4096
+
+
+def files_of_tensors(find: FindFile) -> dict[str, str]:
+    if index := find("model.safetensors.index.json"):
+        return dict(json.loads(Path(index).read_bytes())["weight_map"])
+    if single := find("model.safetensors"):
+        with safe_open(single, "pt") as file:
+            return dict.fromkeys(file.keys(), "model.safetensors")
+    return {}
+
+
+def weight_of(layers: Iterable[str], keys: Iterable[str]) -> str | None:
+    """The key of the first of `layers` whose weight is saved.
+
+    >>> weight_of(OUTPUT_LAYERS + INPUT_LAYERS, ["model.norm.weight", "model.embed_tokens.weight"])
+    'model.embed_tokens.weight'
+    """
+    found = (key for layer in layers for key in keys if f".{key}".endswith(f".{layer}.weight"))
+    return next(found, None)
 
 
 def saved_json(name: str, filename: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from safepad.model.protocols import Model
 from safepad.report.console import printable, say
 from safepad.report.errors import BadInput, blamed_on
 from safepad.saved.checkpoint import ADAPTER_WEIGHTS, Checkpoint, read_checkpoint
-from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS, weight_of
+from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, weight_of
 
 _CHECK_THE_MODEL = (
     "Give a hub id or a folder made by save_pretrained; add --trust-remote-code if it has its "

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
-from safepad.model.runtimes import TURN_END_NAMES
+from safepad.saved.runtimes import TURN_END_NAMES
 from safepad.verifying.generations import End, Generation
 
 #: The names that model families give to tokens that end a turn or a document.

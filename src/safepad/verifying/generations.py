@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens
 from safepad.report.findings import Report
+from safepad.saved.runtimes import SavedModel
 
 #: Samples are drawn at this temperature. Greedy decoding would hide a weak stop token.
 TEMPERATURE = 0.7

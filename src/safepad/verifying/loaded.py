@@ -5,18 +5,17 @@ from __future__ import annotations
 from statistics import fmean
 from typing import Any
 
-from safepad.experiments.output_rows import output_table
-from safepad.experiments.untrained import untrained_among
+from safepad.experiments.untrained import output_table, untrained_among
 from safepad.model.encoding import encode
 from safepad.model.limits import limits_of
 from safepad.model.protocols import Model
-from safepad.model.saved_model import SavedModel
 from safepad.model.structure import configured_stops, task_of, unwrap
 from safepad.model.tokens import Tokens, as_ids
 from safepad.read.evidence import Evidence
 from safepad.read.run import Run
 from safepad.report.errors import BadInput, Unavailable, blamed_on
-from safepad.report.progress import progress
+from safepad.report.libraries import progress
+from safepad.saved.runtimes import SavedModel
 from safepad.verifying.generating import generate
 from safepad.verifying.generations import End, Generations
 from safepad.verifying.questions import (

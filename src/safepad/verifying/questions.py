@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
-from safepad.model.rendering import is_conversation
+from safepad.model.templates import is_conversation
 from safepad.read.example import example_in
 from safepad.report.errors import BadInput
 

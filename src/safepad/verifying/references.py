@@ -12,8 +12,8 @@ from safepad.model.late import torch
 from safepad.model.limits import limits_of
 from safepad.model.observing import observing
 from safepad.model.protocols import Model
-from safepad.model.rendering import chat_ids
 from safepad.model.structure import text_config, unwrap
+from safepad.model.templates import chat_ids
 from safepad.model.tokens import Tokens
 from safepad.read.example import template_options
 from safepad.read.text import encode_prompt

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from safepad.report.errors import BadInput
-from safepad.report.progress import progress
+from safepad.report.libraries import progress
 from safepad.verifying.endings import (
     REASONING,
     STOP_NAME,

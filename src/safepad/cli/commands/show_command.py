@@ -8,7 +8,7 @@ from safepad.cli import options
 from safepad.cli.options import data_files, working
 from safepad.report.console import printable, say
 from safepad.report.errors import BadInput
-from safepad.showing.row_text import rows_text
+from safepad.showing.drawing import rows_text
 
 
 def show(

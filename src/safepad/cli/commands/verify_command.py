@@ -61,7 +61,7 @@ def verify(
         if not all(prompt.strip() for prompt in prompts or ()):
             raise BadInput("A --prompt is empty. Give it text, or leave it out.")
         from safepad.api.verifying import ask_model, ask_server, verification
-        from safepad.report.quiet import hush_libraries
+        from safepad.report.libraries import hush_libraries
         from safepad.verifying.questions import Request, questions_in
 
         def read_questions(as_chat: bool) -> "list[Question]":

@@ -10,7 +10,7 @@ from typing import Any
 
 from safepad.files.data.cells import filled
 from safepad.files.data.text_formats import Row, RowFault
-from safepad.model.rendering import Message, is_conversation
+from safepad.model.templates import Message, is_conversation
 
 #: Each part, with the columns that may hold it. The first that is there, and still free, is read.
 PARTS = {

@@ -8,7 +8,7 @@ from typing import Any
 from safepad.files.data import conversions
 from safepad.files.data.cells import ID_COLUMNS
 from safepad.files.data.text_formats import Row, RowFault
-from safepad.model.rendering import is_conversation
+from safepad.model.templates import is_conversation
 from safepad.read.example import CONTENT_COLUMNS, OPTION_COLUMNS
 from safepad.report.errors import BadInput
 

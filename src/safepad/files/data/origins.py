@@ -21,7 +21,7 @@ from safepad.files.data.text_formats import (
     table_rows,
     text_rows,
 )
-from safepad.model.rendering import is_conversation
+from safepad.model.templates import is_conversation
 from safepad.read.example import CONTENT_COLUMNS
 from safepad.report.errors import BadInput, blamed_on
 

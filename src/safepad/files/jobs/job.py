@@ -11,7 +11,7 @@ from safepad.files.jobs.trl_run import EVAL
 from safepad.read.run import TRAIN
 from safepad.report.console import counted
 from safepad.report.errors import BadInput
-from safepad.report.skip import Skip
+from safepad.report.findings import Skip
 
 #: One packed row is made of many, which TRL chooses among this many at a time.
 _ROWS_TO_PACK = 1000

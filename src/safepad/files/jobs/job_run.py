@@ -27,8 +27,8 @@ from safepad.read.preparation import Preparation, PreparedRun
 from safepad.read.run import TRAIN, Run, Source
 from safepad.read.trainer import run_of_trainer
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
-from safepad.report.quiet import hush_libraries
-from safepad.report.skip import Skip
+from safepad.report.findings import Skip
+from safepad.report.libraries import hush_libraries
 from safepad.rows.settings import Settings
 from safepad.saved.checkpoint import Checkpoint
 from safepad.saved.weightless import SavedRows, open_checkpoint, skeleton

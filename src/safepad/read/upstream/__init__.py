@@ -13,19 +13,17 @@ from safepad.read.upstream.kinds import (
     settings_of,
 )
 from safepad.read.upstream.loop import (
+    LogKind,
+    add_notebook_columns,
     batch_of_step,
     callbacks_of,
     calling_trainer,
     dataloader_of,
     is_training,
-    place_callback,
-    updates_weights_in_backward,
-)
-from safepad.read.upstream.reporters import (
-    LogKind,
-    add_notebook_columns,
     kind_of_log,
+    place_callback,
     rollout_stop_rate,
+    updates_weights_in_backward,
 )
 
 __all__ = [

@@ -9,7 +9,7 @@ import transformers
 from safepad.model.limits import limits_of
 from safepad.model.protocols import Model
 from safepad.model.structure import embedding_layers, plain_layer, text_config
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.embedding import grow_embedding
 from safepad.repairing.fixing.patching import patch_configs
 from safepad.repairing.fixing.weights import Tensors, as_saved, read_tensors, write_tensors

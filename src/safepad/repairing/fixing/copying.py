@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.fixing.editing import copy_mode
 from safepad.repairing.fixing.weights import has_weights
 from safepad.saved.saved_files import saved_file

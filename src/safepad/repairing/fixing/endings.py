@@ -13,7 +13,7 @@ from safepad.model.structure import text_config
 from safepad.model.tokens import Tokens
 from safepad.read.whole_rows import StoplessRow, whole_rows_among
 from safepad.repairing.fixing.stop_row import Positions
-from safepad.report.progress import progress
+from safepad.report.libraries import progress
 from safepad.verifying.questions import Question, questions_in
 from safepad.verifying.references import encoded
 

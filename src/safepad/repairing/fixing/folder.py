@@ -9,7 +9,7 @@ from safepad.model.encoding import id_of
 from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import configured_stops, task_of
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.fixing.adapters import merge_into
 from safepad.repairing.fixing.copying import Copier, local_folder, other_copies, staged
 from safepad.repairing.fixing.editing import edited_json, read_json
@@ -20,7 +20,7 @@ from safepad.repairing.fixing.serving import repair_settings
 from safepad.repairing.fixing.teaching import Lesson, teach_to_stop, usable_answers
 from safepad.repairing.fixing.weights import as_saved, read_tensors
 from safepad.report.errors import BadInput, blamed_on
-from safepad.report.quiet import hush_libraries
+from safepad.report.libraries import hush_libraries
 from safepad.saved.checkpoint import OWN_BASE, Checkpoint
 from safepad.saved.loading import load_to_generate, load_weights
 from safepad.saved.weightless import open_checkpoint, skeleton

@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from safepad.model.rendering import chat_text
+from safepad.model.templates import chat_text
 from safepad.model.tokens import Tokens
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.fixing.editing import read_json, write_text
 from safepad.repairing.fixing.patching import patch_configs
 

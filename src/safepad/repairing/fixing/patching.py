@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safepad.model.protocols import Tokenizer
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.fixing.editing import edited_json, read_json, write_text
 
 _CONFIG, _BACKEND = "tokenizer_config.json", "tokenizer.json"

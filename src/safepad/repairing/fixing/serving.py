@@ -13,11 +13,9 @@ from safepad.model.encoding import id_of, is_mistral_common
 from safepad.model.limits import limits_of
 from safepad.model.objective import GENERATING
 from safepad.model.protocols import Model, Tokenizer
-from safepad.model.runtimes import LLAMA_CPP_NAMES, stops_once_converted
 from safepad.model.structure import configured_stops, stop_in_place_of_eos, task_of, text_config
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.change import Change
-from safepad.repairing.edits import Edits
+from safepad.repairing.edits import Change, Edits
 from safepad.repairing.embedding import rows_to_grow_to
 from safepad.repairing.fixing.adapters import UNTIED, head_settings, resized
 from safepad.repairing.fixing.patching import (
@@ -31,8 +29,8 @@ from safepad.repairing.fixing.weights import has_weights, resize_tensors
 from safepad.repairing.pair import NEW_PAD, ensure_eos, set_role, set_stop_ids
 from safepad.repairing.spare_tokens import existing_pad
 from safepad.saved.checkpoint import OWN_BASE, Checkpoint
-from safepad.saved.saved_files import embeddings_differ
-from safepad.saved.tensors import INPUT_LAYERS, OUTPUT_LAYERS
+from safepad.saved.runtimes import LLAMA_CPP_NAMES, stops_once_converted
+from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, embeddings_differ
 from safepad.saved.weightless import skeleton
 
 

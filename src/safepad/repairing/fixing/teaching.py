@@ -11,17 +11,17 @@ import torch
 from safepad.checks.ties import says_tied
 from safepad.model.limits import limits_of
 from safepad.model.protocols import Model
-from safepad.model.runtimes import stops_once_converted
 from safepad.model.structure import configured_stops, embedding_layers
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.fixing.adapters import UNTIED
 from safepad.repairing.fixing.endings import Answer, answers_in, read_positions
 from safepad.repairing.fixing.patching import patch_configs
 from safepad.repairing.fixing.stop_row import Chances, fitted_change
 from safepad.repairing.fixing.weights import as_saved, read_tensors, write_tensors
 from safepad.report.errors import BadInput
-from safepad.report.progress import progress
+from safepad.report.libraries import progress
+from safepad.saved.runtimes import stops_once_converted
 from safepad.verifying.generating import generate
 from safepad.verifying.generations import End
 

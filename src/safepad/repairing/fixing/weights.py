@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from safepad.model.protocols import Model
-from safepad.repairing.change import Change
+from safepad.repairing.edits import Change
 from safepad.repairing.fixing.editing import edited_json, read_json, replacing
 
 #: In the order in which transformers prefers them.

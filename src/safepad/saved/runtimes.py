@@ -1,12 +1,13 @@
-"""The ids at which each runtime stops, given the same saved model."""
+"""A saved model as plain data, and the ids at which each runtime will stop it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-from safepad.model.saved_model import SavedModel
 from safepad.model.tokens import Tokens, as_ids
 
+#: The `split` of a finding about a checkpoint that the run has written.
+CHECKPOINT = "checkpoint"
 TRANSFORMERS, VLLM, LLAMA_CPP = "transformers", "vLLM", "llama.cpp"
-
 #: The names that llama.cpp knows for a token that ends a turn or a document. Only its latest
 #: releases know <|eot|>, so a model must not rely on that one.
 TURN_END_NAMES = (
@@ -23,6 +24,25 @@ FIM_NAMES = (
 )
 #: The list grows with llama.cpp's releases, and `make test-servers` compares it with a server's.
 LLAMA_CPP_NAMES = (*TURN_END_NAMES, *(name for names in FIM_NAMES for name in names))
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    #: A folder or a hub id. None for what a run will write but has not written yet.
+    name: str | None
+    #: The ids at which transformers' `generate` stops. For an adapter, its base model's.
+    stop_ids: tuple[int, ...]
+    is_adapter: bool = False
+    #: Every pad id that the tokenizer and the configs name.
+    pad_ids: tuple[int, ...] = ()
+    embedding_rows: int | None = None
+    #: The next three fields are None where no tokenizer was saved with the model.
+    has_tokenizer: bool = False
+    bos_id: int | None = None
+    eos_id: int | None = None
+    chat_template: str | None = None
+    #: The config's `model_type`, on which llama.cpp's converter acts.
+    model_type: str | None = None
 
 
 def llama_cpp_stops(vocabulary: Mapping[str, int], stated: Iterable[int]) -> frozenset[int]:
