@@ -4,6 +4,7 @@ import random
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 
 import datasets
 import transformers as hf
@@ -48,7 +49,8 @@ def checking_time(trainer):
     split = gather(run_of_trainer(trainer), Ranks(), Guard()).splits[0]
     trip = round_trip(split)
     assert len(trip.chats) == trip.rows >= ROWS and not trip.breaches
-    return timed(lambda: (round_trip(split), sampled_drops(split))), trip.rows
+    # A split keeps its round trip, so each repeat gets a new one.
+    return timed(lambda: (round_trip(replace(split)), sampled_drops(split))), trip.rows
 
 
 def compare(name, turns, keeps_source, folder):

@@ -11,7 +11,7 @@ import trl
 import kit
 import safepad
 from safepad.model.objective import Objective
-from safepad.read import upstream
+from safepad.read.upstream import kinds
 
 PROMPTS = [{"prompt": chat[:1]} for chat in kit.CHATS]
 HINTED = [{**row, "privileged_context": "It is red."} for row in PROMPTS]
@@ -80,8 +80,8 @@ def test_a_healthy_run_is_read_silent_and_unchanged(kind, tmp_path, capsys):
     callback = safepad.SafePadCallback()
     watched = build(kind, tmp_path, [callback])
     watched.train()
-    assert upstream.settings_of(watched).objective is TRAINERS[kind][1]
-    assert len(upstream.other_models(watched)) >= len(TRAINERS[kind][4])
+    assert kinds.settings_of(watched).objective is TRAINERS[kind][1]
+    assert len(kinds.other_models(watched)) >= len(TRAINERS[kind][4])
     assert kit.faults(callback.report) == {}
     assert callback.report.complete and callback.report.coverage[0]["sampled"] > 0
     assert kit.same_weights(watched.model, plain.model)
@@ -121,4 +121,4 @@ def test_a_renamed_copy_is_read_as_the_original(tokenizer, kind, monkeypatch):
     monkeypatch.setattr(trl, f"{kind}Trainer", renamed_copy(type(original)))
     renamed = kit.trl_trainer(kind, tokenizer, kit.make_model(tokenizer))
     assert type(renamed).__module__.startswith("Unsloth")
-    assert upstream.settings_of(renamed) == upstream.settings_of(original)
+    assert kinds.settings_of(renamed) == kinds.settings_of(original)

@@ -73,7 +73,7 @@ def test_a_check_that_throws(monkeypatch, code):
         "live.metrics.Sums.add_pass",
         "live.metrics.Sums.take",
         "live.monitor.Monitor.metrics",
-        "read.upstream.place_callback",
+        "read.upstream.loop.place_callback",
         "live.announcer.report_text",
         "live.checkpoints.read_checkpoint",
         "live.trainer_logs.closing_line",
@@ -179,7 +179,7 @@ def test_a_users_own_training_step_is_kept():
 
 
 def test_a_trainer_that_is_not_found_is_a_listed_skip(monkeypatch):
-    monkeypatch.setattr("safepad.read.upstream.calling_trainer", lambda callback: None)
+    monkeypatch.setattr("safepad.read.upstream.loop.calling_trainer", lambda callback: None)
     callback = SafePadCallback()
     trainer = build([callback])
     trainer.train()

@@ -14,7 +14,7 @@ import transformers as hf
 import kit
 from kit import faults, logged
 from safepad import SafePadCallback, SafePadWarning
-from safepad.read import upstream
+from safepad.read.upstream import kinds
 
 PROB, RATE = "safepad/stop_prob", "safepad/stop_rate"
 
@@ -158,6 +158,4 @@ def test_only_zero_3_shards_the_weights(config, is_sharded):
     plugin = types.SimpleNamespace(deepspeed_config=config)
     accelerator = types.SimpleNamespace(state=types.SimpleNamespace(deepspeed_plugin=plugin))
     flags = {"is_fsdp_enabled": False, "is_deepspeed_enabled": True}
-    assert (
-        upstream.is_sharded(types.SimpleNamespace(accelerator=accelerator, **flags)) is is_sharded
-    )
+    assert kinds.is_sharded(types.SimpleNamespace(accelerator=accelerator, **flags)) is is_sharded

@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 import kit
 from safepad.model.objective import Objective
-from safepad.read import upstream
 from safepad.read.trainer import source_of_loader
+from safepad.read.upstream import kinds, loop
 
 
 class Recorder(hf.TrainerCallback):
@@ -18,7 +18,7 @@ class Recorder(hf.TrainerCallback):
         self.seen = {}
 
     def on_train_begin(self, args, state, control, **kwargs):
-        self.seen.update(kwargs, trainer=upstream.calling_trainer(self))
+        self.seen.update(kwargs, trainer=loop.calling_trainer(self))
 
     def on_log(self, args, state, control, logs, **kwargs):
         self.seen["history is a copy"] = state.log_history[-1] == {
@@ -57,8 +57,8 @@ def test_on_log_follows_the_history_and_logs_can_be_told_apart(recorded):
     assert seen["history is a copy"]
     assert {"loss", "grad_norm", "learning_rate"} <= set(seen["first log"])
     assert "train_runtime" in seen["last log"]
-    kinds = [upstream.kind_of_log(seen[name]) for name in ("first log", "last log")]
-    assert kinds == [upstream.LogKind.TRAINING, upstream.LogKind.FINAL]
+    found = [loop.kind_of_log(seen[name]) for name in ("first log", "last log")]
+    assert found == [loop.LogKind.TRAINING, loop.LogKind.FINAL]
 
 
 def test_the_handler_reads_its_list_anew_for_each_event(tokenizer, model):
@@ -67,7 +67,7 @@ def test_the_handler_reads_its_list_anew_for_each_event(tokenizer, model):
     class Named(hf.TrainerCallback):
         def on_step_end(self, *_, **__):
             order.append(self)
-            upstream.place_callback(trainer, second, 0)
+            loop.place_callback(trainer, second, 0)
 
     first, second = Named(), Named()
     trainer = kit.make_trainer(tokenizer, model, kit.ended(tokenizer), callbacks=[first, second])
@@ -84,7 +84,7 @@ def test_train_copies_the_tokenizers_ids_to_the_configs(tokenizer):
 
 
 def test_a_plain_trainers_settings(recorded):
-    settings = upstream.settings_of(recorded[0])
+    settings = kinds.settings_of(recorded[0])
     assert not (settings.own_loss or settings.sharded or settings.objective.compares_answers)
 
 
@@ -111,7 +111,7 @@ def test_a_loader_passes_over_a_generation_config_beside_an_adapter(model, tmp_p
     ],
 )
 def test_trls_settings(tokenizer, model, kind, options, expected):
-    settings = upstream.settings_of(kit.trl_trainer(kind, tokenizer, model, **options))
+    settings = kinds.settings_of(kit.trl_trainer(kind, tokenizer, model, **options))
     assert {name: getattr(settings, name) for name in expected} == expected
     assert not settings.own_loss
 
@@ -119,13 +119,13 @@ def test_trls_settings(tokenizer, model, kind, options, expected):
 def test_a_temperature_does_not_make_dpo_online(tokenizer, model):
     trainer = kit.trl_trainer("DPO", tokenizer, model)
     trainer.args.temperature = 1.0
-    assert upstream.settings_of(trainer).objective is Objective.PREFERENCE
+    assert kinds.settings_of(trainer).objective is Objective.PREFERENCE
 
 
 def test_grpo_logs_the_share_of_clipped_completions(tokenizer, model):
     trainer = kit.trl_trainer("GRPO", tokenizer, model, max_steps=1)
     trainer.train()
-    assert 0 <= upstream.rollout_stop_rate(trainer.state.log_history[0]) <= 1
+    assert 0 <= loop.rollout_stop_rate(trainer.state.log_history[0]) <= 1
 
 
 def test_a_selection_keeps_the_table_and_maps_into_it():

@@ -31,15 +31,9 @@ def audit(
     Give a trainer, or any of its parts. A part that is given beside a trainer replaces the
     trainer's own. `dataset` may be rows, a `DataLoader`, or a mapping of split names to either.
 
-    >>> from tokenizers import Tokenizer, models
-    >>> from transformers import PreTrainedTokenizerFast
-    >>> words = models.WordLevel({"<pad>": 0, "</s>": 1, "yes": 2, "no": 3, "?": 4}, "?")
-    >>> tokenizer = PreTrainedTokenizerFast(
-    ...     tokenizer_object=Tokenizer(words), pad_token="<pad>", eos_token="</s>"
-    ... )
-    >>> rows = [{"input_ids": [2, 3, 1], "labels": [2, 3, -100]}] * 8
+    >>> rows = [tokenizer(text) for text in ("The sky is blue.", "The door", "red")]
     >>> [finding.code for finding in audit(tokenizer=tokenizer, dataset=rows).findings]
-    ['stop-masked']
+    ['stop-absent']
     """
     codes, guard = known_codes(ignore), Guard()
     run = read_run(trainer, tokenizer=tokenizer, model=model, dataset=dataset, collator=collator)
@@ -63,15 +57,13 @@ def show(
     The middle of a long run of ignored tokens is left out, unless `full` is set. The other
     arguments stand in for a trainer, as in `audit`.
 
-    >>> from tokenizers import Tokenizer, models
-    >>> from transformers import PreTrainedTokenizerFast
-    >>> words = Tokenizer(models.WordLevel({"</s>": 0, "Hi": 1, "there": 2}, "</s>"))
-    >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
-    >>> show(tokenizer=tokenizer, dataset=[{"input_ids": [1, 2, 0], "labels": [-100, 2, 0]}])
+    >>> row = tokenizer("The sky is red.</s>")
+    >>> row["labels"] = [-100, -100, -100, *row["input_ids"][3:]]
+    >>> show(tokenizer=tokenizer, dataset=[row])
     trained   ‹ignored›   ⟦trained stop⟧   ⟨ignored stop⟩   ░ padding   ▓ padding in the loss
     <BLANKLINE>
-    row 0: 3 tokens, 2 trained, 0 padding
-    ‹Hi› there ⟦</s>⟧
+    row 0: 6 tokens, 3 trained, 0 padding
+    ‹<s> The sky› is red. ⟦</s>⟧
     """  # noqa: RUF002
     run = read_run(trainer, tokenizer=tokenizer, model=model, dataset=dataset, collator=collator)
     titled = collated_rows(run, rows, full)

@@ -13,7 +13,7 @@ from safepad.model.objective import GENERATING
 from safepad.model.structure import task_of
 from safepad.model.tokens import Tokens
 from safepad.read.gather import gather
-from safepad.read.preparation import Preparation, preparation_of
+from safepad.read.preparation import Preparation
 from safepad.read.ranks import Ranks
 from safepad.read.run import TRAIN, Run
 from safepad.report.errors import BadInput
@@ -37,14 +37,14 @@ def checked(job: Job, ignore: frozenset[str]) -> tuple[Report, Preparation]:
     with opened(job) as run:
         report = _report(run, ignore)
         # A run may change the stop tokens, so where the saved model stops says little about it.
-        return with_runtimes(report, run) if is_as_saved else report, preparation_of(run)
+        return with_runtimes(report, run) if is_as_saved else report, run.preparation
 
 
 def shown(job: Job, full: bool) -> tuple[list[tuple[str, list[Piece]]], str]:
     """The job's first rows, and a sentence on how they were read."""
     assert job.first_rows is not None
     with opened(job) as run:
-        preparation = preparation_of(run)
+        preparation = run.preparation
         if _has_no_rows(run):
             errors = [one for one in _report(run, frozenset()).findings if one.reaches("error")]
             raise BadInput(" ".join(["There are no rows to show.", *map(brief, errors)]))
@@ -61,7 +61,7 @@ def shown(job: Job, full: bool) -> tuple[list[tuple[str, list[Piece]]], str]:
 
 
 def _report(run: Run, ignore: frozenset[str]) -> Report:
-    guard, preparation = Guard(), preparation_of(run)
+    guard, preparation = Guard(), run.preparation
     report = report_on(gather(run, Ranks(), guard), run, ignore, guard)
     dropped = {one.split: len(one.rows) for one in preparation.dropped}
     for entry in report.coverage:

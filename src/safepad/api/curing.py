@@ -9,7 +9,7 @@ from safepad.checks.registry import known_codes
 from safepad.live.events import SafePadCallback
 from safepad.model.encoding import text_tokenizer
 from safepad.model.structure import is_transformers_model, unwrap
-from safepad.read.upstream import callbacks_of
+from safepad.read.upstream.loop import callbacks_of
 from safepad.repairing.edits import Change
 from safepad.repairing.pair import repair_tokenizer_and_model
 from safepad.repairing.rounds import Outcome, repair_trainer

@@ -192,7 +192,7 @@ def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Repor
 
 def against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Finding]:
     """For `verify`: how those of `rows` that are text or ids differ from the chat template."""
-    # These import torch, which `safepad explain` must not wait for.
+    # These import torch, which asking a server does not need.
     from safepad.read.gather import gather
     from safepad.read.ranks import Ranks
 

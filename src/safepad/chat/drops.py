@@ -1,7 +1,5 @@
 """What a chat template leaves out of the conversations that it is given."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,21 +15,12 @@ from safepad.chat.conversations import (
 from safepad.chat.tracers import NO_TURN, Kind, Part, Traced
 from safepad.model.templates import DIALOGUE, Message
 from safepad.model.tokens import Tokens
+from safepad.read.example import USUAL_ROLES
 from safepad.read.split import Split
 from safepad.rows.facts import Fact
 
-_ASKING_ROLES = (
-    "system",
-    "developer",
-    "user",
-    "human",
-    "tool",
-    "ipython",
-    "function",
-    "observation",
-)
 #: How many characters of two texts must agree to show that one holds the other.
-_TELLING = 60
+_MIN_MATCHING_CHARS = 60
 
 
 @dataclass(frozen=True)
@@ -109,8 +98,9 @@ def drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
         beside = [one for one in kept if part.kind is Kind.TOOLS or one.turn == part.turn]
         if any(_repeats(one, part, conversation) for one in beside):
             continue
-        role = conversation.messages[part.turn].get("role")
-        answers = part.kind is not Kind.TOOLS and role not in _ASKING_ROLES
+        role = conversation.roles[part.turn]
+        asks = USUAL_ROLES.get(role, role) in ("system", "user", "tool")
+        answers = part.kind is not Kind.TOOLS and not asks
         is_last = part.turn == len(conversation.messages) - 1
         is_trained = part.turn >= conversation.prompt_turns
         drops.append(
@@ -154,11 +144,11 @@ def _missing_from(rows: list[list[int]], drops: list[Drop], renderer: Renderer) 
     if any(text in rendered for text in texts):
         return drops
     # A system prompt or a date of the user's own changes only how a row starts.
-    alike = [text for text in texts if text[-_TELLING:] in rendered]
+    alike = [text for text in texts if text[-_MIN_MATCHING_CHARS:] in rendered]
     return [
         drop
         for drop in drops
-        if any(_without_spaces(drop.part.text)[:_TELLING] not in text for text in alike)
+        if any(_without_spaces(drop.part.text)[:_MIN_MATCHING_CHARS] not in text for text in alike)
     ]
 
 

@@ -1,7 +1,5 @@
 """What a chat template writes around the contents of turns, learnt by rendering tracers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Recovering the turns of a row from its tokens, by the seams that its template writes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The law that each answer is trained after the tokens that a server sends before it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,8 +1,5 @@
 """The law that labels start and end where turns do, and that a conversation has an answer."""
 
-from __future__ import annotations
-
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,12 +9,7 @@ from safepad.chat.frame import Frame, Role
 from safepad.chat.parsing import Parse
 from safepad.chat.prompts import Answer
 from safepad.rows.facts import Fact
-
-#: The usual names of stop tokens. A tag of the data's own, such as <|end_of_solution|>, is none.
-_SPELT_STOP = re.compile(
-    r"(<[|｜]?(?:eos|eot(?:_id)?|im_end|end.?of.?(?:text|turn|sentence))[|｜]?>"
-    r"|<\|(?:end|return)\|>|</s>)\s*$"
-)
+from safepad.saved.runtimes import LAST_STOP_NAME
 
 
 def bad_questions(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
@@ -60,7 +52,7 @@ def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> It
             if row.trained[-1] and not (is_named or parse.is_partial):
                 yield Breach(Cause.NO_LAST_STOP, row, turn.end)
         else:
-            found = _SPELT_STOP.search(row.text, max(turn.begin, turn.end - 40), turn.end)
+            found = LAST_STOP_NAME.search(row.text, max(turn.begin, turn.end - 40), turn.end)
             if found and row.ids[row.token_at(found.start())] not in frame.tokens.added:
                 yield Breach(Cause.FOREIGN_STOP, row, found.start(), None, found[1])
 

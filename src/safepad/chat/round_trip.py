@@ -1,12 +1,11 @@
 """From a row's tokens to its conversation, and back to the tokens that a server would send."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import cast
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
@@ -16,7 +15,6 @@ from safepad.chat.prompts import Answer, answers_of, masked_extras, split_otherw
 from safepad.chat.roles import bad_answers, bad_questions, early_completion, stray_labels
 from safepad.chat.source_rows import Comparison, compare
 from safepad.model.objective import Objective
-from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.rows.facts import Fact
 
@@ -32,7 +30,7 @@ _LABEL_FAULTS = {
 }
 _OTHER_FACTS = {Fact.LONGEST, Fact.OPEN_LONGEST, Fact.STOP_MASKED, Fact.HAS_PLACEHOLDER}
 #: If none of this many rows uses the template, the dataset is plain text, and no more are read.
-_TELLING_ROWS = 64
+_ROWS_TO_LOOK_FOR_CHATS = 64
 _ANOTHER_FORMAT = re.compile(
     r"<[|｜][^<>\s]+[|｜]>|\[/INST\]|<start_of_turn>|### ?(Response|Assistant)"
 )
@@ -48,18 +46,19 @@ class RoundTrip:
     #: Why rows that may be conversations could not be read.
     unread: str | None = None
 
-
-def round_trip_of(evidence: Evidence, split: Split) -> RoundTrip:
-    """As `round_trip`, once for all the checks that ask."""
-    key = "round trip", split.source.name
-    if evidence.experiments.get(key, (None,))[0] is not split:
-        evidence.experiments[key] = split, round_trip(split)
-    trip: RoundTrip = evidence.experiments[key][1]
-    return trip
+    @property
+    def chat_share(self) -> float:
+        return len({row.key for row in self.chats}) / max(self.rows, 1)
 
 
 def round_trip(split: Split) -> RoundTrip:
     """Judge the collated rows of the sample. Empty where they are no conversations of a decoder."""
+    if RoundTrip not in split.cache:
+        split.cache[RoundTrip] = _round_trip(split)
+    return cast(RoundTrip, split.cache[RoundTrip])
+
+
+def _round_trip(split: Split) -> RoundTrip:
     tokens, marks, objective = split.context.tokens, split.marks, split.run.settings.objective
     is_chat = split.context.task == "causal" or objective in (Objective.REWARD, Objective.ONLINE_RL)
     if marks is None or not is_chat or tokens.template.first_token is None:
@@ -77,9 +76,9 @@ def round_trip(split: Split) -> RoundTrip:
     # The preference trainers of TRL 0.x put BOS first, whatever the template does.
     parser = Parser(frame, any_first_bos=objective.compares_answers)
     every_row = marks.occurrences(Fact.ROW)
-    rows = [ChatRow(one, frame, facts[one.row]) for one in every_row[:_TELLING_ROWS]]
+    rows = [ChatRow(one, frame, facts[one.row]) for one in every_row[:_ROWS_TO_LOOK_FOR_CHATS]]
     if any(parser.is_templated(row.text) for row in rows):
-        rows += [ChatRow(one, frame, facts[one.row]) for one in every_row[_TELLING_ROWS:]]
+        rows += [ChatRow(one, frame, facts[one.row]) for one in every_row[_ROWS_TO_LOOK_FOR_CHATS:]]
     judge = _Judge(split, frame, parser, rows)
     breaches = tuple(one for row in rows for one in judge.breaches_in(row))
     chats = tuple(row for row in rows if parser.is_templated(row.text))

@@ -1,7 +1,5 @@
 """Comparing a row with what a server makes of the conversation that is stored beside it."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Finding, among the chat templates that the installed TRL ships, one that would cure a fault."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 from collections.abc import Callable

@@ -1,11 +1,8 @@
 """Answers that end on no stop token."""
 
-from __future__ import annotations
-
-import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from safepad.chat.round_trip import round_trip
 from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check
 from safepad.checks.remedies import (
     APPEND_EOS,
@@ -17,20 +14,15 @@ from safepad.checks.remedies import (
     repair_pair,
 )
 from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
 from safepad.read.lengths import holds_blocks, lacks_stops_at_any_length
 from safepad.read.split import Split
 from safepad.read.text import has_conversations
 from safepad.read.whole_rows import stopless_rows, whole_rows_of
 from safepad.rows.facts import Fact, Occurrence
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
+from safepad.saved.runtimes import LAST_STOP_NAME
 
 _TAIL = 24
-_WELL_KNOWN_STOP = re.compile(
-    r"(</s>|<eos>|\[EOS\]|<end_of_turn>|<\|\w*(end|eo[st])\w*\|>)$", re.IGNORECASE
-)
 
 
 @check(
@@ -161,7 +153,7 @@ def _left_out(split: Split) -> tuple[str, Remedy]:
 
 def _append_stop(split: Split) -> str:
     tokens, marker = split.context.tokens, split.context.tokens.template.end_of_turn
-    if marker is None or not any(text.templated for text in split.texts):
+    if marker is None or not round_trip(split).chats:
         return APPEND_EOS
     return f"end each conversation on {tokens.text(marker)!r}, and train that token"
 
@@ -192,7 +184,7 @@ def _stop_text_before(row: Occurrence, tokens: Tokens) -> str | None:
     for name in (*map(tokens.text, sorted(tokens.stops)), tokens.template.split_marker):
         if name and text.endswith(name):
             return name
-    well_known = _WELL_KNOWN_STOP.search(text)
+    well_known = LAST_STOP_NAME.search(text)
     return well_known[0] if well_known else None
 
 
@@ -200,8 +192,7 @@ def template_leaves_answers_open(split: Split) -> bool:
     """Whether the rows were made with a chat template that puts nothing after an answer."""
     if not split.context.tokens.template.leaves_answer_open:
         return False
-    templated = sum(text.templated for text in split.texts)
-    return 2 * templated > len(split.texts) or has_conversations(split.source)
+    return round_trip(split).chat_share > 0.5 or has_conversations(split.source)
 
 
 def template_forgets_stop(split: Split) -> bool:

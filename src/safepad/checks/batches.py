@@ -1,31 +1,15 @@
 """Faults in what the model reads: its attention mask, and how rows start and end."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check, is_trained_on, worst_of
 from safepad.checks.remedies import Cure, Remedy, collator_or
 from safepad.model.objective import Objective
+from safepad.read.evidence import Evidence
 from safepad.read.lengths import continues_documents, holds_blocks
+from safepad.read.split import Split
 from safepad.rows.facts import Fact
 
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
-
-_EVALUATES_BY_GENERATING = """
-    from tempfile import mkdtemp
-    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
-
-    args = Seq2SeqTrainingArguments(
-        mkdtemp(), max_steps=1, save_strategy="no", report_to=[], use_cpu=True,
-        eval_strategy="epoch", predict_with_generate=True, generation_max_length=32,
-    )
-    collator = SafePadCollator(tokenizer, padding_side="%s")
-    trainer = Seq2SeqTrainer(model, args, collator, rows, rows, compute_metrics=lambda _: {})"""
 _WASTEFUL = 0.3
 _GROUP = (
     'batch rows of like length, with train_sampling_strategy="group_by_length" '
@@ -88,12 +72,9 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     harm="""The model is trained on a start or an end that it will not meet when it generates.
         It happens when a chat template writes BOS and the tokenizer then adds its own, and when a
         prompt and its answer are tokenized apart, each with BOS.""",
-    bad="""
-        ended = [tokenizer.bos_token + text + tokenizer.eos_token for text in texts]
-        rows = [tokenizer(text) for text in ended]""",
-    good="""
-        ended = [tokenizer.bos_token + text + tokenizer.eos_token for text in texts]
-        rows = [tokenizer(text, add_special_tokens=False) for text in ended]""",
+    given="ended = [tokenizer.bos_token + text + tokenizer.eos_token for text in texts]",
+    bad="rows = [tokenizer(text) for text in ended]",
+    good="rows = [tokenizer(text, add_special_tokens=False) for text in ended]",
     known_problems="""A BOS inside a row is not reported where it may keep packed documents apart,
         or where the tokenizer also uses that token as pad, as a stop token or to open a turn.""",
 )
@@ -189,8 +170,18 @@ def bos_missing(evidence: Evidence, split: Split) -> Verdict | None:
     level="warning if the run generates when it evaluates, else info",
     harm="""A decoder continues from the last position. If that is padding, the generations and
         the metrics computed from them are noise.""",
-    bad=_EVALUATES_BY_GENERATING % "right",
-    good=_EVALUATES_BY_GENERATING % "left",
+    given="""
+        from tempfile import mkdtemp
+        from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
+        args = Seq2SeqTrainingArguments(
+            mkdtemp(), max_steps=1, save_strategy="no", report_to=[], use_cpu=True,
+            eval_strategy="epoch", predict_with_generate=True, generation_max_length=32,
+        )
+        collator = SafePadCollator(tokenizer)
+        trainer = Seq2SeqTrainer(model, args, collator, rows, rows, compute_metrics=lambda _: {})
+        """,
+    bad='collator.padding_side = "right"',
+    good='collator.padding_side = "left"',
 )
 def padding_side(evidence: Evidence, split: Split) -> Verdict | None:
     """A decoder-only model generates from prompts that are padded on the right."""
@@ -223,12 +214,9 @@ def padding_side(evidence: Evidence, split: Split) -> Verdict | None:
     level="info from 30% of the positions",
     harm="""Nothing is wrong with the model, but a padded position costs as much time and memory as
         a real one. At 50% the run takes about twice as long as it needs to.""",
-    bad="""
-        rows = [tokenizer(text + tokenizer.eos_token) for text in texts]
-        collator = SafePadCollator(tokenizer, pad_to_multiple_of=64)""",
-    good="""
-        rows = [tokenizer(text + tokenizer.eos_token) for text in texts]
-        collator = SafePadCollator(tokenizer)""",
+    given="rows = [tokenizer(text + tokenizer.eos_token) for text in texts]",
+    bad="collator = SafePadCollator(tokenizer, pad_to_multiple_of=64)",
+    good="collator = SafePadCollator(tokenizer)",
     known_problems="""The share is that of the sampled batches, so the run's may differ a little. It
         is not given for a sampler of your own. The padding of audio is not counted.""",
 )

@@ -1,23 +1,18 @@
 """Faults of the rows themselves."""
 
-from __future__ import annotations
-
 import unicodedata
-from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import NEW_CTC_HEAD, Remedy, safepad_collator
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
 from safepad.read.pad_needs import other_failures
+from safepad.read.split import Split
 from safepad.read.text import original_rows, unknown_characters
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _UNKNOWN_SHARE = 0.01
 _TOKENS_A_WORD = 3
@@ -135,7 +130,7 @@ def _knows(tokens: Tokens, text: str) -> bool:
 def fragmented(evidence: Evidence, split: Split) -> Verdict | None:
     """The text takes more than three tokens a word."""
     # Numbers, punctuation and a template's line breaks take many tokens in any language.
-    passages = [passage for text in split.texts for passage in text.words.split()]
+    passages = [passage for _, text in split.texts for passage in text.split()]
     passages = [one.strip(".,;:!?\"'()") for one in passages[:: len(passages) // _JUDGED_WORDS + 1]]
     words = [passage for passage in passages if _is_word(passage)]
     if not words or 2 * len(words) < len(passages):

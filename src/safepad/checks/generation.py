@@ -1,8 +1,6 @@
 """Generation settings under which the model cannot write what it is trained to write."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Remedy
@@ -11,10 +9,8 @@ from safepad.experiments.targets import Target, targets_of
 from safepad.model.objective import GENERATING
 from safepad.model.structure import task_of
 from safepad.model.tokens import Tokens
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 
 #: A rule against repeats or symbols is meant to catch a few texts.
 _MANY = 0.2
@@ -41,10 +37,7 @@ def generation_mismatch(evidence: Evidence) -> Verdict | None:
     splits = [one for one in evidence.labelled_splits if one.context.task == task]
     if task not in GENERATING or not splits:
         return None
-    if Departure not in evidence.experiments:
-        evidence.experiments[Departure] = _verdict(evidence, splits[0])
-    verdict: Verdict | None = evidence.experiments[Departure]
-    return verdict
+    return evidence.once(Departure, lambda: _verdict(evidence, splits[0]))
 
 
 def _verdict(evidence: Evidence, split: Split) -> Verdict | None:

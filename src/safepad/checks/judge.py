@@ -1,23 +1,18 @@
 """Running the rules, so that one cause gives one finding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from safepad.checks.reach import is_within_reach, may_miss_batches
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.report.exceptions import Guard
 from safepad.report.findings import Finding, Skip
 from safepad.rows.pieces import excerpt
 from safepad.saved.runtimes import CHECKPOINT
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _AUDIT = (Reads.RUN, Reads.ROWS, Reads.LABELS, Reads.SAVED)
 _EXCERPTS = 2

@@ -1,23 +1,17 @@
 """Labels that do not line up with the tokens that the model is given."""
 
-from __future__ import annotations
-
 from functools import reduce
 from operator import add
-from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
-from safepad.chat.round_trip import round_trip_of
 from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check, rule, worst_of
 from safepad.checks.remedies import STOP_CODES, Remedy, collator_or
 from safepad.checks.round_trips import Wording, verdict_on
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.findings import Severity
 from safepad.rows.facts import Fact
 from safepad.rows.schema import IGNORE
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _EXPLAINS = (*STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
 _JOIN = "put prompt and answer together in input_ids, and copy them to labels"
@@ -101,7 +95,7 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
         rows = [row for one in facts for row in split.occurrences(one)]
         message = f"The labels of {count} {seen}"
         verdicts.append(Verdict(severity, message, Remedy(fix), covered, rows, _EXPLAINS))
-    if late := verdict_on(round_trip_of(evidence, split), _LATE, split):
+    if late := verdict_on(_LATE, split):
         verdicts.append(late)
     return worst_of(verdicts)
 

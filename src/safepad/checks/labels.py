@@ -1,18 +1,12 @@
 """Faults in which tokens the loss is computed on."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check
 from safepad.checks.remedies import STOP_CODES, Cure, Remedy, collator_or, raise_max_length
 from safepad.model.objective import GENERATING
 from safepad.model.structure import is_transformers_model
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 @check(

@@ -1,17 +1,11 @@
 """Prompts that are trained although the rows or the settings say otherwise."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check, is_trained_on
 from safepad.checks.remedies import Cure, Remedy, collator_or, is_known_collator
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 @check(
@@ -21,14 +15,11 @@ if TYPE_CHECKING:
     harm="""The model is trained to write the prompts too, although the data says otherwise.
         DataCollatorForLanguageModeling rebuilds labels from the ids, and Trainer drops a
         completion_mask column before any collator sees it.""",
-    bad="""
+    given="""
         rows = [{**row, "labels": [-100] * 3 + row["input_ids"][3:]} for row in rows]
-        rows = [row for row in rows if len(row["labels"]) == len(rows[0]["labels"])]
-        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
-    good="""
-        rows = [{**row, "labels": [-100] * 3 + row["input_ids"][3:]} for row in rows]
-        rows = [row for row in rows if len(row["labels"]) == len(rows[0]["labels"])]
-        collator = SafePadCollator(tokenizer)""",
+        rows = [row for row in rows if len(row["labels"]) == len(rows[0]["labels"])]""",
+    bad="collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)",
+    good="collator = SafePadCollator(tokenizer)",
 )
 def mask_lost(evidence: Evidence, split: Split) -> Verdict | None:
     """The rows or the settings leave the prompt out of the loss, and the batches train on it."""

@@ -1,19 +1,13 @@
 """Stop tokens that are in the rows, but not in the loss."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.absent_stops import template_forgets_stop
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import MASK_BY_POSITION, Cure, Remedy, collator_or
+from safepad.read.evidence import Evidence
 from safepad.read.lengths import is_cut_before_padding
+from safepad.read.split import Split
 from safepad.read.text import has_conversations
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 @check(
@@ -23,12 +17,9 @@ if TYPE_CHECKING:
     harm="""The loss looks normal, but no gradient ever favours the stop token, so the model talks
         until it is cut off. The usual causes are pad = EOS under a collator that masks by id, and
         an assistant mask that closes before the end-of-turn token.""",
-    bad="""
-        tokenizer.pad_token = tokenizer.eos_token
-        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
-    good="""
-        tokenizer.pad_token = tokenizer.eos_token
-        collator = SafePadCollator(tokenizer)""",
+    given="tokenizer.pad_token = tokenizer.eos_token",
+    bad="collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)",
+    good="collator = SafePadCollator(tokenizer)",
     known_problems="""Where pad is a stop token and no attention mask shows the padding, a cut row
         looks like one whose stop token is masked. If only the longest rows look so, they are taken
         to be cut.""",

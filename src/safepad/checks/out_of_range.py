@@ -1,9 +1,5 @@
 """Ids for which a model of the run has no embedding row."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import (
     NEW_CTC_HEAD,
@@ -15,13 +11,11 @@ from safepad.checks.remedies import (
 from safepad.model.limits import limits_of
 from safepad.model.objective import Objective
 from safepad.model.structure import text_config, unwrap
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact, Occurrence
 from safepad.saved.runtimes import SavedModel
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 @check(

@@ -1,21 +1,17 @@
 """Faults that break the law that a row reads only itself, and all of itself."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy
 from safepad.experiments.leaks import Leak
 from safepad.experiments.on_the_run import Results, results_of
 from safepad.model.objective import GENERATING
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 T = TypeVar("T")
 
@@ -37,14 +33,13 @@ _KNOWN_PROBLEMS = """Two rows of one batch are tried. A change that rounding cou
     level="warning",
     harm="""The model reads the token that it is asked to predict. The loss falls fast, and the
         model cannot generate, because there the later tokens do not exist yet.""",
-    bad="""
+    given="""
         from transformers import BertConfig, BertLMHeadModel
-        sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+        sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)""",
+    bad="""
         config = BertConfig(vocab_size=len(tokenizer), initializer_range=0.1, **sizes)
         model = BertLMHeadModel(config)""",
     good="""
-        from transformers import BertConfig, BertLMHeadModel
-        sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
         config = BertConfig(vocab_size=len(tokenizer), is_decoder=True, **sizes)
         model = BertLMHeadModel(config)""",
     known_problems=_KNOWN_PROBLEMS,

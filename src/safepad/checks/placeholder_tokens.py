@@ -1,17 +1,11 @@
 """Faults of the tokens that stand in for an image, a video or a sound."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import STOP_CODES, Cure, Remedy, collator_or
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.rows.facts import Fact
 from safepad.rows.schema import MEDIA_COLUMNS
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _MUCH_OF_THE_LOSS = 0.25
 _WITH_AN_IMAGE_TOKEN = """
@@ -26,12 +20,11 @@ _WITH_AN_IMAGE_TOKEN = """
     level="warning from a quarter of the labels, else info",
     harm="""An image takes hundreds of copies of one token. Predicting them is most of the loss, so
         the loss says little about the answers, and the model learns to write that token.""",
-    bad=_WITH_AN_IMAGE_TOKEN
-    + """
+    given=_WITH_AN_IMAGE_TOKEN,
+    bad="""
         rows = [tokenizer("<image>" * 16 + text + tokenizer.eos_token) for text in texts]
         collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
-    good=_WITH_AN_IMAGE_TOKEN
-    + """
+    good="""
         rows = [tokenizer("<image>" * 16 + text + tokenizer.eos_token) for text in texts]
         for row in rows:
             row["labels"] = [-100 if token == image else token for token in row["input_ids"]]""",
@@ -68,12 +61,11 @@ def placeholder_in_loss(evidence: Evidence, split: Split) -> Verdict | None:
     harm="""The model puts an image's features where its placeholders are. With too few of them the
         run crashes with "Image features and image tokens do not match", perhaps hours in, or the
         model never sees the image.""",
-    bad=_WITH_AN_IMAGE_TOKEN
-    + """
+    given=_WITH_AN_IMAGE_TOKEN,
+    bad="""
         ended = [text + "<image>" * 16 + tokenizer.eos_token for text in texts]
         rows = [tokenizer(text, truncation=True, max_length=24) for text in ended]""",
-    good=_WITH_AN_IMAGE_TOKEN
-    + """
+    good="""
         rows = [tokenizer(text + "<image>" * 16 + tokenizer.eos_token) for text in texts]
         for row in rows:
             row["labels"] = [-100 if token == image else token for token in row["input_ids"]]""",

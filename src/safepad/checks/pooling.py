@@ -1,9 +1,5 @@
 """Classifiers and reward models that score another token than the last."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import (
     Cure,
@@ -12,11 +8,9 @@ from safepad.checks.remedies import (
 )
 from safepad.model.limits import limits_of
 from safepad.model.structure import text_config, unwrap
+from safepad.read.evidence import Evidence
 from safepad.read.pad_needs import split_that_needs_pad
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
 
 
 @check(

@@ -1,24 +1,19 @@
 """Conversations that were tokenized as JSON, or as Python prints them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
-from safepad.chat.round_trip import round_trip_of
+from safepad.chat.round_trip import round_trip
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Remedy
 from safepad.model.templates import Message
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _QUOTE = r"""\s*\\?['"]\s*"""
 _SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")
@@ -41,11 +36,9 @@ _DECODED_ROWS, _DECODED_TOKENS = 8, 4096
     harm="""The model learns to write JSON with braces and role names, and does not learn the turns
         that the chat template will give it at inference. A template that expects a string does
         the like to content that is a list of parts: it prints the list.""",
-    bad="""
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        rows = [tokenizer(str(chat) + tokenizer.eos_token) for chat in chats]""",
+    given='chats = [[{"role": "user", "content": text}] for text in texts]',
+    bad="rows = [tokenizer(str(chat) + tokenizer.eos_token) for chat in chats]",
     good="""
-        chats = [[{"role": "user", "content": text}] for text in texts]
         tokenizer.chat_template = "{{ bos_token + messages[0].content + eos_token }}"
         rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
 )
@@ -54,7 +47,7 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
     if not evidence.generates:
         return None
     printed = _printed_conversation(split) or _printed_parts(split)
-    if printed or not (chats := round_trip_of(evidence, split).chats):
+    if printed or not (chats := round_trip(split).chats):
         return printed
     conversations = conversations_of(split, [row.index for row in chats])
     return (
@@ -161,13 +154,9 @@ def _printed_parts(split: Split) -> Verdict | None:
 
 
 def _printed_conversation(split: Split) -> Verdict | None:
-    raw = [
-        text.index
-        for text in split.texts
-        if not text.templated and _SPEAKER.search(text.words) and _SPEECH.search(text.words)
-    ]
+    raw = [row for row, text in split.texts if _SPEAKER.search(text) and _SPEECH.search(text)]
     count = Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
-    if count.share < 0.5:
+    if count.share < 0.5 or round_trip(split).chat_share >= 0.5:
         return None
     return Verdict(
         "warning",

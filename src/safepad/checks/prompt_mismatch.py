@@ -1,19 +1,12 @@
 """Whether answers are trained after the prompt that the model will be given."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.chat.breaches import Cause
-from safepad.chat.round_trip import round_trip_of
 from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy
-from safepad.checks.round_trips import Wording, verdict_on
+from safepad.checks.round_trips import TURN_TEMPLATE, Wording, verdict_on
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.verifying.generations import Generations, Templating
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _HARM = "The model will be asked to answer after tokens that it was not trained on."
 _USE_THE_TEMPLATE = (
@@ -139,21 +132,9 @@ _WORDINGS = {
     harm="""A server puts each request through the chat template. A model that was trained after
         other tokens meets a prompt that it never saw, and may answer as it did before training, or
         start by writing the rest of the header.""",
-    bad="""
-        tokenizer.add_tokens("<turn>", special_tokens=True)
-        model.resize_token_embeddings(len(tokenizer))
-        tokenizer.chat_template = (
-            "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-            "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
-        )
-        rows = [tokenizer(f"<turn>user:Tell me.</s><turn>bot:{text}</s>") for text in texts]""",
+    given=TURN_TEMPLATE,
+    bad='rows = [tokenizer(f"<turn>user:Tell me.</s><turn>bot:{text}</s>") for text in texts]',
     good="""
-        tokenizer.add_tokens("<turn>", special_tokens=True)
-        model.resize_token_embeddings(len(tokenizer))
-        tokenizer.chat_template = (
-            "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-            "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
-        )
         question = {"role": "user", "content": "Tell me."}
         chats = [[question, {"role": "assistant", "content": text}] for text in texts]
         rows = [tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats]""",
@@ -163,7 +144,7 @@ _WORDINGS = {
 )
 def prompt_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     """Answers are trained after other tokens than a server sends for their conversation."""
-    return verdict_on(round_trip_of(evidence, split), _WORDINGS, split)
+    return verdict_on(_WORDINGS, split)
 
 
 @rule("prompt-mismatch", Reads.GENERATIONS)

@@ -1,19 +1,14 @@
 """Whether `repair(trainer)` can apply a cure to this run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from safepad.checks.remedies import MOVING_CURES, SETTING_CURES, Cure
 from safepad.model.objective import Objective
+from safepad.read.evidence import Evidence
 from safepad.read.run import Run
+from safepad.read.split import Split
 from safepad.rows.facts import Fact
 from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 #: The columns of a batch that stay right when a token is put into its lines or taken out.
 _PLAIN_COLUMNS = frozenset(

@@ -24,9 +24,12 @@ def explanation(check: Check) -> str:
     if check.known_problems:
         parts["Known problems"] = check.known_problems
     blocks = [f"{title}\n{paragraph(text)}" for title, text in parts.items()]
-    for title, code in (("Bad", check.bad), ("Good", check.good)):
-        blocks.append(f"{title}\n{textwrap.indent(code, '  ')}")
-    return "\n\n".join([check.code, *blocks])
+    return "\n\n".join([check.code, *blocks, f"Example\n{textwrap.indent(_example(check), '  ')}"])
+
+
+def _example(check: Check) -> str:
+    bad, good = (one.removeprefix(check.given) for one in (check.bad, check.good))
+    return f"{check.given}\n# Bad\n{bad}\n\n# Good\n{good}".lstrip()
 
 
 def listing() -> str:
@@ -46,7 +49,7 @@ def markdown() -> str:
                 paragraph(f"**Level:** {check.level}.", ""),
                 paragraph(check.detects, ""),
                 paragraph(check.harm, ""),
-                f"```python\n# Bad\n{check.bad}\n\n# Good\n{check.good}\n```",
+                f"```python\n{_example(check)}\n```",
             ]
             if check.known_problems:
                 blocks.append(paragraph(f"**Known problems:** {check.known_problems}", ""))

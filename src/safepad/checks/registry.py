@@ -1,7 +1,5 @@
 """What a check is, and the list of them."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,15 +8,13 @@ from functools import cache
 from importlib import import_module
 from inspect import cleandoc
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from safepad.checks.remedies import Remedy
+from safepad.read.split import Split
 from safepad.report.findings import SEVERITIES, Severity
 from safepad.rows.facts import Occurrence
 from safepad.rows.tally import Count
-
-if TYPE_CHECKING:
-    from safepad.read.split import Split
 
 #: From this share of rows, a pattern is no accident of the text.
 SYSTEMATIC = 0.05
@@ -88,6 +84,8 @@ class Check:
     level: str
     detects: str
     harm: str
+    #: The start that both examples have.
+    given: str
     bad: str
     good: str
     #: Where it is known to miss the fault, or to name one that is not there.
@@ -116,10 +114,11 @@ def check(
     harm: str,
     bad: str,
     good: str,
+    given: str = "",
     known_problems: str = "",
 ) -> Callable[[F], F]:
     """Register a check with its first rule. The function's name gives the code, and its docstring
-    says what it detects.
+    says what it detects. The examples `bad` and `good` both come after the code in `given`.
     """
 
     def register(function: F) -> F:
@@ -127,8 +126,10 @@ def check(
         detects, why, problems = (
             " ".join(text.split()) for text in (function.__doc__ or "", harm, known_problems)
         )
-        examples = cleandoc(bad), cleandoc(good)
-        _CHECKS[code] = Check(code, topic, level, detects, why, *examples, problems)
+        start, wrong, right = f"{cleandoc(given)}\n".lstrip(), cleandoc(bad), cleandoc(good)
+        _CHECKS[code] = Check(
+            code, topic, level, detects, why, start, start + wrong, start + right, problems
+        )
         return rule(code, reads)(function)
 
     return register

@@ -1,20 +1,15 @@
 """What to do about a finding, as data, and the remedies that several checks share."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from safepad.model.objective import Objective
 from safepad.model.structure import library_of, text_config, unwrap
 from safepad.read.run import Run
+from safepad.read.split import Split
 from safepad.rows.schema import MEDIA_COLUMNS
 from safepad.saved.runtimes import SavedModel
-
-if TYPE_CHECKING:
-    from safepad.read.split import Split
 
 APPEND_EOS = "tokenize text + tokenizer.eos_token"
 MASK_BY_POSITION = "mask the labels where attention_mask is 0, not where they equal the pad id"

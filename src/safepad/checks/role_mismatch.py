@@ -1,18 +1,12 @@
 """Whether labels start and end where turns do, and whether each conversation has an answer."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.chat.breaches import Cause
-from safepad.chat.round_trip import round_trip_of
+from safepad.chat.round_trip import round_trip
 from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check
-from safepad.checks.round_trips import Wording, verdict_on
+from safepad.checks.round_trips import TURN_TEMPLATE, Wording, verdict_on
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.errors import Unavailable
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 _MASK_BY_PROMPT = (
     "mask as many tokens as {holder}.apply_chat_template(earlier_turns, "
@@ -88,19 +82,6 @@ _WORDINGS = {
         "set each label to its token's id, or to -100",
     ),
 }
-_EXAMPLE = """
-    tokenizer.add_tokens("<turn>", special_tokens=True)
-    model.resize_token_embeddings(len(tokenizer))
-    tokenizer.chat_template = (
-        "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
-    )
-    asked = [{"role": "user", "content": "Tell me."}]
-    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True)
-    chats = [[*asked, {"role": "assistant", "content": text}] for text in texts]
-    start = LENGTH
-    whole = tokenizer.apply_chat_template(chats, return_dict=False)
-    rows = [{"input_ids": ids, "labels": [-100] * start + ids[start:]} for ids in whole]"""
 
 
 @check(
@@ -111,14 +92,23 @@ _EXAMPLE = """
         last answer among them. Any other mask teaches the model to write the user's words, or
         leaves it a part of its answer that it never learnt. An empty answer teaches it to stop at
         once.""",
-    bad=_EXAMPLE.replace("LENGTH", "len(prompt)  # This counts the keys of a dict."),
-    good=_EXAMPLE.replace("LENGTH", 'len(prompt["input_ids"])'),
+    given=TURN_TEMPLATE
+    + """
+        asked = [{"role": "user", "content": "Tell me."}]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True)
+        chats = [[*asked, {"role": "assistant", "content": text}] for text in texts]
+        whole = tokenizer.apply_chat_template(chats, return_dict=False)""",
+    bad="""
+        start = len(prompt)  # This counts the keys of a dict.
+        rows = [{"input_ids": ids, "labels": [-100] * start + ids[start:]} for ids in whole]""",
+    good="""
+        start = len(prompt["input_ids"])
+        rows = [{"input_ids": ids, "labels": [-100] * start + ids[start:]} for ids in whole]""",
     known_problems="""In a row with tools or images, only the start of each turn is judged. Of a
         preference trainer's mask, only the start is judged.""",
 )
 def role_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
     """The labels do not follow the turns, or a conversation has no answer or an unknown role."""
-    trip = round_trip_of(evidence, split)
-    if trip.unread:
-        raise Unavailable(trip.unread)
-    return verdict_on(trip, _WORDINGS, split)
+    if reason := round_trip(split).unread:
+        raise Unavailable(reason)
+    return verdict_on(_WORDINGS, split)

@@ -1,10 +1,9 @@
 """Faults that show in the first rollouts of online RL."""
 
-from __future__ import annotations
-
+from safepad.chat.spelling import shared_length
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy
-from safepad.experiments.rollouts import Rollouts, shared_start
+from safepad.experiments.rollouts import Rollouts
 
 #: A few groups may be alike by chance, and equal rewards more easily than equal texts.
 GROUPS_OF_COPIES, GROUPS_OF_EQUAL_REWARDS = 4, 8
@@ -41,7 +40,7 @@ def rollout_mismatch(rollouts: Rollouts) -> Verdict | None:
     prompt are all the same.
     """
     if found := rollouts.mismatch():
-        start = max(shared_start(found.sampled, found.scored) - 2, 0)
+        start = max(shared_length(found.sampled, found.scored) - 2, 0)
         sampled, scored = (
             [rollouts.tokens.text(token) for token in ids[start : start + 8]]
             for ids in (found.sampled, found.scored)

@@ -1,22 +1,26 @@
 """From the breaches that a round trip found to a verdict."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Breach, Cause
 from safepad.chat.conversations import Renderer
 from safepad.chat.differences import sides
-from safepad.chat.round_trip import RoundTrip
+from safepad.chat.round_trip import round_trip
 from safepad.chat.trl_templates import fitting_template, starts_answers_as_prompted
 from safepad.checks.registry import SYSTEMATIC, Verdict, worst_of
 from safepad.checks.remedies import Remedy
+from safepad.read.split import Split
 from safepad.report.findings import Severity
 from safepad.rows.tally import Count
 
-if TYPE_CHECKING:
-    from safepad.read.split import Split
+#: The examples of both laws start with this.
+TURN_TEMPLATE = """
+        tokenizer.add_tokens("<turn>", special_tokens=True)
+        model.resize_token_embeddings(len(tokenizer))
+        tokenizer.chat_template = (
+            "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+            "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+        )"""
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,11 @@ class Wording:
     least_share: float = 0
 
 
-def verdict_on(trip: RoundTrip, wordings: dict[Cause, Wording], split: Split) -> Verdict | None:
+def verdict_on(wordings: dict[Cause, Wording], split: Split) -> Verdict | None:
     """The worst of the causes that `wordings` tells of."""
+    trip = round_trip(split)
     # A few rows of a plain text may quote the template's markers.
-    is_plain = len({row.key for row in trip.chats}) < SYSTEMATIC * trip.rows
+    is_plain = trip.chat_share < SYSTEMATIC
     verdicts = []
     for cause, wording in wordings.items():
         breaches = [one for one in trip.breaches if one.cause is cause]

@@ -1,7 +1,5 @@
 """Faults in what an answer holds."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from safepad.checks.registry import Reads, Topic, Verdict, check

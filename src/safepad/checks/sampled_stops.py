@@ -1,7 +1,5 @@
 """Whether a model stops, judged by what it writes."""
 
-from __future__ import annotations
-
 import shlex
 from collections import Counter
 from statistics import fmean

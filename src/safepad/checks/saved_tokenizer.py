@@ -1,9 +1,6 @@
 """Faults of a tokenizer and its chat template that show only once the model is saved."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safepad.chat.conversations import Renderer
 from safepad.chat.differences import marked
@@ -15,12 +12,10 @@ from safepad.model.encoding import is_mistral_common
 from safepad.model.objective import GENERATING
 from safepad.model.structure import task_of, text_config
 from safepad.model.templates import DIALOGUE
+from safepad.read.evidence import Evidence
+from safepad.saved.gguf_file import Export
 from safepad.saved.runtimes import SavedModel
 from safepad.saved.saved_files import saved_file, saved_json
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.saved.gguf_file import Export
 
 _CONFIG, _MAP, _JINJA = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 #: The other files that may hold a chat template, who reads each, and how to clear it.

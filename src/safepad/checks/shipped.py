@@ -1,13 +1,11 @@
 """Saved folders that stock code loads as something other than what was trained."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packaging.version import Version
 from safetensors import SafetensorError
@@ -16,19 +14,12 @@ from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy
 from safepad.experiments import shipped
 from safepad.model.structure import task_of
+from safepad.read.evidence import Evidence
 from safepad.report.console import counted
 from safepad.report.errors import Unavailable
 from safepad.saved.runtimes import SavedModel
 from safepad.saved.saved_files import saved_file, saved_json
 
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-
-_EXAMPLE = """
-    from tempfile import mkdtemp
-    folder = mkdtemp()
-    model.save_pretrained(folder, state_dict={%s + k: v for k, v in model.state_dict().items()})
-    tokenizer.save_pretrained(folder)  # Then: safepad check FOLDER"""
 _SAVE_AGAIN = (
     "save it again with save_pretrained, from the model itself: unwrap torch.compile or DDP, "
     "merge_and_unload() an adapter, and keep the config that it was trained with"
@@ -42,8 +33,14 @@ _SAVE_AGAIN = (
     harm="""A loader skips a tensor whose name it does not expect, and fills a weight that it does
         not find with random numbers. It only logs that, so the model that is served is not the one
         that was trained.""",
-    bad=_EXAMPLE % '"_orig_mod."',
-    good=_EXAMPLE % '""',
+    given="""
+        from tempfile import mkdtemp
+        folder = mkdtemp()  # Afterwards: safepad check FOLDER
+        tokenizer.save_pretrained(folder)""",
+    bad="""
+        compiled = {"_orig_mod." + key: value for key, value in model.state_dict().items()}
+        model.save_pretrained(folder, state_dict=compiled)""",
+    good="model.save_pretrained(folder)",
     known_problems="""Only `check` and `verify` look for it, and only in weights that are on this
         disk and not quantised.""",
 )

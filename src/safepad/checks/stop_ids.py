@@ -1,23 +1,20 @@
 """Whether generation stops on the token that ends the model's turns, now and once it is saved."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
+from safepad.chat.round_trip import round_trip
 from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Cure, Remedy, fix_command
-from safepad.experiments.untrained import output_table, pretrained_stop
+from safepad.experiments.untrained import pretrained_stop
 from safepad.model.objective import Objective
 from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
 from safepad.read.stop_tokens import expected_stop, knows_generation, trained_stop, written_for
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
+from safepad.saved.gguf_file import Export
 from safepad.saved.runtimes import LLAMA_CPP, TRANSFORMERS, SavedModel, runtime_stops
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.saved.gguf_file import Export
 
 ADAPTERS_HAVE_NO_CONFIG = (
     " An adapter has no generation config, so it stops where its base model does."
@@ -122,10 +119,9 @@ def written_stop(evidence: Evidence) -> int | None:
     TRL 0.x's DPOTrainer puts EOS after a conversation's end of turn, which still comes first.
     """
     end_of_turn = evidence.tokens.template.end_of_turn
-    if evidence.run.settings.objective is Objective.PREFERENCE and end_of_turn is not None:
-        texts = [text for split in evidence.labelled_splits[:1] for text in split.texts]
-        if texts and all(text.templated for text in texts):
-            return evidence.tokens.reply_end
+    is_paired = evidence.run.settings.objective is Objective.PREFERENCE and end_of_turn is not None
+    if is_paired and any(round_trip(one).chat_share == 1 for one in evidence.labelled_splits[:1]):
+        return evidence.tokens.reply_end
     return trained_stop(evidence)
 
 
@@ -137,17 +133,10 @@ def replacement_stop(evidence: Evidence, stop: int) -> int | None:
     tokens, saved = evidence.tokens, evidence.run.saved
     if evidence.run.settings.objective is not Objective.LABELS:
         return None
-    if _can_read_output_rows(evidence):
+    with suppress(Unavailable):
         return pretrained_stop(evidence)
     known = saved.stop_ids if saved else ()
     return next((token for token in known if token != stop and token < tokens.size), None)
-
-
-def _can_read_output_rows(evidence: Evidence) -> bool:
-    try:
-        return output_table(evidence).unreadable is None
-    except Unavailable:
-        return False
 
 
 def runs_past(seen: str, token: int, stop_ids: Collection[int], tokens: Tokens) -> str:

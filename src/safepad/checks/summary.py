@@ -1,23 +1,19 @@
 """From the evidence about a run to its report."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safepad.checks.judge import Fault, judge_run, once_each
-from safepad.read.preparation import Preparation, preparation_of
+from safepad.read.evidence import Evidence
+from safepad.read.preparation import Preparation
 from safepad.read.run import Run
+from safepad.read.split import Split
 from safepad.report.console import counted
 from safepad.report.exceptions import Guard
 from safepad.report.findings import Report, Skip, mark_incomplete, merge
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 def report_on(evidence: Evidence | None, run: Run, ignore: frozenset[str], guard: Guard) -> Report:
@@ -25,7 +21,7 @@ def report_on(evidence: Evidence | None, run: Run, ignore: frozenset[str], guard
     if evidence is not None:
         with guard("all checks"):
             faults, skipped = judge_run(evidence, guard)
-            findings = once_each([with_file_numbers(one, preparation_of(run)) for one in faults])
+            findings = once_each([with_file_numbers(one, run.preparation) for one in faults])
             merge(
                 report,
                 [finding for finding in findings if finding.code not in ignore],

@@ -1,33 +1,22 @@
 """Whether the chat template writes all that the rows hold."""
 
-from __future__ import annotations
-
 from collections.abc import Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from safepad.chat.breaches import Cause
 from safepad.chat.conversations import Renderer
 from safepad.chat.drops import Drop, drops_in, keeps, sampled_drops
-from safepad.chat.round_trip import round_trip_of
 from safepad.chat.tracers import REASONING_KEYS, Kind
 from safepad.chat.trl_templates import fitting_template
 from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, worst_of
 from safepad.checks.remedies import Remedy
 from safepad.checks.round_trips import Wording, verdict_on
 from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
+from safepad.read.example import USUAL_ROLES
+from safepad.read.split import Split
 from safepad.report.findings import Severity
 
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
-
-_USUAL_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
-    "developer": "system",
-}
 _A_CALL = {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}
 
 
@@ -40,24 +29,19 @@ _A_CALL = {"tool_calls": [{"type": "function", "function": {"name": "f", "argume
         without a word. SmolLM2's drops tool_calls, DeepSeek-R1's the <think> block, and Qwen3's
         every turn whose role is human or gpt. The loss looks normal, and the model never sees that
         part.""",
-    bad="""
+    given="""
         from datasets import Dataset
         tokenizer.chat_template = (
             "{% for m in messages if m.role in ('user', 'assistant') %}"
             "{{ m.content }}</s>{% endfor %}"
         )
-        question = {"role": "user", "content": "Tell me."}
+        question = {"role": "user", "content": "Tell me."}""",
+    bad="""
         chats = [[question, {"role": "gpt", "content": text}] for text in texts]
         ids = tokenizer.apply_chat_template(chats, return_dict=False)
         data = Dataset.from_dict({"messages": chats, "input_ids": ids})
         report = safepad.audit(tokenizer=tokenizer, model=model, dataset=data)""",
     good="""
-        from datasets import Dataset
-        tokenizer.chat_template = (
-            "{% for m in messages if m.role in ('user', 'assistant') %}"
-            "{{ m.content }}</s>{% endfor %}"
-        )
-        question = {"role": "user", "content": "Tell me."}
         chats = [[question, {"role": "assistant", "content": text}] for text in texts]
         ids = tokenizer.apply_chat_template(chats, return_dict=False)
         data = Dataset.from_dict({"messages": chats, "input_ids": ids})
@@ -71,14 +55,14 @@ def template_drops(evidence: Evidence) -> Verdict | None:
     """The chat template leaves out a turn, a tool call or the reasoning that a row holds."""
     if not evidence.tokens.has_template:
         return None
-    verdicts = [verdict for split in evidence.splits if (verdict := _in_split(evidence, split))]
+    verdicts = [verdict for split in evidence.splits if (verdict := _in_split(split))]
     return worst_of(verdicts)
 
 
-def _in_split(evidence: Evidence, split: Split) -> Verdict | None:
+def _in_split(split: Split) -> Verdict | None:
     drops, sampled = sampled_drops(split)
     if not sampled:
-        return _in_tokens(evidence, split)
+        return _in_tokens(split)
     if not drops:
         return None
     worst = min(drops, key=_rank)
@@ -146,9 +130,9 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
         return kind.value, fix
     if drop.is_whole_turn and role not in ("user", "assistant"):
         lost = dict.fromkeys(str(one.message.get("role")) for one in drops if one.is_whole_turn)
-        renamed = [f"{one!r} to {_USUAL_ROLES[one]!r}" for one in lost if one in _USUAL_ROLES]
+        renamed = [f"{one!r} to {USUAL_ROLES[one]!r}" for one in lost if one in USUAL_ROLES]
         fix = f"rename the roles: {', '.join(renamed)}"
-        if role not in _USUAL_ROLES:
+        if role not in USUAL_ROLES:
             fix = "put that text in a 'user' or 'assistant' turn, or use a template with this role"
         return f"the turns whose role is {role!r}", fix
     if kind is Kind.CALL:
@@ -196,15 +180,16 @@ def _where_reasoning_is_kept(renderer: Renderer) -> str:
     )
 
 
-def _in_tokens(evidence: Evidence, split: Split) -> Verdict | None:
+def _in_tokens(split: Split) -> Verdict | None:
     """With no conversations to read, an empty answer is the trace that a dropped call leaves."""
+    write_calls = _write_calls(split.context.tokens)
     wording = Wording(
         "{count} hold an answer that is empty, and teach the model to stop at once. This chat "
         "template leaves out tool calls, so a turn that has only a call comes out that way.",
-        f"{_write_calls(evidence.tokens)}; or drop these rows if their answers really are empty",
+        f"{write_calls}; or drop these rows if their answers really are empty",
         least_share=SYSTEMATIC,
     )
-    verdict = verdict_on(round_trip_of(evidence, split), {Cause.EMPTY_ANSWER: wording}, split)
+    verdict = verdict_on({Cause.EMPTY_ANSWER: wording}, split)
     if verdict is None or keeps(Renderer.of(split), _A_CALL, Kind.CALL):
         return None
     return replace(verdict, explains=("role-mismatch",), split=split.source.name)

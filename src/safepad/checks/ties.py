@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy, fix_command
 from safepad.model.late import torch
 from safepad.model.protocols import Model
 from safepad.model.structure import embedding_layers, task_of, text_config
+from safepad.read.evidence import Evidence
 from safepad.saved.runtimes import SavedModel
 from safepad.saved.saved_files import embeddings_differ, saved_json
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
 
 _HARM = (
     "A loader that believes the config, as transformers 4 does, keeps one matrix for both, so the "

@@ -1,16 +1,10 @@
 """Faults of the tokenizer's pad and EOS."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import MASK_BY_POSITION, Remedy, repair_pair
 from safepad.model.encoding import in_vocabulary, is_mistral_common
+from safepad.read.evidence import Evidence
 from safepad.read.pad_needs import split_that_needs_pad
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
 
 
 @check(
@@ -19,11 +13,9 @@ if TYPE_CHECKING:
     level="error if the run's collator needs a pad token, else info",
     harm="""The first batch crashes with "Asking to pad but the tokenizer does not have a padding
         token". The usual fix, pad = EOS, often causes stop-masked.""",
-    bad="""
-        tokenizer.pad_token = None
-        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
+    given="tokenizer.pad_token = None",
+    bad="collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)",
     good="""
-        tokenizer.pad_token = None
         safepad.repair(tokenizer, model)
         collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from safepad.checks.registry import (
     Reads,
@@ -19,13 +18,11 @@ from safepad.checks.remedies import (
 )
 from safepad.model.late import torch
 from safepad.model.limits import limits_of
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
 from safepad.rows.layouts import AUDIO_LENGTHS
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 @check(

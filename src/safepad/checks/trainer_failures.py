@@ -1,20 +1,15 @@
 """Why TRL's trainer raises an exception on a data file that `safepad check` gave it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Remedy
 from safepad.model.templates import is_conversation
+from safepad.read.evidence import Evidence
 from safepad.read.example import CONTENT_COLUMNS, Row, as_messages
-from safepad.read.preparation import TrainerFailure, preparation_of
+from safepad.read.preparation import TrainerFailure
 from safepad.rows.tally import Count
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
 
 #: A cause, and its remedy.
 Cause = tuple[str, str]
@@ -49,7 +44,7 @@ def trainer_fails(evidence: Evidence) -> Verdict | None:
     """TRL's trainer raises an exception when it is given this data with these settings, or the
     plain `load_dataset` call does not give it what the file holds.
     """
-    preparation = preparation_of(evidence.run)
+    preparation = evidence.run.preparation
     failure = preparation.failure
     if failure is None:
         return None

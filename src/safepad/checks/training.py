@@ -1,7 +1,5 @@
 """Faults that show only as the run goes on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -29,12 +27,9 @@ _FEWEST_LABELS = 8
     topic=Topic.TRAINING,
     level="warning; from verify an error, or an info where it cannot be told",
     harm="The loss looks healthy, and the finished model will talk until it is cut off.",
-    bad="""
-        tokenizer.pad_token = tokenizer.eos_token
-        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)""",
-    good="""
-        tokenizer.pad_token = tokenizer.eos_token
-        collator = SafePadCollator(tokenizer)""",
+    given="tokenizer.pad_token = tokenizer.eos_token",
+    bad="collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)",
+    good="collator = SafePadCollator(tokenizer)",
     known_problems="""During training it needs at least two logs, so a run with a large
         `logging_steps` may end before it is judged.""",
 )
@@ -205,22 +200,15 @@ def _steps_at_or_above(logs: Sequence[Log], name: str, level: float) -> int:
     level="warning",
     harm="""The first steps go into undoing the damage, and their large gradients wear away
         what the model knew. Where the broken rows are frozen, as under LoRA, it never recovers.""",
-    bad="""
+    given="""
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
         rows = [tokenizer(text + tokenizer.eos_token) for text in texts[:4]]
-        tokenizer.add_special_tokens({"pad_token": "<pad>"})
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)""",
-    good="""
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-        rows = [tokenizer(text + tokenizer.eos_token) for text in texts[:4]]
-        tokenizer.add_special_tokens({"pad_token": "<pad>"})
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=True)""",
+        tokenizer.add_special_tokens({"pad_token": "<pad>"})""",
+    bad="model.resize_token_embeddings(len(tokenizer), mean_resizing=False)",
+    good="model.resize_token_embeddings(len(tokenizer), mean_resizing=True)",
     known_problems="""It is judged for causal models only, since healthy encoder-decoders can start
         that high. A model whose weights were lost altogether looks like a random initialisation,
         and is not named. Nor is a compiled or sharded model whose loss makes no logits.""",

@@ -1,18 +1,12 @@
 """What TRL did with a data file that `safepad check` gave it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, by_share, check, rule, worst_of
 from safepad.checks.remedies import Remedy, keep_rows_whole
-from safepad.read.preparation import Dropped, preparation_of
+from safepad.read.evidence import Evidence
+from safepad.read.preparation import Dropped
 from safepad.report.findings import SEVERITIES
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
 
 
 @rule("trainer-fails", Reads.RUN)
@@ -27,7 +21,7 @@ def a_column_is_not_read(evidence: Evidence) -> Verdict | None:
 
 def _misread(evidence: Evidence, code: str) -> Verdict | None:
     verdicts = []
-    for name, split in preparation_of(evidence.run).splits.items():
+    for name, split in evidence.run.preparation.splits.items():
         if found := [one for one in split.misreadings if one.code == code]:
             rows = [row for one in found for row in one.rows]
             verdicts.append(
@@ -50,17 +44,14 @@ def _misread(evidence: Evidence, code: str) -> Verdict | None:
     harm="""The model is trained on less than was given, and only on the shorter examples. TRL's
         DPO and KTO trainers drop a row whose prompt fills max_length, and its RewardTrainer any
         pair that is longer.""",
-    bad="""
-        rows = [{"chosen": text, "rejected": "No."} for text in texts]
-        args.update(trainer="reward", max_length=14)""",
-    good="""
-        rows = [{"chosen": text, "rejected": "No."} for text in texts]
-        args.update(trainer="reward", max_length=64)""",
+    given='rows = [{"chosen": text, "rejected": "No."} for text in texts]',
+    bad='args.update(trainer="reward", max_length=14)',
+    good='args.update(trainer="reward", max_length=64)',
     known_problems="Only `safepad check` reports it, since a callback never sees those rows.",
 )
 def rows_dropped(evidence: Evidence) -> Verdict | None:
     """A preference or reward trainer filters out rows that are too long, and does not say so."""
-    preparation = preparation_of(evidence.run)
+    preparation = evidence.run.preparation
     if not preparation.dropped or preparation.trainer == "SFTTrainer":
         return None
     dropped = preparation.dropped[0]
@@ -78,7 +69,7 @@ def rows_dropped(evidence: Evidence) -> Verdict | None:
 
 @rule("no-labels", Reads.RUN)
 def unlabelled_rows_are_dropped(evidence: Evidence) -> Verdict | None:
-    preparation = preparation_of(evidence.run)
+    preparation = evidence.run.preparation
     if not preparation.dropped or preparation.trainer != "SFTTrainer":
         return None
     dropped, limit = preparation.dropped[0], preparation.max_length
@@ -114,7 +105,7 @@ def _aftermath(dropped: tuple[Dropped, ...]) -> str:
 @rule("stop-absent", Reads.RUN)
 def eos_goes_to_the_wrong_column(evidence: Evidence) -> Verdict | None:
     run = evidence.run
-    if preparation_of(run).trainer != "SFTTrainer" or not evidence.labelled_splits:
+    if run.preparation.trainer != "SFTTrainer" or not evidence.labelled_splits:
         return None
     split, text = evidence.labelled_splits[0], run.settings.text_column
     count = split.count(Fact.STOPLESS_SHORTER)

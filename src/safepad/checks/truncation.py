@@ -1,9 +1,5 @@
 """Rows that were cut before their end."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import (
     Reads,
     Topic,
@@ -20,6 +16,7 @@ from safepad.checks.remedies import (
     position_limit,
     raise_max_length,
 )
+from safepad.read.evidence import Evidence
 from safepad.read.lengths import (
     continues_documents,
     holds_blocks,
@@ -28,12 +25,9 @@ from safepad.read.lengths import (
     length_that_keeps,
     pairs_cut_alike,
 )
+from safepad.read.split import Split
 from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 
 @check(

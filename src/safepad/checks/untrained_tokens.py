@@ -1,9 +1,5 @@
 """Faults that show in the model's weights."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Cure, Remedy
 from safepad.checks.stop_ids import replacement_stop
@@ -15,9 +11,7 @@ from safepad.experiments.untrained import (
     untrained_and_frozen,
 )
 from safepad.model.encoding import is_mistral_common
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
+from safepad.read.evidence import Evidence
 
 
 @check(
@@ -28,15 +22,12 @@ if TYPE_CHECKING:
         that cannot be told from its neighbours. LoRA leaves it frozen, so its probability stays
         low. Greedy decoding may hide this, and sampling then runs on. The same goes for new words
         whose rows a resize has just made.""",
-    bad="""
+    given="""
         tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
         safepad.repair(tokenizer, model)
-        rows = [tokenizer(text + "<|im_end|>") for text in texts]
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))""",
+        rows = [tokenizer(text + "<|im_end|>") for text in texts]""",
+    bad='model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))',
     good="""
-        tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
-        safepad.repair(tokenizer, model)
-        rows = [tokenizer(text + "<|im_end|>") for text in texts]
         lora = LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
         model = get_peft_model(model, lora)""",
     known_problems="""It judges by a row's distance from its neighbours and by its likeness to

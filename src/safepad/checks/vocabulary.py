@@ -1,10 +1,7 @@
 """A tokenizer whose ids mean other words to a model of the run, or to the tokenizer itself."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from safepad.chat.conversations import conversations_of
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
@@ -14,13 +11,11 @@ from safepad.model.limits import limits_of
 from safepad.model.protocols import Model
 from safepad.model.structure import special_ids, unwrap
 from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
+from safepad.read.split import Split
 from safepad.read.text import text_in
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
-
-if TYPE_CHECKING:
-    from safepad.read.evidence import Evidence
-    from safepad.read.split import Split
 
 #: A vocabulary up to this size is read whole. Such ones are often written by hand.
 _SMALL_VOCABULARY = 5000

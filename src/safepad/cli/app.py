@@ -1,13 +1,11 @@
 """The command line. Commands import their work late, so that --help does not wait for torch."""
 
-import pkgutil
-from importlib import import_module
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from safepad import __version__
+from safepad.cli.commands import check, explain, fix, run, show, verify
 
 app = typer.Typer(
     help="Catch the padding and stop-token faults that make fine-tuned models talk forever.",
@@ -18,14 +16,13 @@ app = typer.Typer(
 )
 
 
-for found in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))]):
-    module = import_module(f"{__package__}.commands.{found.name}")
-    name = found.name.removesuffix("_command")
-    settings = getattr(module, "CONTEXT_SETTINGS", None)
-    command = getattr(module, name)
-    # Left to itself, the list of commands cuts each description to fit one line.
-    summary = (command.__doc__ or "").partition("\n\n")[0]
-    app.command(context_settings=settings, short_help=summary)(command)
+for command in (check.check, show.show, run.run, verify.verify, fix.fix, explain.explain):
+    app.command(
+        # The first word that is no option of `run` starts its command, so `--` may be left out.
+        context_settings={"allow_interspersed_args": command is not run.run},
+        # Left to itself, the list of commands cuts each description to fit one line.
+        short_help=(command.__doc__ or "").partition("\n\n")[0],
+    )(command)
 
 
 def _print_version(asked: bool) -> None:

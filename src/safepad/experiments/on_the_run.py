@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from safepad.experiments.call import Call
@@ -47,9 +48,7 @@ def results_of(evidence: Evidence) -> list[Results]:
         call = _as_the_model_takes_it(evidence, Call.of(batch))
         call = call if live else _with_a_plain_mask(call)
         key = (Results, _layout(call))
-        if key not in evidence.experiments:
-            evidence.experiments[key] = _run(evidence, split, call)
-        found[key] = evidence.experiments[key]
+        found[key] = evidence.once(key, partial(_run, evidence, split, call))
     if not found:
         raise Unavailable("no batch was read")
     return list(found.values())

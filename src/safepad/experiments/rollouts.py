@@ -1,7 +1,5 @@
 """The law that what is scored is what was sampled, and that a group's samples differ."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from safepad.chat.spelling import shared_length
 from safepad.model.tokens import Tokens
 
 Ids = tuple[int, ...]
@@ -83,7 +82,7 @@ class Rollouts:
                     return Mismatch("prompt", sample.prompt, row[:-size], len(rows))
         pairs = [(s, row) for row in rows for s in lost if row[: len(s.prompt)] == s.prompt]
         if pairs:
-            sample, row = max(pairs, key=lambda pair: shared_start(pair[0].ids, pair[1]))
+            sample, row = max(pairs, key=lambda pair: shared_length(pair[0].ids, pair[1]))
             return Mismatch("completion", sample.completion, row[len(sample.prompt) :], len(rows))
         if lost and len(rows) == len(self.scored) > 0:
             return Mismatch("prompt", lost[0].ids, rows[0], len(rows))
@@ -96,13 +95,3 @@ class Rollouts:
         rest = row[len(sample.ids) :]
         is_padded = len(rest) > 1 and set(rest) == {self.tokens.pad}
         return row[: len(sample.ids)] == sample.ids and not is_padded
-
-
-def shared_start(one: Ids, other: Ids) -> int:
-    """How many ids two rows begin with alike.
-
-    >>> shared_start((1, 2, 3), (1, 2, 4, 5)), shared_start((1,), (1, 2))
-    (2, 1)
-    """
-    differing = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(one), len(other)))

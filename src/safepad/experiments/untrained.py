@@ -106,10 +106,13 @@ def _ordinary_ids(size: int, special: list[int]) -> list[int]:
 
 
 def output_table(evidence: Evidence) -> OutputTable:
-    if evidence.run.output_rows is not None:
-        return evidence.run.output_rows
-    evidence.require_weights()
-    return OutputRows(evidence.run.model)
+    """Raises `Unavailable` where its rows cannot be read."""
+    if (rows := evidence.run.output_rows) is None:
+        evidence.require_weights()
+        rows = OutputRows(evidence.run.model)
+    if rows.unreadable:
+        raise Unavailable(rows.unreadable)
+    return rows
 
 
 def stop_row_is_frozen(evidence: Evidence) -> bool:
@@ -132,8 +135,6 @@ def untrained_and_frozen(evidence: Evidence) -> list[Untrained]:
     if sum(shares.values()) < _RECURRING:
         return []
     rows = output_table(evidence)
-    if rows.unreadable:
-        raise Unavailable(rows.unreadable)
     found = untrained_among(evidence, [token for token in shares if rows.is_frozen(token)])
     if sum(shares[one.token] for one in found) < _RECURRING:
         return []

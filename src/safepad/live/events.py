@@ -17,9 +17,9 @@ from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
 from safepad.model.objective import Objective
 from safepad.model.structure import special_ids
-from safepad.read import upstream
 from safepad.read.run import Run
 from safepad.read.trainer import first_tokenizer, run_of_callback
+from safepad.read.upstream import kinds, loop
 from safepad.report.exceptions import Guard
 from safepad.report.findings import Report
 from safepad.verifying.questions import as_prompts
@@ -84,7 +84,7 @@ class SafePadCallback(TrainerCallback):
             self._training.watcher.cleanup.close()
         guard, trainer, run, changes_inputs = Guard(), None, Run(), True
         with guard("reading the run"):
-            trainer = upstream.calling_trainer(self)
+            trainer = loop.calling_trainer(self)
             run = run_of_callback(trainer, kwargs)
             original_ids = tuple(self._original_ids.get(id(args), ()))
             run = replace(
@@ -92,7 +92,7 @@ class SafePadCallback(TrainerCallback):
                 tokenizer=first_tokenizer(self.tokenizer, run.tokenizer),
                 settings=replace(run.settings, original_ids=original_ids),
             )
-            changes_inputs = trainer is None or upstream.has_own_step(trainer)
+            changes_inputs = trainer is None or kinds.has_own_step(trainer)
         fail_on = None if state.global_step else self.fail_on  # A resumed run is never stopped.
         measures = self.monitor and trainer is not None
         watcher = Watcher(
@@ -102,7 +102,7 @@ class SafePadCallback(TrainerCallback):
         self.report = watcher.announcer.report
         logs = TrainerLogs(self, trainer, watcher, self.prompts)
         self._training = training = _Training(state, watcher, logs, Checkpoints(watcher))
-        if upstream.is_training(trainer):
+        if loop.is_training(trainer):
             training.trainer = trainer
         if trainer and watcher.comparison and run.settings.objective is Objective.ONLINE_RL:
             with guard("rollout-mismatch"):
@@ -114,7 +114,7 @@ class SafePadCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
-            training.watcher.follow(upstream.batch_of_step)
+            training.watcher.follow(loop.batch_of_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
@@ -183,7 +183,7 @@ class _Training:
     def see(self, call: Call) -> None:
         """Trainer has no event for an exception, so the hooks notice one at the next call."""
         is_ours = self.trainer is not None and threading.get_ident() == self.thread
-        if is_ours and not upstream.is_training(self.trainer):
+        if is_ours and not loop.is_training(self.trainer):
             self.watcher.cleanup.close()
         elif self.rollouts is not None:
             with self.watcher.guard("rollout-mismatch"):

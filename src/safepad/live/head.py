@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safepad.live.parts import Parts
 from safepad.model.observing import observing
-from safepad.model.structure import is_transformers_model, text_config, unwrap
+from safepad.model.structure import is_transformers_model, soft_cap, text_config, unwrap
 
 UNKNOWN = -1
 #: Where the best token has this probability, its gradient is too small to have a clear direction.
@@ -118,9 +118,7 @@ def head_of(parts: Parts, width: int, may_gather: bool) -> Head | None:
     model = unwrap(parts.entry)
     if not is_transformers_model(model):
         return Head(layer, weight, bias)
-    config = text_config(model)
-    cap = _setting(config, "final_logit_softcapping", "logits_soft_cap")
-    return Head(layer, weight, bias, _scale(config), cap)
+    return Head(layer, weight, bias, _scale(text_config(model)), soft_cap(model))
 
 
 def _scale(config: Any) -> float:
@@ -128,15 +126,11 @@ def _scale(config: Any) -> float:
     if "t5" in config.model_type:
         is_scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
         return float(config.d_model**-0.5) if is_scaled else 1.0
-    scaling = _setting(config, "logits_scaling") or 1.0
+    scaling = getattr(config, "logits_scaling", None) or 1.0
     scaling = scaling if config.model_type == "hyperclovax" else 1 / scaling
     # MPT has a `logit_scale` that it does not use.
-    factor = None if config.model_type == "mpt" else _setting(config, "logit_scale")
-    return scaling * (factor or _setting(config, "lm_head_multiplier") or 1.0)
-
-
-def _setting(config: Any, *names: str) -> float | None:
-    return next(filter(None, (getattr(config, name, None) for name in names)), None)
+    factor = None if config.model_type == "mpt" else getattr(config, "logit_scale", None)
+    return scaling * (factor or getattr(config, "lm_head_multiplier", None) or 1.0)
 
 
 def _is_sharded(weight: Any) -> bool:

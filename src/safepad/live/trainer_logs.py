@@ -11,8 +11,8 @@ from safepad.live.closing import closing_line, stop_rate
 from safepad.live.metrics import STOP_PROB, STOP_RATE
 from safepad.live.watcher import Watcher
 from safepad.model.objective import Objective
-from safepad.read import upstream
-from safepad.read.upstream import LogKind
+from safepad.read.upstream import loop
+from safepad.read.upstream.loop import LogKind
 from safepad.report.console import printable, say
 from safepad.report.errors import Unavailable
 from safepad.report.findings import Skip
@@ -49,14 +49,14 @@ class TrainerLogs:
                 self._monitor.history,
                 max_steps=state.max_steps,
                 warmup_steps=trainer.args.get_warmup_steps(state.max_steps),
-                hides_gradient=upstream.updates_weights_in_backward(trainer),
+                hides_gradient=loop.updates_weights_in_backward(trainer),
                 logs=tuple(_log_of(one["step"], one) for one in state.log_history if "loss" in one),
             )
-            self._home = upstream.callbacks_of(trainer).index(callback)
+            self._home = loop.callbacks_of(trainer).index(callback)
         self._go_to(0)
 
     def go_last(self) -> None:
-        self._go_to(len(upstream.callbacks_of(self._trainer)))
+        self._go_to(len(loop.callbacks_of(self._trainer)))
 
     def prepare(self, will_log: bool) -> None:
         """Add up every rank's sums for the next log. Every rank must call this."""
@@ -74,7 +74,7 @@ class TrainerLogs:
         if self._monitor is None:
             return
         with self._guard():
-            state, kind, metrics = self._trainer.state, upstream.kind_of_log(logs), {}
+            state, kind, metrics = self._trainer.state, loop.kind_of_log(logs), {}
             if kind in (LogKind.TRAINING, LogKind.FINAL):
                 metrics = self._training_metrics(logs, kind)
             if kind in (LogKind.EVALUATION, LogKind.FINAL) and not self._rates_rollouts:
@@ -116,7 +116,7 @@ class TrainerLogs:
         assert self._monitor is not None
         sums, self._due = self._due, Counter()
         metrics = self._monitor.metrics(sums)
-        if (rate := upstream.rollout_stop_rate(logs)) is not None:
+        if (rate := loop.rollout_stop_rate(logs)) is not None:
             metrics[STOP_RATE] = self._measures["stop_rate"] = rate
             self._rates_rollouts = True
         if metrics or kind is LogKind.TRAINING:
@@ -140,12 +140,12 @@ class TrainerLogs:
 
     def _show_in_notebook(self) -> None:
         values = {_COLUMNS[key]: self._measures[key] for key in _COLUMNS if key in self._measures}
-        upstream.add_notebook_columns(self._trainer, values)
+        loop.add_notebook_columns(self._trainer, values)
 
     def _go_to(self, position: int) -> None:
         with self._guard():
             if self._monitor is not None:
-                upstream.place_callback(self._trainer, self._callback, position)
+                loop.place_callback(self._trainer, self._callback, position)
 
     def _guard(self) -> AbstractContextManager[None]:
         return self._watcher.guard("the monitor")

@@ -46,6 +46,12 @@ def text_config(model: Model) -> Any:
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
+def soft_cap(model: Model) -> float | None:
+    """The limit that Gemma and others squeeze their logits under."""
+    names = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+    return next(filter(None, (getattr(text_config(model), name, None) for name in names)), None)
+
+
 def task_of(model: Model | None) -> Task | None:
     """What the model's head does, or None if that is not known."""
     model = unwrap(model)

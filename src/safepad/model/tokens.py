@@ -93,7 +93,7 @@ class Tokens:
         """Whether any text becomes UNK. Tokenizers that fall back on bytes never produce it."""
         return self.unk not in self.stops and self.unk in encode(self.tokenizer, "a \U00013080")
 
-    def settle(self) -> None:
+    def fill_caches(self) -> None:
         """Compute now whatever needs encoding: a fast tokenizer cannot encode in two threads."""
         _ = self.adds_bos, self.emits_unk
 

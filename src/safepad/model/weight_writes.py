@@ -1,7 +1,5 @@
 """Undoing what a forward pass writes into a model's weights, as RWKV's does in eval mode."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which rows a sample takes, and when it has enough of them."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Running the user's code in a forked child process, whose side effects end with it."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import signal

@@ -1,8 +1,8 @@
 """All that is known of a run once its rows have been read."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from safepad.model.limits import ModelLimits
 from safepad.model.objective import GENERATING, Task
@@ -11,6 +11,8 @@ from safepad.model.tokens import Tokens
 from safepad.read.run import Run
 from safepad.read.split import Split
 from safepad.report.errors import Unavailable
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,6 @@ class Evidence:
     splits: tuple[Split, ...]
     #: The task that the model or the collator states. Without one, the batches tell.
     stated_task: Task | None
-    #: The results of experiments, so that reading more batches does not repeat them.
     experiments: dict[Hashable, Any] = field(default_factory=dict, compare=False)
     #: The arguments of the model's first real call in training, by name, once there has been one.
     call: dict[str, Any] | None = field(default=None, compare=False)
@@ -54,6 +55,12 @@ class Evidence:
     @property
     def labelled_splits(self) -> list[Split]:
         return [split for split in self.read_splits if not split.holds_prompts]
+
+    def once(self, key: Hashable, experiment: Callable[[], T]) -> T:
+        """Reading more batches makes new evidence, and must not repeat an experiment."""
+        if key not in self.experiments:
+            self.experiments[key] = experiment()
+        return cast(T, self.experiments[key])
 
     def require_weights(self) -> None:
         """Raise `Unavailable` unless this process can run the model and read its weights."""

@@ -1,7 +1,5 @@
 """One row of text or of turns, whichever of TRL's columns hold it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +23,13 @@ CONTENT_COLUMNS = (
     "conversations",
 )
 OPTION_COLUMNS = ("tools", "chat_template_kwargs")
+#: The role that clients send, for each name that datasets give it.
+USUAL_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
+    "developer": "system",
+}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from safepad.read.evidence import Evidence
 from safepad.read.isolation import isolated
@@ -18,12 +19,14 @@ def split_that_needs_pad(evidence: Evidence) -> Split | None:
     for split in evidence.splits:
         if any(_blames_pad(failure.error) for failure in split.sample.failures):
             return split
-        if split.live and split.source.collator is not None:
-            key = (_refuses_made_up_rows, split.source.name)
-            if key not in evidence.experiments:
-                evidence.experiments[key] = _refuses_made_up_rows(split.source)
-            if evidence.experiments[key]:
-                return split
+        source = split.source
+        trial = partial(_refuses_made_up_rows, source)
+        if (
+            split.live
+            and source.collator is not None
+            and evidence.once(("pad", source.name), trial)
+        ):
+            return split
     return None
 
 

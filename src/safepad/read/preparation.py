@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from safepad.read.example import Row
-from safepad.read.run import Run
 from safepad.report.findings import Severity
 
 
@@ -72,15 +71,3 @@ class Preparation:
     dropped: tuple[Dropped, ...] = ()
     failure: TrainerFailure | None = None
     splits: Mapping[str, FileSplit] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class PreparedRun(Run):
-    """A run that safepad set up from a data file, and so saw being prepared."""
-
-    preparation: Preparation = field(default_factory=Preparation)
-
-
-def preparation_of(run: Run) -> Preparation:
-    """Empty for a run that the user set up."""
-    return run.preparation if isinstance(run, PreparedRun) else Preparation()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safepad.model.protocols import Collator, Model, OutputTable
+from safepad.read.preparation import Preparation
 from safepad.report.findings import Skip
 from safepad.rows.settings import Settings
 from safepad.saved.runtimes import SavedModel
@@ -81,6 +82,8 @@ class Run:
     skipped: tuple[Skip, ...] = ()
     #: The run has a training set, but it is not among `sources` because it could not be opened.
     lost_training_set: bool = False
+    #: Empty unless safepad set the run up itself, from a data file.
+    preparation: Preparation = field(default_factory=Preparation)
 
     @property
     def training_splits(self) -> list[str]:

@@ -36,7 +36,7 @@ def scan(
     """Tally the columns `names` over the share `part` of `parts` of the rows."""
     table, tally, lock = StoredTable(dataset, names), Tally(len(dataset)), Lock()
     begin, end = (len(dataset) * edge // parts for edge in (part, part + 1))
-    context.tokens.settle()
+    context.tokens.fill_caches()
     # glibc keeps freed memory for reuse only up to the size of the largest block yet freed. Without
     # this one, every slice gets fresh pages from the system, which takes a third of the time.
     np.empty(30 * 2**20, np.uint8)

@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from safepad.model.objective import Objective
 from safepad.read.run import Run, Source
 from safepad.read.sample import Sample
-from safepad.read.text import Decoded, decoded, original_rows, uncut_lengths
+from safepad.read.text import original_rows, uncut_lengths
 from safepad.rows.facts import Fact, Marks, Occurrence
 from safepad.rows.marking import RowContext
 from safepad.rows.tally import Count, Tally
 
 _RETOKENIZED_ROWS = 1000
-_DECODED_ROWS = 32
+_DECODED_ROWS, _DECODED_TOKENS = 32, 256
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Split:
     unread: str | None = None
     #: It cannot be read ahead, so its batches are read as the run uses them.
     live: bool = False
+    #: What has been worked out from these rows. A split that is made from this one starts anew.
+    cache: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def size(self) -> int | None:
@@ -110,12 +113,14 @@ class Split:
         return uncut_lengths(self.context.tokens, rows, self.run.settings.text_column)
 
     @cached_property
-    def texts(self) -> list[Decoded]:
-        """The first sampled rows, decoded."""
+    def texts(self) -> list[tuple[int, str]]:
+        """The index of each of the first sampled rows, and its start without special tokens."""
         assert self.marks is not None
         sides = [self.marks, self.marks.source] if self.marks.source else [self.marks]
         rows = [row for side in sides for row in side.occurrences(Fact.ROW)[:_DECODED_ROWS]]
-        return [decoded(self.context.tokens, row.index, row.real_ids) for row in rows]
+        return [
+            (row.index, self.context.tokens.words(row.real_ids[:_DECODED_TOKENS])) for row in rows
+        ]
 
     @cached_property
     def _sample_tally(self) -> Tally:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from safepad.model.encoding import encode, encode_all
 from safepad.model.late import datasets
@@ -13,34 +12,7 @@ from safepad.model.tokens import Tokens
 from safepad.read.example import Row, as_messages, example_in, template_options
 from safepad.read.run import Source
 
-#: A shorter header with no special token, such as a newline, may stand in any text.
-_TELLING_TOKENS = 3
-_DECODED_TOKENS = 256
 _NAMED_CHARACTERS = 8
-
-
-@dataclass(frozen=True)
-class Decoded:
-    """The start of a row as text, without its special tokens."""
-
-    index: int
-    words: str
-    templated: bool
-
-
-def decoded(tokens: Tokens, index: int, ids: list[int]) -> Decoded:
-    head = ids[:_DECODED_TOKENS]
-    markers = tokens.template.markers - {tokens.bos, tokens.eos}
-    # SmolLM2's and Llama 2's templates have no marker but BOS and EOS, so look for the header too.
-    is_templated = not markers.isdisjoint(head) or _holds_header(ids, tokens.template.reply_header)
-    return Decoded(index, tokens.words(head), is_templated)
-
-
-def _holds_header(ids: list[int], header: tuple[int, ...]) -> bool:
-    if len(header) < _TELLING_TOKENS:
-        return False
-    starts = (at for at, token in enumerate(ids) if token == header[0])
-    return any(tuple(ids[at : at + len(header)]) == header for at in starts)
 
 
 def original_rows(source: Source, index: list[int]) -> list[Row]:

@@ -13,10 +13,10 @@ from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.model.protocols import Collator, Model
 from safepad.model.structure import library_of
-from safepad.read import upstream
 from safepad.read.collator_references import may_call, tokenizer_of
 from safepad.read.isolation import is_arrow
 from safepad.read.run import TRAIN, Run, Source, training_splits
+from safepad.read.upstream import kinds, loop
 from safepad.report.findings import Skip
 from safepad.rows.settings import Settings
 from safepad.saved.checkpoint import adapter_once_saved
@@ -85,7 +85,7 @@ def run_of_callback(trainer: Any, given: Mapping[str, Any]) -> Run:
 def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
     sources, skipped, lost = [], [], []
     try:
-        settings = upstream.settings_of(trainer)
+        settings = kinds.settings_of(trainer)
     except AttributeError as error:
         settings = _UNKNOWN_SETTINGS
         skipped.append(Skip("the trainer's settings", f"they could not be read ({error})"))
@@ -94,7 +94,7 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
             with random_state_kept():
                 loader = train_loader if name == TRAIN else None
                 if loader is None:
-                    loader = upstream.dataloader_of(trainer, key, name != TRAIN)
+                    loader = loop.dataloader_of(trainer, key, name != TRAIN)
             source = source_of_loader(name, loader, dataset)
         except Exception as error:
             reason = f"the trainer makes no dataloader of it ({error})"
@@ -106,8 +106,8 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
         if name != TRAIN:
             source = replace(
                 source,
-                generates=upstream.generates_to_evaluate(trainer),
-                read_differently=source.read_differently or upstream.overrides(trainer, "evaluate"),
+                generates=kinds.generates_to_evaluate(trainer),
+                read_differently=source.read_differently or kinds.overrides(trainer, "evaluate"),
             )
         sources.append(source)
     if any(_has_column(source, "overflow_to_sample_mapping") for source in sources):
@@ -117,7 +117,7 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
         trainer.model,
         tuple(sources),
         settings,
-        other_models=upstream.other_models(trainer),
+        other_models=kinds.other_models(trainer),
         saved=adapter_once_saved(trainer.model),
         has_trainer=True,
         skipped=tuple(skipped),
@@ -137,7 +137,7 @@ def _datasets(trainer: Any, has_train_loader: bool) -> Iterator[tuple[str, str |
 
 
 def _makes_own_loader(trainer: Any) -> bool:
-    return upstream.overrides(trainer, "get_train_dataloader")
+    return kinds.overrides(trainer, "get_train_dataloader")
 
 
 def _given_sources(dataset: Any, like: Source) -> list[Source]:

@@ -1,7 +1,7 @@
 """The columns of a batch that line up token for token, so that their labels can be edited."""
 
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -93,8 +93,7 @@ def blocks_of(batch: Mapping[str, Any], stored: Columns, context: RowContext) ->
         if "labels" in targets:
             own = {name: stored[name] for name in ("labels",) if name in stored}
             blocks.append(Block(targets, context, _stored_rows(own, context)))
-        limits = replace(context.limits, decoder_start=None)
-        context = replace(context, task=None, limits=limits)
+        context = context.of_source
     prefixes = [name.removesuffix("input_ids") for name in tensors if name.endswith("input_ids")]
     for prefix in prefixes:
         ids = tensors[f"{prefix}input_ids"]

@@ -5,7 +5,7 @@ Only where the collator itself makes the tokens are the lines of its batch edite
 """
 
 from collections.abc import MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -64,9 +64,7 @@ class TokenEdits:
         self, rows: Sequence[Row], column: IdColumn, cures: Sequence[Cure], context: RowContext
     ) -> Sequence[Row]:
         if context.task in TARGET_TASKS and column.name != "labels":
-            limits = context.limits
-            limits = replace(limits, decoder_start=None, positions=limits.source_positions)
-            context = replace(context, task=None, limits=limits)
+            context = context.of_source
         for cure in cures:
             for _ in range(_MAX_PASSES if cure is Cure.DROP_DOUBLED else 1):
                 marks = _marks(rows, column, context)

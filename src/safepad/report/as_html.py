@@ -1,7 +1,5 @@
 """Reports for a notebook or a browser. The colours are translucent, to suit any theme."""
 
-from __future__ import annotations
-
 import html
 
 from safepad.report.as_text import (

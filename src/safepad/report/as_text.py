@@ -1,7 +1,5 @@
 """Reports for a terminal. Users' text goes in as `Text`, never as markup."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from rich.text import Text

@@ -1,7 +1,5 @@
 """Writing text for a terminal, so that the terminal never acts on what a user's data holds."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from collections.abc import Sequence

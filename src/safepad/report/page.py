@@ -1,7 +1,5 @@
 """A report as a page of its own, with a histogram of the rows' lengths."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -34,6 +34,12 @@ class RowContext:
     limits: ModelLimits
     task: Task | None
 
+    @property
+    def of_source(self) -> "RowContext":
+        """For the input of an encoder-decoder."""
+        limits = replace(self.limits, positions=self.limits.source_positions, decoder_start=None)
+        return RowContext(self.tokens, limits, None)
+
 
 def mark(rows: Rows, context: RowContext) -> Marks:
     """Find the real tokens of each row, and the facts that are true of it."""
@@ -70,8 +76,7 @@ def mark(rows: Rows, context: RowContext) -> Marks:
         marks.add_rows(Fact.LABELS_GIVEN_TO_DECODER, rows.given_to_decoder, marks.start)
     _mark_unknown(marks, supervised if task in (*GENERATING, "ctc") else None, tokens)
     if rows.source is not None:
-        limits = replace(limits, positions=limits.source_positions, decoder_start=None)
-        marks.source = mark(rows.source, RowContext(tokens, limits, None))
+        marks.source = mark(rows.source, context.of_source)
         marks.source.found.pop(Fact.LONGEST, None)
     return marks
 

@@ -1,5 +1,6 @@
 """A saved model as plain data, and the ids at which each runtime will stop it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -43,6 +44,14 @@ class SavedModel:
     chat_template: str | None = None
     #: The config's `model_type`, on which llama.cpp's converter acts.
     model_type: str | None = None
+
+
+#: The names that model families give to tokens that end a turn or a document.
+STOP_NAME = re.compile(
+    r"(?i:[<\[][^<>\[\]\s]*?(?:end.?of.?(?:turn|text|sentence|utterance)|(?<![a-z])eo[st](?![a-z])"
+    rf"|im_end)[^<>\[\]\s]*[>\]])|{'|'.join(map(re.escape, TURN_END_NAMES))}"
+)
+LAST_STOP_NAME = re.compile(rf"({STOP_NAME.pattern})\s*$")
 
 
 def llama_cpp_stops(vocabulary: Mapping[str, int], stated: Iterable[int]) -> frozenset[int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import Any
 
+from safepad.chat.spelling import shared_length
 from safepad.model.late import torch, transformers
 from safepad.model.limits import ModelLimits
 from safepad.model.protocols import Model
@@ -90,8 +90,7 @@ class AnswerBatch:
 
         A chat template's system prompt is often longer than the question.
         """
-        columns = zip(*(prompt[:-2] for prompt in prompts), strict=False)
-        start = [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]
+        start = prompts[0][: shared_length(*(prompt[:-2] for prompt in prompts))]
         if len(start) < _SHORTEST_SHARED_START or len(set(map(tuple, prompts))) == 1:
             return 0
         ids = torch.tensor([start], device=device)

@@ -1,7 +1,5 @@
 """How an answer ends, told token by token. A model's answers and a server's are judged alike."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -9,14 +7,8 @@ from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
-from safepad.saved.runtimes import TURN_END_NAMES
 from safepad.verifying.generations import End, Generation
 
-#: The names that model families give to tokens that end a turn or a document.
-STOP_NAME = re.compile(
-    r"(?i:[<\[][^<>\[\]\s]*?(?:end.?of.?(?:turn|text|sentence|utterance)|(?<![a-z])eo[st](?![a-z])"
-    rf"|im_end)[^<>\[\]\s]*[>\]])|{'|'.join(map(re.escape, TURN_END_NAMES))}"
-)
 #: The names of tokens that no answer should hold.
 STRAY_NAME = re.compile(r"(?i:[<\[]\|?(?:pad|padding|unk|(?:reserved|unused)[a-z_]*\d+)\|?[>\]])")
 #: How reasoning models open their reasoning.

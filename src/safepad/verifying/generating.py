@@ -13,16 +13,9 @@ from safepad.model.protocols import Model
 from safepad.model.structure import unwrap
 from safepad.model.tokens import Tokens, as_ids
 from safepad.report.errors import Unavailable
+from safepad.saved.runtimes import STOP_NAME
 from safepad.verifying.answer_batch import AnswerBatch
-from safepad.verifying.endings import (
-    REASONING,
-    STOP_NAME,
-    STRAY_NAME,
-    USER_LABEL,
-    Answer,
-    Kind,
-    Token,
-)
+from safepad.verifying.endings import REASONING, STRAY_NAME, USER_LABEL, Answer, Kind, Token
 from safepad.verifying.generations import TEMPERATURE, Generation
 
 #: A batch of long prompts has fewer rows, so that its cache stays small.

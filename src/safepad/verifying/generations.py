@@ -1,7 +1,5 @@
 """What a model or a server wrote when it was asked, as plain data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 

@@ -1,11 +1,9 @@
 """Putting `verify`'s questions to a model that is loaded in this process."""
 
-from __future__ import annotations
-
 from statistics import fmean
 from typing import Any
 
-from safepad.experiments.untrained import output_table, untrained_among
+from safepad.experiments.untrained import untrained_among
 from safepad.model.encoding import encode
 from safepad.model.limits import limits_of
 from safepad.model.protocols import Model
@@ -126,7 +124,7 @@ def _stop_is_untrained(model: Model, tokens: Tokens) -> bool:
     evidence = Evidence(Run(tokens.tokenizer, model), tokens, limits_of(model), (), task_of(model))
     stop = as_ids(tokens.reply_end)
     try:
-        return not output_table(evidence).unreadable and bool(untrained_among(evidence, stop))
+        return bool(untrained_among(evidence, stop))
     except Unavailable:
         return False
 

@@ -1,7 +1,5 @@
 """What `verify` asks: its own prompts, the user's prompts, or the rows of a data set."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from itertools import cycle, islice

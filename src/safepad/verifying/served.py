@@ -1,23 +1,15 @@
 """Putting `verify`'s questions to a server, and reading its replies from outside."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from safepad.read.example import USUAL_ROLES
 from safepad.report.errors import BadInput
 from safepad.report.libraries import progress
-from safepad.verifying.endings import (
-    REASONING,
-    STOP_NAME,
-    STRAY_NAME,
-    USER_LABEL,
-    Answer,
-    Kind,
-    Token,
-)
+from safepad.saved.runtimes import STOP_NAME
+from safepad.verifying.endings import REASONING, STRAY_NAME, USER_LABEL, Answer, Kind, Token
 from safepad.verifying.generations import TEMPERATURE, End, Generation, Generations, Templating
 from safepad.verifying.questions import (
     REASONING_TOKENS,
@@ -42,7 +34,6 @@ _HEADERS = [
 _PIECE = re.compile(rf"{STOP_NAME.pattern}|{STRAY_NAME.pattern}| ?\w{{1,4}}|(?s:.)")
 #: Read backwards, the text of a reply that Ollama has ended for repeating one token.
 _ONE_TOKEN_REPEATED = re.compile(r"(?s)(.{1,40}?)\1{15}")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 #: One token of text, with BOS and a leading space.
 _BARE_LENGTH = 3
 
@@ -188,4 +179,4 @@ def _prompt_of(row: Question) -> Prompt:
 
 def _as_openai_turn(turn: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in turn.items() if value is not None}
-    return given | {"role": _SHAREGPT_ROLES.get(turn["role"], turn["role"])}
+    return given | {"role": USUAL_ROLES.get(turn["role"], turn["role"])}

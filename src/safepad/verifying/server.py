@@ -1,7 +1,5 @@
 """Asking an OpenAI-compatible server, and no other host."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,1 +1,1 @@
-"""One module for each command. NAME_command.py holds the function NAME."""
+"""One module for each command."""

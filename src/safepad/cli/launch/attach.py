@@ -13,7 +13,7 @@ from safepad.api.curing import repair
 from safepad.cli.launch.dry_run import Guards
 from safepad.cli.launch.exchange import Orders, new_report_path, write_report
 from safepad.live.events import SafePadCallback
-from safepad.read.upstream import callbacks_of
+from safepad.read.upstream.loop import callbacks_of
 from safepad.report.findings import Report
 
 _NOT_AUDITED = Report(summary="the trainer ended before its audit did.", complete=False)
@@ -46,7 +46,7 @@ def _audited(trainer: Any, folder: Path, guards: Guards | None) -> Iterator[None
     _save(path, _NOT_AUDITED)
     callback = _callback_of(trainer, orders)
     if orders.repair:
-        repair(trainer)
+        repair(trainer, ignore=callback.ignore)
     try:
         vars(callback)["_after_first_audit"] = partial(_after_first_audit, path, guards)
         yield

@@ -23,7 +23,7 @@ from safepad.files.jobs.traced_rows import Trace, processes_for, traced, untrace
 from safepad.files.jobs.trl_config import TrlConfig
 from safepad.model.structure import special_ids, task_of
 from safepad.model.tokens import Tokens
-from safepad.read.preparation import Preparation, PreparedRun
+from safepad.read.preparation import Preparation
 from safepad.read.run import TRAIN, Run, Source
 from safepad.read.trainer import run_of_trainer
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
@@ -86,7 +86,7 @@ def _once_trained(checkpoint: Checkpoint, peft_config: Any) -> Checkpoint:
 
 def _with_data(
     run: Run, job: Job, config: TrlConfig, data: dict[str, Data], peft_config: Any, scratch: Path
-) -> PreparedRun:
+) -> Run:
     task, train = task_of(run.model), data[TRAIN]
     name = job.trainer or trl_run.trainer_for(train.form.columns, task)
     if name == "reward":
@@ -129,7 +129,7 @@ def _with_data(
         failure,
         {split: file_split(data[split], traces[split]) for split in data},
     )
-    return PreparedRun(**vars(run), preparation=preparation)
+    return replace(run, preparation=preparation)
 
 
 def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from safepad.chat.spelling import shared_length
 from safepad.model.protocols import Model
-from safepad.model.structure import text_config
+from safepad.model.structure import soft_cap
 from safepad.model.tokens import Tokens
 from safepad.read.whole_rows import StoplessRow, whole_rows_among
 from safepad.repairing.fixing.stop_row import Positions
@@ -23,7 +24,6 @@ _TOKENS_A_BATCH = 1024
 _POSITIONS_OF_A_KIND = 40
 #: Answers up to this many tokens, such as dates or sums, may all have one size and yet be whole.
 _SHORT_ANSWER = 16
-_SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ def _exchanges(question: Question, pick: random.Random) -> list[Question]:
 def _answer_in(question: Question, tokens: Tokens) -> Answer | None:
     one = encoded(tokens, question, False)
     ids = tuple(one.reference or ())
-    pairs = zip(one.prompt, ids, strict=False)
-    shared = next((at for at, (a, b) in enumerate(pairs) if a != b), len(one.prompt))
+    shared = shared_length(one.prompt, list(ids))
     if not 0 < shared < len(ids) or min(ids) < 0 or max(ids) >= tokens.size:
         return None
     is_document = question.is_whole and not tokens.has_template and "labels" not in question.row
@@ -89,7 +88,7 @@ def read_positions(model: Model, answers: list[Answer], stop: int, stops: list[i
     """`stop` is the token whose row is refitted, and `stops` are all at which generation ends."""
     head, pick = model.get_output_embeddings(), random.Random(0)
     last_tokens = {answer.ids[-1] for answer in answers}
-    cap = next(filter(None, (getattr(text_config(model), key, None) for key in _SOFT_CAPS)), None)
+    cap = soft_cap(model)
     others = [token for token in stops if token != stop]
     parts, chosen_so_far, scale = [], [], None
     with progress("Reading where answers end", len(answers)) as bar:

@@ -20,9 +20,6 @@ from safepad.report.console import printable, say
 from safepad.report.errors import BadInput, blamed_on
 from safepad.report.findings import Report
 
-#: The first word that is no option of ours starts the command, so `--` may be left out.
-CONTEXT_SETTINGS = {"allow_interspersed_args": False}
-
 _NO_TRAINER = (
     "no trainer started, so nothing was checked. The command must call train() of a transformers "
     "Trainer, on this machine, and wait for it to end."
