@@ -67,6 +67,14 @@ def test_python_with_repair_and_two_trainers(run, folder):
 
 
 @pytest.mark.launches
+def test_repair_leaves_an_ignored_finding_alone(run, folder):
+    options = ["--dry-run", "--repair", "--ignore", "stop-masked"]
+    result, report = run(*options, "--", sys.executable, SCRIPT, folder, "faulty")
+    assert (result.returncode, "repair changed nothing" in result.stdout) == (0, True)
+    assert "supervised" not in report.summary
+
+
+@pytest.mark.launches
 def test_a_dry_run_under_torchrun_ends_before_the_first_step(run, folder):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
