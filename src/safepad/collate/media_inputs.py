@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from safepad.collate import arrays, audio_inputs
+from safepad.collate import arrays
 from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column
 from safepad.collate.modalities import Modalities
 from safepad.rows.schema import (
@@ -61,7 +61,7 @@ def take_media(columns: ColumnValues, modalities: Modalities, processing_class: 
             parts[name] = _with_batch_axis(name, given, column)
     if not has_text and not parts.keys().isdisjoint(AUDIO_INPUTS):
         extractor = getattr(processing_class, "feature_extractor", None)
-        return batch | audio_inputs.pad_audio(parts, extractor, modalities.frames)
+        return batch | pad_audio(parts, extractor, modalities.frames)
     return batch | {name: arrays.join(values) for name, values in parts.items()}
 
 
