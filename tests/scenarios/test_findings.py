@@ -373,7 +373,8 @@ def test_rows_that_end_on_a_marker_that_nothing_names(tokenizer):
 )
 def test_chatml_on_smollm2(name, lora, untrained):
     tokenizer = kit.real_tokenizer(kit.SMOL_INSTRUCT)
-    model = hf.AutoModelForCausalLM.from_pretrained(name)
+    # Only the embedding matters here, and many CPUs are slow in bfloat16.
+    model = hf.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=1)
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     if lora is not None:
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))

@@ -117,7 +117,8 @@ def test_rows_that_end_on_the_generation_prompt_are_not_cut():
     tokenizer = kit.make_tokenizer("qwen")
     rows = tokenizer.apply_chat_template(kit.CHATS, add_generation_prompt=True, return_dict=False)
     report = audit(tokenizer, kit.make_model(tokenizer), trained_whole(rows))
-    assert levels(report) == {"stop-absent": "info"}
+    assert levels(report) == {"role-mismatch": "warning", "stop-absent": "info"}
+    assert "without add_generation_prompt" in finding(report, "role-mismatch").fix
     assert "add_generation_prompt=False" in finding(report, "stop-absent").fix
 
 

@@ -68,7 +68,9 @@ def test_a_healthy_run_is_silent_and_unchanged(case, lora):
     assert kit.same_weights(watched.model, plain.model)
     logged = {name for entry in watched.state.log_history for name in entry}
     assert "safepad/pad_fraction" in logged
-    assert ("safepad/stop_prob" in logged) == (case[0] != "Reward")
+    # A completion that was cut shows nothing of where the model should stop.
+    all_cut = set(kit.logged(watched, "safepad/stop_rate")) == {0}
+    assert ("safepad/stop_prob" in logged) == (case[0] != "Reward" and not all_cut)
 
 
 @pytest.mark.parametrize("packing", [False, True])

@@ -63,5 +63,7 @@ def test_a_repair_keeps_its_promises(seed):
                 assert EOS not in trained
             elif len(rows[number]["input_ids"]) < CUT_AT - 2 and EOS in rows[number]["input_ids"]:
                 assert trained.count(EOS) == 1
+    # Random words show no sign of being whole, so rows that never had a stop may still lack one.
+    left = [] if any(EOS in row["input_ids"] for row in rows) else ["stop-absent"]
     assert sorted(seen) == list(range(24))
-    assert set(kit.faults(safepad.audit(trainer))) <= {"stop-truncated"}
+    assert set(kit.faults(safepad.audit(trainer))) <= {"stop-truncated", *left}

@@ -113,6 +113,8 @@ def _of_an_adapter(base: Any, name: str) -> Verdict | None:
     )
     try:
         loading = shipped.adapter_loading(base, name)
+    except NotImplementedError as error:  # torch raises it for a tensor that has no values.
+        raise Unavailable("PEFT loads this adapter only onto real weights") from error
     except (ValueError, RuntimeError, KeyError) as error:
         reason = " ".join(str(error).split())
         return Verdict("error", f"PEFT cannot load the adapter {name}: {reason:.240}", remedy)

@@ -40,6 +40,8 @@ class Call:
         elif not sides and "labels" not in integers:
             raise Unavailable("the batches hold no tensor of ids")
         shape = columns[sides[0]].shape if sides else ()
+        if 0 in shape:
+            raise Unavailable("the batch is empty")
         if len(shape) == 3:
             flat = [name for name in integers if columns[name].shape == shape]
             columns = {name: columns[name].flatten(0, 1) for name in flat}

@@ -164,7 +164,9 @@ def _onto(base: Any, config: Any, name: str) -> Loading:
         # Whoever loads a classifier gives the number of its labels.
         ignore_mismatched_sizes=config.task_type in ("SEQ_CLS", "TOKEN_CLS"),
     )
-    return Loading(sorted(result.missing_keys), sorted(result.unexpected_keys), [])
+    # With save_embedding_layers, PEFT writes a trained embedding twice, and loads the other copy.
+    unused = [key for key in result.unexpected_keys if ".modules_to_save." not in key]
+    return Loading(sorted(result.missing_keys), sorted(unused), [])
 
 
 @contextmanager

@@ -160,7 +160,9 @@ def _piles(unit: Unit, rows: list[tuple[int, bool]]) -> list[int]:
     in_mid_text = Counter(size for size, is_open in rows if is_open)
 
     def is_cut(size: int, count: int) -> bool:
-        if 4 * count < counts[size]:
+        # A cut may fall on a full stop by chance, and a few rows lose little without the cure.
+        is_among_few = size == max(counts) and 2 * counts[size] < len(rows)
+        if 4 * count < counts[size] and not is_among_few:
             return False
         if size == max(counts):
             return unit == ("row", "tokens") or (size >= _SMALLEST_CUT and count > 1)

@@ -6,7 +6,7 @@ from itertools import islice
 from transformers import Trainer
 
 from safepad.checks.judge import Fault, judge_run
-from safepad.checks.remedies import STOP_CODES, Cure
+from safepad.checks.remedies import MOVING_CURES, STOP_CODES, Cure
 from safepad.read.child import call_in_child
 from safepad.read.evidence import Evidence
 from safepad.read.gather import gather
@@ -71,6 +71,8 @@ def side_effects(cured: Fault, before: Audit, after: Audit) -> list[Fault]:
     code, hidden = cured.finding.code, {*before.unchecked, *cured.verdict.explains}
     if code in _STOP_FAULTS:
         hidden.update(_STOP_FAULTS[_STOP_FAULTS.index(code) :])
+    if cured.verdict.remedy.cure not in MOVING_CURES:  # Only a row that grows can be cut anew.
+        hidden.add("stop-truncated")
     return [
         fault
         for fault in after.faults
