@@ -224,6 +224,7 @@ def padding_waste(evidence: Evidence, split: Split) -> Verdict | None:
     """Much of each training batch will be padding."""
     source, settings, marks = split.source, evidence.run.settings, split.marks
     batches = [batch for batch in split.sample.batches if "input_ids" in batch.collated]
+    batches = [batch for batch in batches if len(batch.collated["input_ids"].lengths)]
     if marks is None or not batches or source.collator is None or not is_trained_on(split):
         return None
     if source.may_skip_rows and not split.live:

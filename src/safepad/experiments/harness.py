@@ -197,6 +197,10 @@ def _training_mode_without_dropout(model: Model) -> list[torch.nn.Module]:
     switched = [module for module in modules if not isinstance(module, by_design)]
     for module in switched:
         module.training = True
+    # Attention kernels are often given the rate of a dropout layer that is never called.
+    for module in modules:
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
     return switched
 
 

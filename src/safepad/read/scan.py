@@ -20,8 +20,8 @@ from safepad.rows.settings import Settings
 from safepad.rows.tally import Tally
 
 _ROWS_A_READ = 16_384
-#: Larger slices fall out of the CPU's cache. With smaller ones, threads wait for each other's GIL.
-_TOKENS_A_SLICE = 1_500_000
+#: Larger slices take more memory. With smaller ones, threads wait for each other's GIL.
+_TOKENS_A_SLICE = 2_000_000
 _MAX_THREADS = 4
 
 
