@@ -16,11 +16,13 @@ def brevity(completions, **_):
     return [-len(turns[0]["content"]) / 100 for turns in completions]
 
 
-options = {"max_steps": 3, "logging_steps": 1, "bf16": False, "report_to": "none"}
+options = {"logging_steps": 1, "bf16": False, "save_strategy": "no", "report_to": "none"}
 GRPOTrainer(
     model=AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
     reward_funcs=brevity,
-    args=GRPOConfig("out/grpo", num_generations=4, max_completion_length=32, **options),
+    args=GRPOConfig(
+        "out/grpo", max_steps=3, num_generations=4, max_completion_length=32, **options
+    ),
     train_dataset=Dataset.from_list(rows),
     callbacks=[SafePadCallback()],
 ).train()

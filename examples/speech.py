@@ -8,7 +8,9 @@ from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor, Trainer, Trai
 from safepad import SafePadCallback, SafePadCollator
 
 name = sys.argv[1] if len(sys.argv) > 1 else "openai/whisper-tiny"
-processor = AutoProcessor.from_pretrained(name, language="en", task="transcribe")
+processor = AutoProcessor.from_pretrained(name)
+# transformers 4 leaves a language that is passed to from_pretrained out of the labels.
+processor.tokenizer.set_prefix_tokens(language="en", task="transcribe")
 model = AutoModelForSpeechSeq2Seq.from_pretrained(name)
 
 rate = processor.feature_extractor.sampling_rate
