@@ -133,6 +133,7 @@ def adapter_of(folder, tied=False, head="CausalLM", **lora):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error:Input and output embeddings are no longer tied")
 def test_merge_writes_one_model_with_the_adapters_logits(tmp_path, tied, lora, stays_tied):
     (adapter, model), out = adapter_of(tmp_path, tied, **lora), tmp_path / "out"
     assert run("fix", adapter, "--out", out, "--merge")[0] == 0

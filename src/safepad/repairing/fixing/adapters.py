@@ -100,6 +100,7 @@ def _merged(base: Model, saved: Checkpoint) -> tuple[Any, bool]:
         )
     if is_tied:  # Merging into one of the two layers must not change the other.
         plain_layer(outputs).weight = torch.nn.Parameter(inputs.weight.detach().clone())
+        base.config.tie_word_embeddings = False  # Else PEFT warns that the merge parted them.
     model = wrapped.merge_and_unload()
     inputs, outputs = embedding_layers(model)
     if is_tied and torch.equal(inputs.weight, outputs.weight):
