@@ -25,7 +25,7 @@ import safepad.api.checking  # noqa: F401  The import is not what is measured.
 from safepad.cli.app import app
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 800
+ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 2500
 CORES = len(os.sched_getaffinity(0))
 
 

@@ -23,7 +23,7 @@ from safepad.read.ranks import Ranks
 from safepad.read.trainer import read_run
 from safepad.report.exceptions import Guard
 
-ROUNDS = 3
+ROUNDS = 7
 SIZES = {
     "hidden_size": 384,
     "intermediate_size": 1024,

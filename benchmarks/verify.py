@@ -49,7 +49,7 @@ def main(name):
         some, _ = timed(partial(one_by_one, model, tokenizer, report.samples[::PEER_STEP]))
         ours, theirs = statistics.fmean([first, timed(verify)[0]]), some * PEER_STEP
         tokens = sum(sample["tokens"] for sample in report.samples)
-        times = f"{ours:.1f} s | {theirs:.1f} s | {theirs / ours:.1f}x"
+        times = f"{ours:.1f} s | {theirs:.1f} s | {theirs / ours:.1f}×"
         print(f"| {title} | {report.measures['stop_rate']:.0%} | {tokens} | {times} |")
 
 

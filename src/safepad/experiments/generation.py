@@ -66,6 +66,8 @@ class Rehearsal:
         """
         self._model, self._tokens = model, tokens
         self._length, self._limits_length = length, limits_length
+        config = model.config.get_text_config(decoder=True)
+        self._vocabulary = max(getattr(config, "vocab_size", 0), tokens.size)
 
     def departure(self, target: Target) -> Departure | None:
         start, processors, criteria = self._prepare(target)
@@ -119,8 +121,7 @@ class Rehearsal:
         return {name: found[name] for name in found if name != "eos_token_id"} or found
 
     def _scores(self, token: int) -> torch.Tensor:
-        config = self._model.config.get_text_config(decoder=True)
-        scores = torch.zeros(1, max(getattr(config, "vocab_size", 0), self._tokens.size, token + 1))
+        scores = torch.zeros(1, max(self._vocabulary, token + 1))
         scores[0, token] = _CERTAINTY
         return scores
 
