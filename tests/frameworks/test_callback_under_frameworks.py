@@ -12,7 +12,6 @@ HEALTHY = {
     "llamafactory": {
         "sft": {},
         "lora": {"finetuning_type": "lora", "gradient_accumulation_steps": 2},
-        "packing": {"packing": True, "cutoff_len": 128},
         "neat packing": {"neat_packing": True, "cutoff_len": 128},
         "stream": STREAM,
         "pretraining": {"stage": "pt", "dataset": "texts", "cutoff_len": 32},
@@ -32,6 +31,8 @@ FAULTY = {
         "masked": ({"masks_stops": True}, "stop-masked", "error"),
         "masked stream": ({"masks_stops": True, **STREAM}, "stop-masked", "error"),
         "cut": ({"cutoff_len": 20}, "stop-truncated", "warning"),
+        # Positions start anew in each document, but a mask of ones lets it read the others.
+        "packing": ({"packing": True, "cutoff_len": 128}, "padding-leaks", "warning"),
     },
     "swift": {
         "masked": ({"masks_stops": True}, "stop-masked", "error"),

@@ -151,7 +151,10 @@ def _seen(leak: Leak) -> str:
 def _remedy(evidence: Evidence, split: Split, leak: Leak) -> str:
     if leak.source == "packed":
         if "attention_mask" in split.batch_names:
-            return "leave attention_mask out of packed batches, or pad instead of packing"
+            return (
+                "leave attention_mask out of packed batches; or give them one that keeps documents "
+                "apart, as LLaMA-Factory's neat_packing does; or pad instead of packing"
+            )
         return "pad instead of packing, or set model.config.use_cache = False where that is True"
     if leak.source == "beside":
         return "find the layer that mixes rows, such as BatchNorm or one with no batch_first=True"
