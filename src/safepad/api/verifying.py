@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safepad.checks.judge import judge_run, judge_subject, once_each
 from safepad.checks.registry import Reads
@@ -20,12 +20,9 @@ from safepad.report.findings import Finding, Report, Skip, mark_incomplete, merg
 from safepad.saved.gguf_file import is_gguf
 from safepad.saved.runtimes import SavedModel
 from safepad.verifying.generations import FAULTY_SHARE, End, Generations, Templating
-from safepad.verifying.questions import Request, as_prompts, questions_in
+from safepad.verifying.questions import Question, Request, as_prompts, questions_in
 from safepad.verifying.served import sample_server
 from safepad.verifying.server import TIMEOUT_SECONDS, Server, is_url
-
-if TYPE_CHECKING:
-    from safepad.verifying.questions import Question
 
 _FROM_OUTSIDE = (
     Skip("special-in-output", "most servers leave special tokens out of their replies"),
@@ -128,9 +125,9 @@ def ask_model(
         )
     of_folder = Report()
     if checkpoint is not None and saved is not None:
-        of_folder = report_on_folder(tokenizer, structure, saved)
+        of_folder = _report_on_folder(tokenizer, structure, saved)
         model = load_to_generate(checkpoint, tokenizer)
-    merge(of_folder, against_rendered_rows(tokenizer, rows), [])
+    merge(of_folder, _against_rendered_rows(tokenizer, rows), [])
     return replace(sample_model(model, tokenizer, saved, request, rows), of_folder=of_folder)
 
 
@@ -174,15 +171,12 @@ def _summary(seen: Generations) -> str:
     return f"{summary}."
 
 
-def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
-    """For `verify`. `structure` is the saved model without its weights."""
+def _report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
+    """`structure` is the saved model without its weights."""
     from safepad.read.gather import unread_evidence  # This imports torch.
 
-    run, guard, report = (
-        Run(tokenizer, structure, saved=saved, on_command_line=True),
-        Guard(),
-        Report(),
-    )
+    run = Run(tokenizer, structure, saved=saved, on_command_line=True)
+    guard, report = Guard(), Report()
     codes = {"weights-mismatch", "tokenizer-mismatch", "prompt-mismatch"}
     faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
     merge(report, once_each(faults), [*skipped, *guard.skipped])
@@ -190,8 +184,8 @@ def report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Repor
     return report
 
 
-def against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Finding]:
-    """For `verify`: how those of `rows` that are text or ids differ from the chat template."""
+def _against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Finding]:
+    """How those of `rows` that are text or ids differ from the chat template."""
     # These import torch, which asking a server does not need.
     from safepad.read.gather import gather
     from safepad.read.ranks import Ranks
@@ -203,8 +197,10 @@ def against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Findi
             rendered.append({"input_ids": ids})
         elif row.is_whole and isinstance(row.prompt, list):
             rendered.append({"input_ids": list(row.prompt)})
+    if not rendered:
+        return []
     run, guard = Run(tokenizer, sources=(Source(TRAIN, rendered),), on_command_line=True), Guard()
-    evidence = gather(run, Ranks(), guard) if rendered else None
+    evidence = gather(run, Ranks(), guard)
     faults = judge_run(evidence, guard, (Reads.ROWS,), {"prompt-mismatch"})[0] if evidence else []
     guard.warn()
     # The rows are a sample, so their numbers are not those of the user's data.

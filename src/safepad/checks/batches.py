@@ -223,20 +223,21 @@ def padding_side(evidence: Evidence, split: Split) -> Verdict | None:
 def padding_waste(evidence: Evidence, split: Split) -> Verdict | None:
     """Much of each training batch will be padding."""
     source, settings, marks = split.source, evidence.run.settings, split.marks
-    batches = [batch for batch in split.sample.batches if "input_ids" in batch.collated]
-    batches = [batch for batch in batches if len(batch.collated["input_ids"].lengths)]
+    batches = [
+        (batch.index, ids.lengths)
+        for batch in split.sample.batches
+        if (ids := batch.collated.get("input_ids")) is not None and len(ids.lengths)
+    ]
     if marks is None or not batches or source.collator is None or not is_trained_on(split):
         return None
     if source.may_skip_rows and not split.live:
         return None
     marks = marks.source or marks
-    lengths, widths = (
-        marks.end - marks.start,
-        [one.collated["input_ids"].lengths for one in batches],
-    )
+    indices, widths = zip(*batches, strict=True)
+    lengths = marks.end - marks.start
     # The first batch was given the longest and the shortest row on purpose.
     if split.scan is not None and split.sample.tried != split.size and len(batches) > 1:
-        lengths, widths = lengths[~np.isin(marks.rows.index, batches[0].index)], widths[1:]
+        lengths, widths = lengths[~np.isin(marks.rows.index, indices[0])], widths[1:]
     share = 1 - lengths.sum() / max(np.concatenate(widths).sum(), 1)
     is_fixed = len({int(one.max()) for one in widths}) == 1
     # The sample's batches are not grouped, so they say nothing of a run whose widths vary.

@@ -6,7 +6,6 @@ from typing import Any
 
 from datasets import Dataset
 from torch.utils import data
-from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from safepad.model.encoding import require_tokenizer, text_tokenizer
@@ -149,7 +148,7 @@ def _given_sources(dataset: Any, like: Source) -> list[Source]:
     named = dataset if isinstance(dataset, Mapping) else {TRAIN: dataset}
     sources = [
         replace(source_of_loader(str(name), rows), in_own_loop=like.dataset is None)
-        if isinstance(rows, DataLoader)
+        if isinstance(rows, data.DataLoader)
         else _without_text(replace(like, name=str(name), dataset=rows, original=None))
         for name, rows in named.items()
     ]

@@ -1,18 +1,12 @@
 """Rows for a terminal or a notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from safepad.report.as_html import escaped, fragment
 from safepad.rows.pieces import Piece, glyph
-
-if TYPE_CHECKING:
-    pass
 
 _STYLES = {
     "trained": "green",
