@@ -188,16 +188,12 @@ def test_ctrl_c_in_a_terminal_reaches_the_command_once(environment):
     ("arguments", "message"),
     [
         (["--", "./no-such-program"], "Cannot start ./no-such-program"),
-        (["--dry-run", "python", "-uI", "train.py"], "Leave that flag out"),
-        (["--dry-run", "env", "PYTHONPATH=.", "python", "train.py"], "Set it first"),
-        (["--dry-run", "./train.py"], "in the first line of ./train.py"),
         (["--json", "train.py", "python"], "would overwrite train.py"),
         (["--ignore", "nope", "python"], "Unknown finding code"),
     ],
 )
 def test_bad_arguments(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("safepad.cli.launch.command._PTH", tmp_path / "not-installed.pth")
-    write(tmp_path / "train.py", "#!/usr/bin/python3 -E\npass")
+    write(tmp_path / "train.py", "pass")
     status, _, errors = kit.run("run", *arguments)
     assert (status, message in errors) == (2, True)

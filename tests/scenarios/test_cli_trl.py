@@ -339,7 +339,8 @@ def test_a_failure_that_rows_share_is_counted_and_its_cause_is_named(
     report = check(qwen, rows, "--chat-template", write(tmp_path / "a.jinja", template))[1]
     found = kit.finding(report, "trainer-fails")
     assert (found.count, found.all_rows) == (len(failing), failing)
-    assert ("a tool call with no content" in found.message, "drop" in found.fix) == (True, may_drop)
+    assert ("'tool_calls' as a list" in found.message) == ("drop" in found.fix) == may_drop
+    assert found.excerpts[0].startswith("row 0   {'messages'")
 
 
 @pytest.mark.parametrize(("trainer", "needed"), [("grpo", "prompt"), ("kto", "completion")])

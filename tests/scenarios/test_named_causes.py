@@ -73,15 +73,16 @@ def test_padding_side_warns_only_if_training_generates(tokenizer, model, strateg
     assert levels(report) == {"padding-side": level}
 
 
-@pytest.mark.parametrize(("turns", "level"), [(1, "warning"), (3, "info")])
-def test_glms_last_answer_is_open_and_not_cut(turns, level):
+@pytest.mark.parametrize("turns", [1, 3])
+def test_glms_last_answer_is_open_and_not_cut(turns):
     tokenizer = kit.make_tokenizer("glm")
     tokenizer.chat_template = "{{ '\\n' }}" + tokenizer.chat_template
     rows = [{"messages": chat * turns} for chat in kit.CHATS]
     trainer = kit.trl_trainer("SFT", tokenizer, kit.make_model(tokenizer), rows, max_length=None)
     report = safepad.audit(trainer)
-    assert levels(report) == {"stop-absent": level}
-    assert "'<|user|>'" in finding(report, "stop-absent").fix
+    # With several turns, the model learns to stop from the earlier answers.
+    assert levels(report) == ({"stop-absent": "warning"} if turns == 1 else {})
+    assert all("'<|user|>'" in one.fix for one in report.findings)
 
 
 @pytest.mark.parametrize("masks", [False, True])
@@ -117,9 +118,8 @@ def test_rows_that_end_on_the_generation_prompt_are_not_cut():
     tokenizer = kit.make_tokenizer("qwen")
     rows = tokenizer.apply_chat_template(kit.CHATS, add_generation_prompt=True, return_dict=False)
     report = audit(tokenizer, kit.make_model(tokenizer), trained_whole(rows))
-    assert levels(report) == {"role-mismatch": "warning", "stop-absent": "info"}
+    assert levels(report) == {"role-mismatch": "warning"}
     assert "without add_generation_prompt" in finding(report, "role-mismatch").fix
-    assert "add_generation_prompt=False" in finding(report, "stop-absent").fix
 
 
 @pytest.mark.downloads

@@ -181,15 +181,9 @@ def counts_first(loss, model, inputs):
     return 0 * int(inputs["attention_mask"].sum()) + loss(inputs)
 
 
-@pytest.mark.parametrize("own", [passes_on, counts_tokens, from_its_labels])
-def test_a_loss_that_trains_its_labels_keeps_an_error_that_the_first_batch_does_not_show(own):
+@pytest.mark.parametrize("own", [passes_on, counts_first, from_its_labels])
+def test_a_loss_that_may_correct_a_later_batch_is_stopped_by_the_first_that_it_does_not(own):
     trainer = build(own, late_fault, hf.DataCollatorForSeq2Seq, SafePadCallback())
-    assert_stopped_untrained(trainer, "stop-masked")
-    assert not torch.overrides._get_current_function_mode_stack()
-
-
-def test_a_loss_that_may_correct_a_later_batch_is_stopped_by_the_first_that_it_does_not():
-    trainer = build(counts_first, late_fault, hf.DataCollatorForSeq2Seq, SafePadCallback())
     trainer.args.max_steps = 8
     with (
         pytest.warns(safepad.SafePadWarning, match="stop-masked.*may intend that"),
@@ -357,8 +351,8 @@ def test_a_loss_that_corrects_such_rows_is_not_stopped(code, own, row):
     callback = SafePadCallback(ignore=["stop-absent", "stop-truncated"])
     (watched := crashing(code, row, own, callback)).train()
     (plain := crashing(code, row, own)).train()
-    # Only a correction that is seen in the first batch clears the finding.
-    assert faults(callback.report) == ({code: "warning"} if row else {})
+    # One row among 32 may simply not have come yet, so its finding is not cleared.
+    assert faults(callback.report) == {code: "warning"}
     assert kit.same_weights(watched.model, plain.model)
 
 

@@ -517,7 +517,7 @@ def as_adapter(model):
 @pytest.mark.parametrize(
     ("build", "setting", "code", "is_curable"),
     [
-        (with_own_loader, lambda own: lambda rows: own.data_collator(rows), "stop-masked", True),
+        (with_own_loader, lambda own: own.data_collator, "stop-masked", True),
         (with_own_loader, lambda own: kit.lm_collator(own.processing_class), "stop-masked", False),
         (with_doubled_bos, lambda batch: {}, "special-doubled", True),
         (with_doubled_bos, square_mask, "special-doubled", True),
@@ -553,3 +553,9 @@ def test_a_cure_that_did_not_work_is_taken_back():
 
 def test_a_loader_that_only_seems_to_bypass_the_collator_is_still_cured():
     cure_and_train(with_own_loader(lambda own: copy.copy(own.data_collator)), "stop-masked")
+
+
+def test_a_loader_that_wraps_the_trainers_collator_is_cured_although_that_was_not_promised():
+    trainer = with_own_loader(lambda own: lambda rows: own.data_collator(rows))
+    assert not offers_repair(trainer, "stop-masked")
+    assert safepad.repair(trainer) and kit.faults(safepad.audit(trainer)) == {}

@@ -63,7 +63,8 @@ def test_mistrals_sentencepiece_tokenizer_has_no_real_pad_token():
     tokenizer = MISTRAL(FILES / "mistral_instruct_tokenizer_240323.model.v3")
     prompt = encode_prompt(Tokens(tokenizer), kit.CHATS[0][:1])
     assert prompt == tokenizer.apply_chat_template(kit.CHATS[0][:1], return_dict=False)
-    exec(kit.finding(safepad.audit(tokenizer=tokenizer), "pad-not-in-vocab").fix)
+    scope = {"safepad": safepad, "tokenizer": tokenizer, "model": None}
+    exec(kit.finding(safepad.audit(tokenizer=tokenizer), "pad-not-in-vocab").fix, scope)
     assert kit.faults(safepad.audit(tokenizer=tokenizer)) == {}
 
 

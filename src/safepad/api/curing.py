@@ -12,7 +12,7 @@ from safepad.model.structure import is_transformers_model, unwrap
 from safepad.read.upstream.loop import callbacks_of
 from safepad.repairing.edits import Change
 from safepad.repairing.pair import repair_tokenizer_and_model
-from safepad.repairing.rounds import Outcome, repair_trainer
+from safepad.repairing.rounds import RepairResult, repair_trainer
 from safepad.report.as_text import report_text
 from safepad.report.console import counted, paragraph, say
 
@@ -75,7 +75,7 @@ def repair(
     return repair_tokenizer_and_model(tokenizer, model, dry_run=dry_run)
 
 
-def _print_changes(outcome: Outcome, dry_run: bool) -> None:
+def _print_changes(outcome: RepairResult, dry_run: bool) -> None:
     changes = counted(len(outcome.changes), "change")
     what = f"{'would make' if dry_run else 'made'} {changes}:"
     say(f"safepad repair {what if outcome.changes else 'changed nothing.'}")

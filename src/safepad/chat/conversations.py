@@ -69,9 +69,10 @@ class Renderer:
     def text(self, conversation: Conversation) -> str:
         return self._through(chat_text, conversation) or ""
 
-    def second_prompt(self) -> str:
-        """What a server sends for the second question of `DIALOGUE`. Empty if that is refused."""
-        return self.text(Conversation(-1, self.tokens.template.readable(DIALOGUE[:3]), {}, 3))
+    def prompt(self, messages: Sequence[Message] = DIALOGUE[:3]) -> str:
+        """What a server sends for these turns. Empty if the template refuses them."""
+        readable = self.tokens.template.readable(messages)
+        return self.text(Conversation(-1, readable, prompt_turns=len(readable)))
 
     def refuses(self, conversation: Conversation) -> bool:
         return self._through(chat_text, conversation) is None

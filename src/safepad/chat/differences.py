@@ -3,8 +3,8 @@
 import re
 
 from safepad.chat.breaches import Breach
-from safepad.chat.frame import ATOM, TAG, shared_start
-from safepad.chat.spelling import Pieces, shared_length
+from safepad.chat.frame import ATOM, shared_start
+from safepad.chat.spelling import TAG, Pieces, shared_length
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
 

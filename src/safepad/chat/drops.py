@@ -12,7 +12,7 @@ from safepad.chat.conversations import (
     conversations_of,
     spread_conversations,
 )
-from safepad.chat.tracers import NO_TURN, Kind, Part, Traced
+from safepad.chat.tracers import NO_TURN, Part, PartKind, Traced
 from safepad.model.templates import DIALOGUE, Message
 from safepad.model.tokens import Tokens
 from safepad.read.example import USUAL_ROLES
@@ -59,7 +59,7 @@ def kept_and_dropped(
     return kept, [part for part in traced.parts if part not in written]
 
 
-def keeps(renderer: Renderer, answer: Message, kind: Kind, **options: object) -> bool:
+def keeps(renderer: Renderer, answer: Message, kind: PartKind, **options: object) -> bool:
     """Whether the template writes that kind of part of a last turn such as `answer`."""
     probe = Conversation(-1, [DIALOGUE[0], {"role": "assistant", "content": "", **answer}], options)
     return any(
@@ -91,23 +91,23 @@ def drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
     kept, dropped = kept_and_dropped(renderer, conversation)
     if not conversation.options.get("tools") and "tools" in (renderer.source or ""):
         # A server will be given the tools that the model is to call, and will write them.
-        calls = [part for part in kept if part.kind is Kind.CALL]
-        dropped += [Part(Kind.TOOLS, NO_TURN, call.text) for call in calls[:1]]
+        calls = [part for part in kept if part.kind is PartKind.CALL]
+        dropped += [Part(PartKind.TOOLS, NO_TURN, call.text) for call in calls[:1]]
     drops = []
     for part in dropped:
-        beside = [one for one in kept if part.kind is Kind.TOOLS or one.turn == part.turn]
+        beside = [one for one in kept if part.kind is PartKind.TOOLS or one.turn == part.turn]
         if any(_repeats(one, part, conversation) for one in beside):
             continue
         role = conversation.roles[part.turn]
         asks = USUAL_ROLES.get(role, role) in ("system", "user", "tool")
-        answers = part.kind is not Kind.TOOLS and not asks
+        answers = part.kind is not PartKind.TOOLS and not asks
         is_last = part.turn == len(conversation.messages) - 1
         is_trained = part.turn >= conversation.prompt_turns
         drops.append(
             Drop(
                 conversation,
                 part,
-                is_whole_turn=part.kind is not Kind.TOOLS and not beside,
+                is_whole_turn=part.kind is not PartKind.TOOLS and not beside,
                 is_in_answer=answers and is_trained,
                 is_on_purpose=answers and not is_last and _is_history(conversation, part, renderer),
             )
@@ -117,12 +117,12 @@ def drops_in(conversation: Conversation, renderer: Renderer) -> list[Drop]:
 
 def _repeats(kept: Part, dropped: Part, conversation: Conversation) -> bool:
     """Some datasets say a thing twice, in a field and in the text, so that any template has it."""
-    if kept.kind not in (Kind.TEXT, Kind.REASONING):
+    if kept.kind not in (PartKind.TEXT, PartKind.REASONING):
         return False
     is_system_prompt = conversation.messages[kept.turn].get("role") == "system"
-    if dropped.kind is Kind.TOOLS and conversation.roles[kept.turn] == "assistant":
+    if dropped.kind is PartKind.TOOLS and conversation.roles[kept.turn] == "assistant":
         return False  # An answer that names a tool does not define it.
-    if dropped.kind in (Kind.TEXT, Kind.REASONING) or is_system_prompt:
+    if dropped.kind in (PartKind.TEXT, PartKind.REASONING) or is_system_prompt:
         return dropped.text in kept.text
     name = re.escape(dropped.text)  # As code writes a function's name, and not as a plain word.
     return re.search(rf"""["'`=]{name}|{name}\(""", kept.text) is not None
@@ -130,10 +130,10 @@ def _repeats(kept: Part, dropped: Part, conversation: Conversation) -> bool:
 
 def _is_history(conversation: Conversation, part: Part, renderer: Renderer) -> bool:
     """Reasoning, or what the template takes for it: gpt-oss does so with the text beside a call."""
-    if part.kind is Kind.REASONING:
+    if part.kind is PartKind.REASONING:
         return True
     ending_there = replace(conversation, messages=conversation.messages[: part.turn + 1])
-    return part.kind is Kind.TEXT and part in kept_and_dropped(renderer, ending_there)[0]
+    return part.kind is PartKind.TEXT and part in kept_and_dropped(renderer, ending_there)[0]
 
 
 def _missing_from(rows: list[list[int]], drops: list[Drop], renderer: Renderer) -> list[Drop]:

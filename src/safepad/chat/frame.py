@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from safepad.chat.spelling import Pieces, Spelling, shared_length
+from safepad.chat.spelling import TAG, Pieces, Spelling, shared_length
 from safepad.chat.tracers import REASONING_KEYS
 from safepad.model.templates import Message, chat_ids
 from safepad.model.tokens import Tokens, as_ids
@@ -48,7 +48,6 @@ class Header:
     earlier_tags: frozenset[str] = frozenset()
 
 
-TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,30}\]")
 ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 #: Each order of roles that a row may have. A template may refuse some.
 _CONVERSATIONS = ("uaua", "uau", "sua", "ssua", "uua", "uaa", "aua", "saua", "uasua", "usa", "ur")

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
-from safepad.chat.frame import TAG, Frame, Header, Role
+from safepad.chat.frame import Frame, Header, Role
 from safepad.chat.parsing import Parse, Turn
-from safepad.chat.spelling import encoded_again
+from safepad.chat.spelling import TAG, encoded_again
 
 _LONGEST_HEADER = 120
 
 
 @dataclass(frozen=True)
-class Answer:
+class AnswerTurn:
     """An answer's turn, with the places that its labels are judged by."""
 
     turn: Turn
@@ -23,12 +23,12 @@ class Answer:
     breach: Breach | None = None
 
 
-def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[Answer]:
+def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[AnswerTurn]:
     """`prompt` is what a server sends for the source row's last answer, if that is at hand."""
     answers = []
     for turn in parse.answers:
         if turn.opening is None:
-            answers.append(Answer(turn, 0, None))
+            answers.append(AnswerTurn(turn, 0, None))
             continue
         header = row.text.find(frame.opener, turn.opening, turn.begin)
         headers = frame.headers
@@ -41,18 +41,20 @@ def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[An
             # The row's options, its system prompt or a tool's result may each change the header.
             headers = [Header(prompt[header:]), *headers[1:]]
         elif header < 0 or row.text[turn.opening : header] != frame.closer:
-            answers.append(Answer(turn, turn.opening, None))  # It follows no question.
+            answers.append(AnswerTurn(turn, turn.opening, None))  # It follows no question.
             continue
         answers.append(_opened(row, turn, header, headers, frame))
     return answers
 
 
-def _opened(row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: Frame) -> Answer:
+def _opened(
+    row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: Frame
+) -> AnswerTurn:
     text, default = row.text, headers[0].text
 
-    def found(cause: Cause | None, header: str, detail: str = "") -> Answer:
+    def found(cause: Cause | None, header: str, detail: str = "") -> AnswerTurn:
         breach = cause and Breach(cause, row, place, default, detail)
-        return Answer(turn, place, place + len(header), breach)
+        return AnswerTurn(turn, place, place + len(header), breach)
 
     first = row.first_trained(row.token_at(place), row.token_from(turn.end) + 1)
     if first is None or default.startswith(text[place:]):  # It is not trained, or it was cut.
@@ -66,7 +68,7 @@ def _opened(row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: 
         header = (given or whole)[0]
         tag = header.text.rstrip().endswith(">") and TAG.findall(header.text)[-1:]
         if tag and text[place + len(header.text) : turn.end].lstrip().startswith(tag[0]):
-            return Answer(
+            return AnswerTurn(
                 turn, place, None, Breach(Cause.HEADER_REPEATED, row, place, None, tag[0])
             )
         if header.option is None:
@@ -78,13 +80,13 @@ def _opened(row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: 
     if headers[0] in matching:
         return found(Cause.MERGED_NEWLINE if default[-1] == "\n" else Cause.MERGED_SPACE, default)
     if not turn.is_last and text.startswith(frame.earlier_header, place):
-        return Answer(turn, place, None, Breach(Cause.OTHER_HISTORY, row, place, default))
+        return AnswerTurn(turn, place, None, Breach(Cause.OTHER_HISTORY, row, place, default))
     if text.startswith(frame.last_header, place):
         return found(Cause.TEMPLATE_DISAGREES, frame.last_header, frame.last_header)
     return found(Cause.OTHER_FRAME, frame.opener)
 
 
-def masked_extras(row: ChatRow, answers: list[Answer], frame: Frame) -> Iterator[Breach]:
+def masked_extras(row: ChatRow, answers: list[AnswerTurn], frame: Frame) -> Iterator[Breach]:
     """Masked prompts that go on past a server's, with nothing but tags or whitespace."""
     for answer in answers:
         if answer.start is not None:
@@ -110,7 +112,7 @@ def untrimmed(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
 
 
 def split_otherwise(
-    row: ChatRow, parse: Parse, answers: list[Answer], frame: Frame
+    row: ChatRow, parse: Parse, answers: list[AnswerTurn], frame: Frame
 ) -> Iterator[Breach]:
     """Text whose tokens are not those that it encodes to, as when its pieces were encoded apart."""
     turns = parse.turns

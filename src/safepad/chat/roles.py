@@ -7,7 +7,7 @@ import numpy as np
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.frame import Frame, Role
 from safepad.chat.parsing import Parse
-from safepad.chat.prompts import Answer
+from safepad.chat.prompts import AnswerTurn
 from safepad.rows.facts import Fact
 from safepad.saved.runtimes import LAST_STOP_NAME
 
@@ -58,7 +58,7 @@ def bad_answers(row: ChatRow, parse: Parse, frame: Frame, *, is_cut: bool) -> It
 
 
 def stray_labels(
-    row: ChatRow, parse: Parse, answers: list[Answer], frame: Frame, *, answers_only: bool
+    row: ChatRow, parse: Parse, answers: list[AnswerTurn], frame: Frame, *, answers_only: bool
 ) -> Iterator[Breach]:
     """Sound labels cover every token, or else whole answers, among them the last.
 
@@ -98,7 +98,7 @@ def stray_labels(
         yield Breach(Cause.PROMPT_TRAINED, row, row.places[begin])
 
 
-def early_completion(row: ChatRow, answers: list[Answer], frame: Frame) -> Iterator[Breach]:
+def early_completion(row: ChatRow, answers: list[AnswerTurn], frame: Frame) -> Iterator[Breach]:
     """A pair's completion starts in an answer. It may leave out words that both answers start
     with, and it may go on for several turns.
     """
@@ -124,7 +124,7 @@ def _trains_all_text(row: ChatRow, parse: Parse, frame: Frame) -> bool:
     return all(row.ids[at] in tokens.special or not 0 <= row.ids[at] < tokens.size for at in text)
 
 
-def _stop_of(row: ChatRow, answer: Answer, frame: Frame) -> int:
+def _stop_of(row: ChatRow, answer: AnswerTurn, frame: Frame) -> int:
     """The position of the token that ends an answer: its stop token, or else a marker."""
     turn, tokens = answer.turn, frame.tokens
     seam = range(row.token_at(turn.end), row.token_from(turn.closing or turn.end))
@@ -133,7 +133,9 @@ def _stop_of(row: ChatRow, answer: Answer, frame: Frame) -> int:
     return (stops or markers or [seam.stop - 1])[0]
 
 
-def _gaps(row: ChatRow, answer: Answer, stop: int, frame: Frame, whole: bool) -> Iterator[Breach]:
+def _gaps(
+    row: ChatRow, answer: AnswerTurn, stop: int, frame: Frame, whole: bool
+) -> Iterator[Breach]:
     turn, tokens = answer.turn, frame.tokens
     if turn.opening is None:
         return

@@ -11,7 +11,7 @@ from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
 from safepad.chat.frame import Frame, NoFrame, Role
 from safepad.chat.parsing import Parse, Parser
-from safepad.chat.prompts import Answer, answers_of, masked_extras, split_otherwise, untrimmed
+from safepad.chat.prompts import AnswerTurn, answers_of, masked_extras, split_otherwise, untrimmed
 from safepad.chat.roles import bad_answers, bad_questions, early_completion, stray_labels
 from safepad.chat.source_rows import Comparison, compare
 from safepad.model.objective import Objective
@@ -26,7 +26,7 @@ _ENDING_FAULTS = {
 }
 _LABEL_FAULTS = {
     *(Fact.UNLABELLED, Fact.MASK_LOST, Fact.LABELS_SHIFTED, Fact.LABELS_UNRELATED),
-    *(Fact.LABELS_UNEQUAL, Fact.LABELS_BLANKED),
+    *(Fact.LABELS_LATE, Fact.LABELS_UNEQUAL, Fact.LABELS_BLANKED),
 }
 _OTHER_FACTS = {Fact.LONGEST, Fact.OPEN_LONGEST, Fact.STOP_MASKED, Fact.HAS_PLACEHOLDER}
 #: If none of this many rows uses the template, the dataset is plain text, and no more are read.
@@ -153,7 +153,7 @@ class _Judge:
         return may_be_cut and tuple(row.ids[:2]) not in self._usual_start
 
     def _in_prompts(
-        self, row: ChatRow, parse: Parse, answers: list[Answer], source: Comparison | None
+        self, row: ChatRow, parse: Parse, answers: list[AnswerTurn], source: Comparison | None
     ) -> Iterator[Breach]:
         frame = self._frame
         # A reward model is given whole conversations, and never a generation prompt.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
 from safepad.chat.conversations import Conversation, Renderer
-from safepad.chat.frame import TAG, Frame, Role
+from safepad.chat.frame import Frame, Role
 from safepad.chat.parsing import Parse
-from safepad.chat.spelling import shared_length
+from safepad.chat.spelling import TAG, shared_length
 from safepad.read.text import text_in
 from safepad.rows.facts import Fact
 

@@ -1,5 +1,6 @@
 """Token ids written out piece by piece, so that text can be searched for and its tokens found."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,6 +10,7 @@ from safepad.model.tokens import Tokens
 
 #: How byte-level and SentencePiece vocabularies write whitespace.
 _WHITESPACE = str.maketrans("ĠĊĉč▁", " \n\t\r ")
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,30}\]")
 
 
 class Pieces(dict[int, str]):

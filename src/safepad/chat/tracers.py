@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from safepad.chat.spelling import TAG
 from safepad.model.templates import Message
 
 #: The keys under which datasets and templates keep a turn's reasoning.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 #: The turn of a part that belongs to no turn.
 NO_TURN = -1
-_TAG = re.compile(r"(<[^<>\s]{1,30}>|\[/?[A-Z_]{3,30}\])")
 _CLOSES_REASONING = re.compile(r"[<\[]\|?/.*(think|thought|reason)|<channel\|>", re.IGNORECASE)
 _TRACER = re.compile(r"Qzx(\d+)Vk", re.IGNORECASE)
 
 
-class Kind(Enum):
+class PartKind(Enum):
     """What a part of a conversation is. The values are the words that messages use."""
 
     TEXT = "the text"
@@ -35,7 +35,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Part:
-    kind: Kind
+    kind: PartKind
     turn: int
     #: As the row has it. For a tool or a call, this is the function's name.
     text: str
@@ -54,13 +54,13 @@ class Traced:
     def __init__(self, messages: Sequence[Message], tools: object) -> None:
         self.parts: list[Part] = []
         self.messages = [self._message(one, turn) for turn, one in enumerate(messages)]
-        self.tools = self._functions(tools, Kind.TOOLS, NO_TURN)
+        self.tools = self._functions(tools, PartKind.TOOLS, NO_TURN)
 
     def found_in(self, rendered: str) -> list[Part]:
         numbers = set(map(int, _TRACER.findall(rendered)))
         return [part for number, part in enumerate(self.parts) if number in numbers]
 
-    def _tracer(self, kind: Kind, turn: int, text: str) -> str:
+    def _tracer(self, kind: PartKind, turn: int, text: str) -> str:
         self.parts.append(Part(kind, turn, text))
         return f"Qzx{len(self.parts) - 1}Vk"
 
@@ -70,11 +70,11 @@ class Traced:
             if key in ("content", "text"):
                 traced[key] = self._content(value, turn, message.get("role") == "assistant")
             elif key in REASONING_KEYS and isinstance(value, str):
-                traced[key] = self._words(value, Kind.REASONING, turn)
+                traced[key] = self._words(value, PartKind.REASONING, turn)
             elif key == "tool_calls":
-                traced[key] = self._functions(value, Kind.CALL, turn)
+                traced[key] = self._functions(value, PartKind.CALL, turn)
             elif key == "function_call":
-                traced[key] = self._function(value, Kind.CALL, turn)
+                traced[key] = self._function(value, PartKind.CALL, turn)
         return traced
 
     def _content(self, content: object, turn: int, may_reason: bool) -> object:
@@ -89,14 +89,16 @@ class Traced:
         if not isinstance(content, str):
             return content
         # Templates cut text at tags such as </think>, so each stretch between tags is a part.
-        pieces = _TAG.split(content)
+        pieces = re.split(f"({TAG.pattern})", content)
         closers = [at for at in range(1, len(pieces), 2) if _CLOSES_REASONING.match(pieces[at])]
         for at in range(0, len(pieces), 2):
             reasons = may_reason and closers and at < closers[-1]
-            pieces[at] = self._words(pieces[at], Kind.REASONING if reasons else Kind.TEXT, turn)
+            pieces[at] = self._words(
+                pieces[at], PartKind.REASONING if reasons else PartKind.TEXT, turn
+            )
         return "".join(pieces)
 
-    def _words(self, text: str, kind: Kind, turn: int) -> str:
+    def _words(self, text: str, kind: PartKind, turn: int) -> str:
         """The tracer goes in the middle, since templates test how a text starts and ends."""
         words = text.strip()
         if not words:
@@ -104,12 +106,12 @@ class Traced:
         middle = text.index(words) + len(words) // 2
         return text[:middle] + self._tracer(kind, turn, words) + text[middle:]
 
-    def _functions(self, functions: object, kind: Kind, turn: int) -> object:
+    def _functions(self, functions: object, kind: PartKind, turn: int) -> object:
         if not isinstance(functions, list):
             return functions
         return [self._function(function, kind, turn) for function in functions]
 
-    def _function(self, function: object, kind: Kind, turn: int) -> object:
+    def _function(self, function: object, kind: PartKind, turn: int) -> object:
         """A tool's definition or a call, which may be wrapped in `{"function": ...}`."""
         if not isinstance(function, Mapping):
             return function
@@ -119,7 +121,7 @@ class Traced:
         if not isinstance(name, str):
             return function
         traced = {**function, "name": name + self._tracer(kind, turn, name)}
-        if kind is Kind.CALL and function.get("arguments"):
+        if kind is PartKind.CALL and function.get("arguments"):
             traced["arguments"] = self._arguments(function["arguments"], turn, name)
         return traced
 
@@ -130,4 +132,4 @@ class Traced:
                 return json.dumps(self._arguments(json.loads(arguments), turn, name))
         if not isinstance(arguments, Mapping) or not arguments:
             return arguments
-        return {**arguments, "traced": self._tracer(Kind.ARGUMENTS, turn, name)}
+        return {**arguments, "traced": self._tracer(PartKind.ARGUMENTS, turn, name)}

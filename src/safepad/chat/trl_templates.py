@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from safepad.chat.conversations import Conversation, Renderer
-from safepad.chat.frame import TAG
+from safepad.chat.spelling import TAG
 from safepad.model.templates import DIALOGUE
 
 #: Compiling a template takes a while, so only the likeliest are tried.
 _TRIES = 12
-_BRIEFED = [{"role": "system", "content": "Echo"}, *DIALOGUE[:2]]
+_BRIEFED = [{"role": "system", "content": "Echo"}, DIALOGUE[0]]
 
 
 def fitting_template(own: Renderer, cures: Callable[[Renderer], bool], needs: str) -> str | None:
@@ -23,10 +23,8 @@ def fitting_template(own: Renderer, cures: Callable[[Renderer], bool], needs: st
     spec, source = importlib.util.find_spec("trl"), own.source or ""
     paths = Path(spec.origin).parent.glob("chat_templates/*.jinja") if spec and spec.origin else ()
     texts = {path.name: path.read_text(encoding="utf-8") for path in sorted(paths)}
-    asked = Conversation(-1, own.tokens.template.readable(_BRIEFED), prompt_turns=0).prompt_of(2)
-    if not (prompt := own.text(asked)):
-        asked = Conversation(-1, asked.messages[1:], prompt_turns=1)
-        prompt = own.text(asked)
+    asked = _BRIEFED if own.prompt(_BRIEFED) else DIALOGUE[:1]
+    prompt = own.prompt(asked)
     tags, words = [tag for tag in TAG.findall(prompt) if tag in source], _words(source)
     likely = [
         name
@@ -36,7 +34,7 @@ def fitting_template(own: Renderer, cures: Callable[[Renderer], bool], needs: st
     likely.sort(key=lambda name: len(words ^ _words(texts[name])))
     for name in likely[:_TRIES] if tags else ():
         other = replace(own, source=texts[name])
-        if other.text(asked) == prompt and cures(other):
+        if other.prompt(asked) == prompt and cures(other):
             return (
                 f'{own.tokens.template_holder}.chat_template = importlib.resources.files("trl")'
                 f'.joinpath("chat_templates/{name}").read_text("utf-8")'

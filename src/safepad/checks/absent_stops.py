@@ -9,9 +9,9 @@ from safepad.checks.remedies import (
     MASK_BY_POSITION,
     Cure,
     Remedy,
+    by_repairing_pair,
     collator_or,
     is_known_collator,
-    repair_pair,
 )
 from safepad.model.tokens import Tokens
 from safepad.read.evidence import Evidence
@@ -28,8 +28,7 @@ _TAIL = 24
 @check(
     Reads.LABELS,
     topic=Topic.STOPS,
-    level="warning from 5% of rows, else info; info for pretraining blocks, and where only a "
-    "conversation's last answer lacks one",
+    level="warning from 5% of rows, else info; info for pretraining blocks",
     harm="""The model never sees where a text ends, so it does not learn to stop. Llama's and
         GPT-2's tokenizers add no EOS by themselves. The chat template may also end no answer, or
         the stop token may have been tokenized as ordinary text.""",
@@ -55,7 +54,7 @@ def stop_absent(evidence: Evidence, split: Split) -> Verdict | None:
     are_whole = spelled is not None or lacks_stops_at_any_length(split)
     count = shorter + longest if are_whole else shorter
     if not count:
-        return _last_answers_are_open(split) if are_whole else None
+        return None
     cause, remedy = _spelled_out(split, spelled) if spelled else _left_out(split)
     if tokens.pad_is_stop and split.source.collator is not None and not is_known_collator(split):
         by_position = collator_or(split, MASK_BY_POSITION)
@@ -97,28 +96,11 @@ def _template_ends_no_answer(split: Split) -> Verdict | None:
     )
 
 
-def _last_answers_are_open(split: Split) -> Verdict | None:
-    count = split.count(Fact.OPEN_SHORTER) + split.count(Fact.OPEN_LONGEST)
-    if not count:
-        return None
-    rows, header = open_rows(split), split.context.tokens.template.reply_header
-    if header and tuple(rows[0].real_ids[-len(header) :]) == header:
-        message = f"{count} end on the generation prompt, which is trained with no answer after it."
-        fix = "leave the generation prompt off the end, as add_generation_prompt=False asks for"
-    else:
-        message = (
-            f"In {count}, the last answer ends on no stop token. The earlier answers do, so the "
-            "model learns to stop from those alone."
-        )
-        fix = _append_stop(split)
-    return Verdict("info", message, Remedy(fix), count, rows)
-
-
 def _spelled_out(split: Split, text: str) -> tuple[str, Remedy]:
     tokens = split.context.tokens
     if text == tokens.template.split_marker:
         cause = f"The template ends a turn on {text!r}, which is no token."
-        return cause, repair_pair(split.run, "before tokenizing", cure=None)
+        return cause, by_repairing_pair(split.run, "before tokenizing", cure=None)
     if text in map(tokens.text, tokens.stops):
         cause = f"They end on the text {text!r}, but it was split into pieces of ordinary text."
         fix = "tokenize with split_special_tokens=False, or append the stop token's id to the ids"
@@ -134,6 +116,10 @@ def _left_out(split: Split) -> tuple[str, Remedy]:
     if template_leaves_answers_open(split):
         cause = "The chat template ends an answer only by opening the next turn."
         return cause, Remedy(_append_stop(split))
+    text = split.run.settings.text_column
+    if {text, "prompt", "completion"} <= set(getattr(split.source.unprepared, "column_names", ())):
+        cause = f"SFTTrainer appends EOS to the {text} column, but trains on prompt and completion."
+        return cause, Remedy(f"remove the {text} column, or the prompt and completion columns")
     if split.count(Fact.CLOSED):
         cause = "Other rows have one, so these were cut or put together differently."
         return cause, Remedy("truncate first and add the stop token afterwards, or drop these rows")

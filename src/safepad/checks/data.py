@@ -7,7 +7,6 @@ from safepad.checks.remedies import NEW_CTC_HEAD, Remedy, safepad_collator
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
 from safepad.read.evidence import Evidence
-from safepad.read.pad_needs import other_failures
 from safepad.read.split import Split
 from safepad.read.text import original_rows, unknown_characters
 from safepad.report.errors import Unavailable
@@ -35,7 +34,8 @@ _PLAIN_ENGLISH = "the old man is at the door and the sky is very dark"
 def rows_unreadable(evidence: Evidence) -> Verdict | None:
     """Reading a row from the dataset, or collating it, raises an exception."""
     for split in evidence.splits:
-        failures = other_failures(split)
+        has_pad = evidence.tokens.pad is not None  # Otherwise `pad-missing` names the cause.
+        failures = [one for one in split.sample.failures if has_pad or not one.blames_pad]
         if not failures:
             continue
         if split.live and not split.sample.batches:
@@ -43,7 +43,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
         first = min(failures, key=lambda failure: failure.index)
         rows = sorted({row for failure in failures for row in failure.index})
         count = split.count_of(rows)
-        if first.stage == "Reading" and isinstance(first.error, IndexError):
+        if first.stage == "Reading" and str(first.error).startswith("IndexError"):
             fix = "make the dataset's __len__ count the rows that __getitem__ can return"
         elif len(first.index) > 1 or not split.sample.batches:
             fix = "correct what the error names"
@@ -55,7 +55,7 @@ def rows_unreadable(evidence: Evidence) -> Verdict | None:
         return Verdict(
             "error",
             f"{count} cannot be used, and the run would crash on reaching one. {first.stage} "
-            f"{which} raises {type(first.error).__name__}: {first.error!s:.400}",
+            f"{which} raises {first.error!s:.400}",
             Remedy(fix),
             count,
             split=split.source.name,

@@ -4,14 +4,13 @@ from functools import reduce
 from operator import add
 
 from safepad.chat.breaches import Cause
-from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check, rule, worst_of
+from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check, worst_of
 from safepad.checks.remedies import STOP_CODES, Remedy, collator_or
 from safepad.checks.round_trips import Wording, verdict_on
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.report.findings import Severity
 from safepad.rows.facts import Fact
-from safepad.rows.schema import IGNORE
 
 _EXPLAINS = (*STOP_CODES, "pad-in-loss", "mask-lost", "no-labels", "attention-mismatch")
 _JOIN = "put prompt and answer together in input_ids, and copy them to labels"
@@ -22,6 +21,12 @@ _CAUSES: dict[Fact, tuple[Severity, str, str]] = {
         "are their ids shifted by one. The model shifts them again, so it will learn to predict "
         "the token after next.",
         "set labels to input_ids, unshifted",
+    ),
+    Fact.LABELS_LATE: (
+        "error",
+        "train each position to predict its own token, and not the next one. The loss will fall "
+        "to 0 while the model learns only to copy.",
+        "shift by one in the loss: compare logits[:, :-1] with input_ids[:, 1:]",
     ),
     Fact.LABELS_UNEQUAL: (
         "error",
@@ -98,24 +103,3 @@ def labels_shifted(evidence: Evidence, split: Split) -> Verdict | None:
     if late := verdict_on(_LATE, split):
         verdicts.append(late)
     return worst_of(verdicts)
-
-
-@rule("labels-shifted", Reads.LABELS)
-def labels_are_one_token_late(evidence: Evidence, split: Split) -> Verdict | None:
-    """As under a loss of the user's own that does not shift its targets."""
-    assert split.marks is not None
-    ids, labels = split.marks.rows.ids, split.marks.rows.labels
-    count = split.count(Fact.LABELS_UNRELATED)
-    if labels is None or not count.at_least(0.5):
-        return None
-    if (labels[1:] == ids[:-1]).sum() < 0.9 * (labels[1:] != IGNORE).sum():
-        return None
-    return Verdict(
-        "error",
-        f"In {count}, each position is trained to predict its own token, and not the next one. "
-        "The loss will fall to 0 while the model learns only to copy.",
-        Remedy("shift by one in the loss: compare logits[:, :-1] with input_ids[:, 1:]"),
-        count,
-        split.occurrences(Fact.LABELS_UNRELATED),
-        ("labels-shifted", *STOP_CODES, "pad-in-loss", "role-mismatch"),
-    )

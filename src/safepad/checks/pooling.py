@@ -4,12 +4,11 @@ from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import (
     Cure,
     Remedy,
-    repair_pair,
+    by_repairing_pair,
 )
 from safepad.model.limits import limits_of
 from safepad.model.structure import text_config, unwrap
 from safepad.read.evidence import Evidence
-from safepad.read.pad_needs import split_that_needs_pad
 from safepad.rows.facts import Fact
 
 
@@ -38,13 +37,13 @@ def pooling_pad_mismatch(evidence: Evidence) -> Verdict | None:
         sizes = [split.source.batch_size for split in evidence.splits] or [2]
         if max(sizes) == 1 and not settings.objective.compares_answers:
             return None
-        if split_that_needs_pad(evidence) is not None:
+        if evidence.split_that_needs_pad is not None:
             return None  # That is the cause, and its remedy sets the config too.
         return Verdict(
             "error" if sizes[0] > 1 or settings.objective.compares_answers else "warning",
             "The model finds each row's last token by config.pad_token_id, which is unset. The "
             "first batch of more than one row would crash.",
-            repair_pair(evidence.run)
+            by_repairing_pair(evidence.run)
             if tokens.pad is None
             else Remedy(fix, cure=Cure.SET_POOLING_PAD),
             explains=("padding-leaks",),

@@ -12,12 +12,13 @@ from safepad.checks.remedies import Remedy
 from safepad.model.templates import Message
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
-from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
 
 _QUOTE = r"""\s*\\?['"]\s*"""
-_SPEAKER = re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}")
-_SPEECH = re.compile(rf"(value|content){_QUOTE}:")
+_TURN = (
+    re.compile(rf"(from|role){_QUOTE}:{_QUOTE}(human|gpt|user|assistant|system){_QUOTE}"),
+    re.compile(rf"(value|content){_QUOTE}:"),
+)
 #: Python prints a list of dicts with single quotes, which JSON in a text does not have. A table's
 #: columns may have the type 'text' too, but they have no key 'text' that holds a string.
 _TEXT_PART = (
@@ -25,8 +26,6 @@ _TEXT_PART = (
     re.compile(r"""[{,] ?'text' ?: ?['"]"""),
 )
 _ESCAPED_ARGUMENTS = re.compile(r'"(?:arguments|parameters)": ?"\{ ?\\"')
-#: These rows are decoded further than `Split.texts` are, to get past a long system prompt.
-_DECODED_ROWS, _DECODED_TOKENS = 8, 4096
 
 
 @check(
@@ -130,16 +129,13 @@ def _null_arguments(split: Split, conversations: list[Conversation]) -> Verdict 
     )
 
 
+def _texts_with(signs: Sequence[re.Pattern[str]], split: Split) -> Count:
+    raw = [row for row, text in split.texts if all(sign.search(text) for sign in signs)]
+    return Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
+
+
 def _printed_parts(split: Split) -> Verdict | None:
-    tokens, rows = split.context.tokens, split.occurrences(Fact.ROW)[:_DECODED_ROWS]
-    texts = [tokens.decode(row.real_ids[:_DECODED_TOKENS]) for row in rows]
-    raw = [
-        row.index
-        for row, text in zip(rows, texts, strict=True)
-        if all(sign.search(text) for sign in _TEXT_PART)
-    ]
-    count = Count(len(raw), len(rows), [row for row in raw if row >= 0], True)
-    if count.share < 0.5:
+    if (count := _texts_with(_TEXT_PART, split)).share < 0.5:
         return None
     return Verdict(
         "warning",
@@ -154,8 +150,7 @@ def _printed_parts(split: Split) -> Verdict | None:
 
 
 def _printed_conversation(split: Split) -> Verdict | None:
-    raw = [row for row, text in split.texts if _SPEAKER.search(text) and _SPEECH.search(text)]
-    count = Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
+    count = _texts_with(_TURN, split)
     if count.share < 0.5 or round_trip(split).chat_share >= 0.5:
         return None
     return Verdict(

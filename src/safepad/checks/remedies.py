@@ -160,7 +160,7 @@ def keep_rows_whole(length: int) -> str:
     return f"max_length={length} keeps 99% of rows whole; or drop the rows that are longer"
 
 
-def repair_pair(
+def by_repairing_pair(
     run: Run | None, note: str = "", cure: Cure | None = Cure.SET_SPECIAL_TOKENS
 ) -> Remedy:
     """Repair the tokenizer and the model: in memory, or by writing a copy of a saved model."""

@@ -8,7 +8,6 @@ from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy, fix_command
 from safepad.checks.stop_ids import CONVERT_AGAIN
 from safepad.experiments import shipped
-from safepad.model.encoding import is_mistral_common
 from safepad.model.objective import GENERATING
 from safepad.model.structure import task_of, text_config
 from safepad.model.templates import DIALOGUE
@@ -99,7 +98,7 @@ def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdi
     for filename, (reader, remedy) in _OTHER_TEMPLATES.items():
         if not isinstance(other := saved_json(saved.name, filename).get("chat_template"), str):
             continue
-        own, text = (Renderer(tokens, one).second_prompt() for one in (saved.chat_template, other))
+        own, text = (Renderer(tokens, one).prompt() for one in (saved.chat_template, other))
         # A template that refuses a conversation, or cannot read its form, proves nothing.
         if own and own != text and DIALOGUE[0]["content"] in text:
             return Verdict(
@@ -114,9 +113,7 @@ def two_saved_templates_disagree(evidence: Evidence, saved: SavedModel) -> Verdi
 
 
 def _closes_prompts(evidence: Evidence) -> bool:
-    """Mistral's own tokenizer appends EOS in its fine-tuning mode, which is not saved."""
-    tokens = evidence.tokens
-    return evidence.task == "causal" and tokens.adds_eos and not is_mistral_common(tokens.tokenizer)
+    return evidence.task == "causal" and evidence.tokens.adds_eos and not evidence.tokens.is_fixed
 
 
 def _is_served(evidence: Evidence) -> bool:
@@ -155,7 +152,7 @@ def saved_with_another_template(evidence: Evidence, saved: SavedModel) -> Verdic
             "chat template as it was then"
         )
     before, after = (
-        Renderer(tokens, source).second_prompt() if source else ""
+        Renderer(tokens, source).prompt() if source else ""
         for source in (trained, saved.chat_template)
     )
     if not before or before == after or (saved.chat_template and not after):

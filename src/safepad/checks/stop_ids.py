@@ -38,8 +38,6 @@ CONVERT_AGAIN = "run safepad fix on the model's folder, and convert that again"
         tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end_of_turn>{% endfor %}"
         safepad.repair(tokenizer, model)
         rows = [tokenizer(text + "<end_of_turn>") for text in texts]""",
-    known_problems="""Only verify names a generation config that has the stop id and also forbids
-        it, as suppress_tokens can.""",
 )
 def stop_not_configured(evidence: Evidence) -> Verdict | None:
     """Turns end on a token that is not among the ids at which generation stops."""

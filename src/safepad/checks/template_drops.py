@@ -6,7 +6,7 @@ from dataclasses import replace
 from safepad.chat.breaches import Cause
 from safepad.chat.conversations import Renderer
 from safepad.chat.drops import Drop, drops_in, keeps, sampled_drops
-from safepad.chat.tracers import REASONING_KEYS, Kind
+from safepad.chat.tracers import REASONING_KEYS, PartKind
 from safepad.chat.trl_templates import fitting_template
 from safepad.checks.registry import SYSTEMATIC, Reads, Topic, Verdict, check, worst_of
 from safepad.checks.remedies import Remedy
@@ -86,7 +86,7 @@ def _in_split(split: Split) -> Verdict | None:
             explains.append("trainer-fails")
     elif not worst.is_in_answer:
         harm = "The model is trained to answer without seeing it."
-    elif worst.part.kind is Kind.REASONING:
+    elif worst.part.kind is PartKind.REASONING:
         explains = ["prompt-mismatch"]
     if not worst.is_on_purpose and (line := _template_for(worst, Renderer.of(split))):
         fix = f"{line}; or {fix}"
@@ -109,23 +109,27 @@ def _template_for(drop: Drop, renderer: Renderer) -> str | None:
         lost = (one for one in drops_in(drop.conversation, other) if not one.is_on_purpose)
         return not other.refuses(drop.conversation) and not any(lost)
 
-    needs = "think|reasoning" if drop.part.kind is Kind.REASONING else "tool_calls"
-    return None if drop.part.kind is Kind.TEXT else fitting_template(renderer, drops_nothing, needs)
+    needs = "think|reasoning" if drop.part.kind is PartKind.REASONING else "tool_calls"
+    return (
+        None
+        if drop.part.kind is PartKind.TEXT
+        else fitting_template(renderer, drops_nothing, needs)
+    )
 
 
 def _rank(drop: Drop) -> tuple[bool, bool, bool, int]:
     """The smallest is the worst."""
-    kind = list(Kind).index(drop.part.kind)
+    kind = list(PartKind).index(drop.part.kind)
     return drop.is_on_purpose, not drop.loses_answer, not drop.is_in_answer, kind
 
 
 def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]:
     """What is left out, and the remedy."""
     kind, role = drop.part.kind, str(drop.message.get("role"))
-    if kind is Kind.TOOLS and not drop.conversation.options.get("tools"):
+    if kind is PartKind.TOOLS and not drop.conversation.options.get("tools"):
         fix = "give the rows a column named 'tools', with the definitions that clients will send"
         return "the definitions of the tools that are called, since the rows give it none", fix
-    if kind is Kind.TOOLS:
+    if kind is PartKind.TOOLS:
         fix = "describe the tools in the system prompt, or use a template that writes them"
         return kind.value, fix
     if drop.is_whole_turn and role not in ("user", "assistant"):
@@ -135,16 +139,16 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
         if role not in USUAL_ROLES:
             fix = "put that text in a 'user' or 'assistant' turn, or use a template with this role"
         return f"the turns whose role is {role!r}", fix
-    if kind is Kind.CALL:
-        if keeps(renderer, {**drop.message, "content": None}, Kind.CALL) and drop.is_whole_turn:
+    if kind is PartKind.CALL:
+        if keeps(renderer, {**drop.message, "content": None}, PartKind.CALL) and drop.is_whole_turn:
             return kind.value, "give the turns that call a tool None as their content"
-        if keeps(renderer, {**_A_CALL, "content": None}, Kind.CALL):
+        if keeps(renderer, {**_A_CALL, "content": None}, PartKind.CALL):
             fix = "give each call a turn of its own, under 'tool_calls', with None as its content"
             return "some of the tool calls", fix
         return kind.value, _write_calls(renderer.tokens)
-    if kind is Kind.ARGUMENTS:
+    if kind is PartKind.ARGUMENTS:
         return kind.value, "give each call's arguments as a dict, and not as a string of JSON"
-    if kind is Kind.REASONING:
+    if kind is PartKind.REASONING:
         return kind.value, _where_reasoning_is_kept(renderer)
     if drop.message.get("tool_calls"):
         return "the text beside a tool call", "remove that text, or use a template that writes it"
@@ -168,10 +172,10 @@ def _where_reasoning_is_kept(renderer: Renderer) -> str:
     }
     forms["in the content, between <think> and </think>"] = {"content": "<think>Hm</think>Yes"}
     for where, answer in forms.items():
-        if keeps(renderer, answer, Kind.REASONING):
+        if keeps(renderer, answer, PartKind.REASONING):
             return f"put the reasoning {where}, where this template keeps it"
     for where, answer in forms.items():
-        if keeps(renderer, answer, Kind.REASONING, enable_thinking=True):
+        if keeps(renderer, answer, PartKind.REASONING, enable_thinking=True):
             column = "a column chat_template_kwargs of {'enable_thinking': True}"
             return f"put the reasoning {where}, and give the rows {column}"
     return (
@@ -190,7 +194,7 @@ def _in_tokens(split: Split) -> Verdict | None:
         least_share=SYSTEMATIC,
     )
     verdict = verdict_on({Cause.EMPTY_ANSWER: wording}, split)
-    if verdict is None or keeps(Renderer.of(split), _A_CALL, Kind.CALL):
+    if verdict is None or keeps(Renderer.of(split), _A_CALL, PartKind.CALL):
         return None
     return replace(verdict, explains=("role-mismatch",), split=split.source.name)
 

@@ -1,10 +1,9 @@
 """Faults of the tokenizer's pad and EOS."""
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
-from safepad.checks.remedies import MASK_BY_POSITION, Remedy, repair_pair
-from safepad.model.encoding import in_vocabulary, is_mistral_common
+from safepad.checks.remedies import MASK_BY_POSITION, Remedy, by_repairing_pair
+from safepad.model.encoding import in_vocabulary
 from safepad.read.evidence import Evidence
-from safepad.read.pad_needs import split_that_needs_pad
 
 
 @check(
@@ -13,6 +12,7 @@ from safepad.read.pad_needs import split_that_needs_pad
     level="error if the run's collator needs a pad token, else info",
     harm="""The first batch crashes with "Asking to pad but the tokenizer does not have a padding
         token". The usual fix, pad = EOS, often causes stop-masked.""",
+    known_problems="A stream's collator is not tried ahead of the run, so there it is an info.",
     given="tokenizer.pad_token = None",
     bad="collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)",
     good="""
@@ -24,17 +24,17 @@ def pad_missing(evidence: Evidence) -> Verdict | None:
     tokens = evidence.tokens
     if tokens.tokenizer.pad_token is not None:
         return None
-    split = split_that_needs_pad(evidence)
+    split = evidence.split_that_needs_pad
     if split is None:
-        message = "The tokenizer has no pad token. Nothing here needs one, but batched use will."
-        return Verdict("info", message, repair_pair(evidence.run))
+        message = "The tokenizer has no pad token. No batch here needed one, but batched use will."
+        return Verdict("info", message, by_repairing_pair(evidence.run))
     message = (
         f"The tokenizer has no pad token, and {split.source.collator_name} cannot pad without one. "
         "The first batch would crash."
     )
     if tokens.tokenizer.eos_token is None:
         message += " It has no EOS either, so pad_token = eos_token only sets None."
-    return Verdict("error", message, repair_pair(evidence.run), split=split.source.name)
+    return Verdict("error", message, by_repairing_pair(evidence.run), split=split.source.name)
 
 
 @check(
@@ -55,18 +55,12 @@ def pad_not_in_vocab(evidence: Evidence) -> Verdict | None:
     if named is None or in_vocabulary(tokens.tokenizer, named):
         return None
     now = "has no id" if tokens.pad is None else f"silently resolves to {tokens.name(tokens.pad)}"
-    message = f"The pad token {named!r} is not in the vocabulary, and {now}."
-    if is_mistral_common(tokens.tokenizer):  # It can take no new token, and never produces UNK.
-        message += " TRL's trainers refuse it."
-        remedy = Remedy("tokenizer.pad_token = tokenizer.unk_token")
-    else:
-        message += (
-            " After a save and a reload it becomes a new id, which the model may have no "
-            "embedding for."
-        )
-        remedy = repair_pair(evidence.run)
-    crashes = split_that_needs_pad(evidence) is not None
-    return Verdict("error" if crashes else "warning", message, remedy)
+    return Verdict(
+        "warning" if evidence.split_that_needs_pad is None else "error",
+        f"The pad token {named!r} is not in the vocabulary, and {now}. After a save and a reload "
+        "it can become a new id, which the model may have no embedding for.",
+        by_repairing_pair(evidence.run),
+    )
 
 
 @check(
@@ -104,7 +98,7 @@ def pad_is_unk(evidence: Evidence) -> Verdict | None:
         "warning",
         f"{seen}. Code that masks by the pad id will also hide the text's unknown characters from "
         "attention and from the loss.",
-        repair_pair(evidence.run, note),
+        by_repairing_pair(evidence.run, note),
     )
 
 
@@ -131,6 +125,6 @@ def eos_missing(evidence: Evidence) -> Verdict | None:
     return Verdict(
         "warning",
         f"The tokenizer {seen}. Nothing marks a text's end, so the model cannot learn to stop.",
-        repair_pair(evidence.run, "then end each text on tokenizer.eos_token"),
+        by_repairing_pair(evidence.run, "then end each text on tokenizer.eos_token"),
         explains=("stop-absent", "stop-truncated", "stop-not-configured"),
     )

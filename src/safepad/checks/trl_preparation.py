@@ -1,12 +1,144 @@
-"""What TRL did with a data file that `safepad check` gave it."""
+"""What TRL's trainer does with a data file that `safepad check` gives it."""
+
+from collections.abc import Iterator
 
 from safepad.checks.registry import Reads, Topic, Verdict, by_share, check, rule, worst_of
 from safepad.checks.remedies import Remedy, keep_rows_whole
+from safepad.model.templates import is_conversation
 from safepad.read.evidence import Evidence
-from safepad.read.preparation import Dropped
+from safepad.read.example import Row
+from safepad.read.preparation import Dropped, TrainerFailure
 from safepad.report.findings import SEVERITIES
-from safepad.rows.facts import Fact
 from safepad.rows.tally import Count
+
+#: A cause, and its remedy.
+Explanation = tuple[str, str]
+_KINDS = {str: "text", list: "a list", dict: "a dict", type(None): "null"}
+_PAIR = ("chosen", "rejected")
+#: The columns that each trainer needs: one of these sets.
+_NEEDED: dict[str, list[tuple[str, ...]]] = {
+    "DPOTrainer": [_PAIR],
+    "RewardTrainer": [_PAIR],
+    "KTOTrainer": [("prompt", "completion", "label"), _PAIR],
+    "GRPOTrainer": [("prompt",)],
+}
+
+
+@check(
+    Reads.RUN,
+    topic=Topic.DATA,
+    level="error; warning where load_dataset would misread the file; info where the run would "
+    "fail at once, so that your script must allow for it already",
+    harm="""The run would end with the same exception before its first step. TRL chooses how to
+        read a row from the names of its columns, so a column too many is as bad as one too few.
+        load_dataset makes a null of "None" and a number of "007" in a CSV file, and a row of a
+        blank line in a text file.""",
+    bad="""
+        rows = [{"text": text, "prompt": "a note of my own"} for text in texts]""",
+    good="""
+        rows = [{"text": text} for text in texts]""",
+    known_problems="""Only `safepad check` reports it, and it does not see your script. If that
+        reads the file as the remedy says, pass `--ignore trainer-fails`: a real exception still
+        gives exit status 3.""",
+)
+def trainer_fails(evidence: Evidence) -> Verdict | None:
+    """TRL's trainer raises an exception when it is given this data with these settings, or the
+    plain `load_dataset` call does not give it what the file holds.
+    """
+    preparation = evidence.run.preparation
+    failure = preparation.failure
+    if failure is None:
+        return None
+    count = Count(len(failure.rows), failure.total, list(failure.rows))
+    cause, fix = (
+        _cause_in_columns(failure.failing[0], preparation.trainer, evidence)
+        or _cause_in_rows(failure)
+        or ("", "change what that exception names")
+    )
+    if count and count.share < 0.5:
+        fix += "; or drop these rows, which --json lists"
+    return Verdict(
+        "error",
+        f"{preparation.trainer or 'Tokenizing'} fails{f' on {count}' if count else ''}, so the run "
+        f"would not start. {cause}{' ' if cause else ''}It raises {failure.error}",
+        Remedy(fix),
+        count or None,
+        split=failure.split,
+        excerpts=tuple(f"row {row}   {failure.failing[0]!r:.200}" for row in failure.rows[:1]),
+        numbering="file",
+    )
+
+
+def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Explanation | None:
+    turns = {name: cell[0] for name, cell in row.items() if is_conversation(cell)}
+    other = next((name for name in ("messages", "conversations", "text") if name in row), None)
+    needed = _NEEDED.get(trainer or "", [()])
+    if not any(set(columns) <= set(row) for columns in needed):
+        cause = f"It needs the columns {list(needed[0])}, and the rows have {list(row)}."
+        return (
+            cause,
+            "rename the columns, as --column NEW=OLD does, or use another trainer",
+        )
+    if "role" in turns.get("conversations", ()):
+        cause = "TRL reads a column named conversations only if its turns have from and value."
+        return cause, "rename it to messages; to check it so, pass --column messages=conversations"
+    if any("from" in turn for name, turn in turns.items() if name != "conversations"):
+        cause = "TRL reads turns with from and value only in a column named conversations."
+        return cause, "rename the keys to role and content, with the roles user and assistant"
+    if trainer == "SFTTrainer" and "prompt" in row and "completion" not in row:
+        if other is None:
+            cause = f"Given a prompt column, TRL looks for a completion, and there is {list(row)}."
+            return cause, "rename the answers to completion, as --column completion=NAME does"
+        cause = f"Given a prompt column, TRL looks for a completion and never reads {other}."
+        fix = f"remove the prompt column; to check it so, pass --text-column {other}"
+        if other == "text" and str(row["prompt"]) not in row["text"]:
+            fix = f"if text holds the answers, rename it as --column completion=text does; or {fix}"
+        return cause, fix
+    if trainer == "SFTTrainer" and other and not isinstance(row.get("labels", []), list):
+        cause = "TRL takes a column named labels for the label of each token."
+        return cause, f"remove the labels column; to check it so, pass --text-column {other}"
+    if isinstance(row.get("prompt"), str) and "chosen" in turns:
+        cause = "The prompt is text and the answers are turns, and TRL cannot join the two."
+        if turns["chosen"]["role"] == "assistant":
+            return cause, "make the prompt a user's turn; --column instruction=prompt checks it so"
+        fix = "remove the prompt column, which the answers repeat, as --column note=prompt does"
+        return cause, fix
+    if turns and not evidence.tokens.has_template:
+        cause = "The rows are conversations, and the tokenizer has no chat template."
+        return cause, "use an instruct model, or pass --chat-template FILE|MODEL"
+    if not turns and evidence.tokens.eos is None:
+        cause = "TRL appends EOS to text, and the tokenizer has none."
+        return cause, "give the tokenizer an EOS, as the finding eos-missing says"
+    return None
+
+
+def _cause_in_rows(failure: TrainerFailure) -> Explanation | None:
+    """Something that all failing rows have, and no other row."""
+    if "extension<arrow.json>" in failure.error:
+        cause = "This TRL cannot truncate rows whose turns or tools datasets has stored as JSON."
+        return cause, "upgrade TRL, or set max_length=None"
+    if not failure.passing:
+        return None
+    shared = set.intersection(*(set(_traits(row)) for row in failure.failing))
+    shared.difference_update(*map(_traits, failure.passing))
+    if trait := next((one for one in _traits(failure.failing[0]) if one in shared), None):
+        fix = "write those rows like the others, or use a chat template that takes them"
+        return f"Only the rows that raise this have {trait}.", fix
+    return None
+
+
+def _traits(cell: object) -> Iterator[str]:
+    """The roles in `cell`, and the kind of value that each key has, at any depth.
+
+    >>> list(_traits({"messages": [{"role": "tool", "content": None}]}))
+    ["'messages' as a list", "the role 'tool'", "'content' as null"]
+    """
+    for one in cell if isinstance(cell, list) else ():
+        yield from _traits(one)
+    for key, value in cell.items() if isinstance(cell, dict) else ():
+        kind = _KINDS.get(type(value), "a number")
+        yield f"the role {value!r}" if key in ("role", "from") else f"{key!r} as {kind}"
+        yield from _traits(value)
 
 
 @rule("trainer-fails", Reads.RUN)
@@ -100,24 +232,3 @@ def _longer(dropped: Dropped) -> str:
 
 def _aftermath(dropped: tuple[Dropped, ...]) -> str:
     return "".join(f" It drops {_count(one)} of the {one.split} set too." for one in dropped[1:])
-
-
-@rule("stop-absent", Reads.RUN)
-def eos_goes_to_the_wrong_column(evidence: Evidence) -> Verdict | None:
-    run = evidence.run
-    if run.preparation.trainer != "SFTTrainer" or not evidence.labelled_splits:
-        return None
-    split, text = evidence.labelled_splits[0], run.settings.text_column
-    count = split.count(Fact.STOPLESS_SHORTER)
-    if not count or not {text, "prompt", "completion"} <= set(split.source.unprepared.column_names):
-        return None
-    count += split.count(Fact.STOPLESS_LONGEST)
-    return Verdict(
-        by_share(count, "warning"),
-        f"{count} end on no stop token, so they teach the model to go on for ever. SFTTrainer "
-        f"appends EOS to the {text} column, but then trains on prompt and completion.",
-        Remedy(f"remove the {text} column, or the prompt and completion columns"),
-        count,
-        split.occurrences(Fact.STOPLESS_SHORTER),
-        split=split.source.name,
-    )

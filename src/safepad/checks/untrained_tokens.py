@@ -10,7 +10,6 @@ from safepad.experiments.untrained import (
     pretrained_stop,
     untrained_and_frozen,
 )
-from safepad.model.encoding import is_mistral_common
 from safepad.read.evidence import Evidence
 
 
@@ -72,7 +71,7 @@ def _remedy_for_stop(evidence: Evidence, stop: int, is_known: bool) -> Remedy:
             cure=Cure.MAKE_STOP_WORK if is_known else None,
         )
     eos = pretrained_stop(evidence)
-    if eos is None or is_mistral_common(tokens.tokenizer):  # Mistral's format cannot be edited.
+    if eos is None or tokens.is_fixed:
         return Remedy(fix)
     return Remedy(f"end each turn on {tokens.text(eos)!r} in the chat template; or {fix}")
 

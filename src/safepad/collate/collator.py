@@ -11,7 +11,7 @@ from transformers import BatchEncoding, DataCollatorForLanguageModeling
 from safepad.collate import arguments, bad_rows, lm_labels, stops, target_labels
 from safepad.collate import task as tasks
 from safepad.collate.arrays import Matrix
-from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column, to_columns
+from safepad.collate.columns import Arrays, ColumnValues, lengths_of, stack_column, to_columns
 from safepad.collate.media_inputs import take_media
 from safepad.collate.modalities import Modalities, modalities_of
 from safepad.collate.padder import Padder, pad_values
@@ -186,7 +186,7 @@ class SafePadCollator:
             self._modalities = modalities_of(self._processing_class, self.model)
         self._read_tokenizer()
 
-    def _collate_text(self, columns: ColumnValues, padder: Padder, has_media: bool) -> Batch:
+    def _collate_text(self, columns: ColumnValues, padder: Padder, has_media: bool) -> Arrays:
         lengths = lengths_of(columns, "input_ids")
         task = tasks.task_of_text(self.task, columns, lengths, self._tokens)
         if "labels" not in columns and not self.mlm:
@@ -218,9 +218,9 @@ class SafePadCollator:
             self._warn_once(_STOPS_RESTORED)
         return batch
 
-    def _collate_transcripts(self, columns: ColumnValues, padder: Padder) -> Batch:
+    def _collate_transcripts(self, columns: ColumnValues, padder: Padder) -> Arrays:
         """Collate the labels of rows whose only input is audio or an image."""
-        batch: Batch = {}
+        batch: Arrays = {}
         task = tasks.task_without_text(self.task, columns, self.tokenizer)
         if task == "ctc":
             batch, _ = target_labels.pad_targets(columns, padder, ends_on_stop=False)
@@ -266,7 +266,7 @@ def stop_watch_of(collator: SafePadCollator) -> stops.StopWatch:
     return collator._watch
 
 
-def _stack_the_rest(columns: ColumnValues, batch: Batch) -> None:
+def _stack_the_rest(columns: ColumnValues, batch: Arrays) -> None:
     for name, values in columns.items():
         if name not in batch:
             batch[name] = stack_column(name, values)

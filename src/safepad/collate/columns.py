@@ -11,7 +11,7 @@ from safepad.collate import arrays, bad_rows
 from safepad.rows.schema import PER_TOKEN_COLUMNS
 
 ColumnValues = dict[str, list[Any]]
-Batch = dict[str, NDArray[Any]]
+Arrays = dict[str, NDArray[Any]]
 
 _LABEL_ALIASES = ("label", "label_ids")
 #: Text in one of these columns is an error. Any other column of text is left out.

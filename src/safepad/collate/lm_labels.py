@@ -7,7 +7,7 @@ import numpy as np
 
 from safepad.collate import trim
 from safepad.collate.arrays import Matrix
-from safepad.collate.columns import Batch
+from safepad.collate.columns import Arrays
 from safepad.collate.padder import Padder
 from safepad.collate.task import require_labels_are_ids
 from safepad.model.tokens import Tokens
@@ -17,7 +17,7 @@ _NOT_MODEL_INPUTS = (*LOSS_MASKS, "special_tokens_mask", "offset_mapping")
 
 
 def add_causal_labels(
-    batch: Batch,
+    batch: Arrays,
     lengths: list[int],
     padder: Padder,
     *,
@@ -61,11 +61,11 @@ def repeated_markers(ids: Matrix, tokens: Tokens) -> list[int]:
     """The image or audio placeholders, where nothing names them: special tokens in long runs."""
     in_a_run = (ids[:, :-2] == ids[:, 1:-1]) & (ids[:, :-2] == ids[:, 2:])
     repeated = set(np.unique(ids[:, 2:][in_a_run]).tolist()) - tokens.stops - {tokens.unk}
-    return [token for token in repeated if tokens.is_marker(token)]
+    return [token for token in repeated if token in tokens.markers]
 
 
 def mask_at_random(
-    batch: Batch,
+    batch: Arrays,
     masker: Callable[[list[dict[str, Any]], str], Mapping[str, Any]],
     return_tensors: str,
     padder: Padder,

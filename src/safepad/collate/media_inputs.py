@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safepad.collate import arrays
-from safepad.collate.columns import Batch, ColumnValues, lengths_of, stack_column
+from safepad.collate.columns import Arrays, ColumnValues, lengths_of, stack_column
 from safepad.collate.modalities import Modalities
 from safepad.rows.schema import (
     AUDIO_COLUMNS,
@@ -26,7 +26,7 @@ _PASS_BOTH = (
 Parts = dict[str, list[NDArray[Any]]]
 
 
-def take_media(columns: ColumnValues, modalities: Modalities, processing_class: Any) -> Batch:
+def take_media(columns: ColumnValues, modalities: Modalities, processing_class: Any) -> Arrays:
     """Remove the media from `columns`, and return their tensors.
 
     The columns that stay lose their batch axis, if the processor gave them one.
@@ -147,7 +147,7 @@ class FeatureExtractor(Protocol):
     return_attention_mask: bool
 
 
-def pad_audio(parts: Parts, extractor: FeatureExtractor | None, frames: int | None) -> Batch:
+def pad_audio(parts: Parts, extractor: FeatureExtractor | None, frames: int | None) -> Arrays:
     """Join each column's arrays, which have a batch axis of 1.
 
     `frames` is the width of the spectrogram, for a model that takes only one width.
@@ -177,7 +177,7 @@ def pad_audio(parts: Parts, extractor: FeatureExtractor | None, frames: int | No
     return batch
 
 
-def _pad_whisper_features(parts: Parts, name: str, frames: int | None) -> Batch:
+def _pad_whisper_features(parts: Parts, name: str, frames: int | None) -> Arrays:
     """Whisper's features are (1, mel bins, frames), and are padded with silence, which is not 0."""
     width = max(frames or 0, *(features.shape[-1] for features in parts[name]))
     batch = {}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from safepad.collate import stops, trim
-from safepad.collate.columns import Batch, ColumnValues, lengths_of
+from safepad.collate.columns import Arrays, ColumnValues, lengths_of
 from safepad.collate.padder import Padder
 from safepad.model.protocols import Model
 from safepad.rows.schema import IGNORE, TARGET_COLUMNS
@@ -13,7 +13,7 @@ from safepad.rows.schema import IGNORE, TARGET_COLUMNS
 
 def pad_targets(
     columns: ColumnValues, padder: Padder, *, ends_on_stop: bool, decoder_start: int | None = None
-) -> tuple[Batch, list[int]]:
+) -> tuple[Arrays, list[int]]:
     """Return the padded target columns, and each target's length. It edits `columns`.
 
     The model puts `decoder_start` in front of the labels itself, so it is dropped from them.

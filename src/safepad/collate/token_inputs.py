@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from safepad.collate import arrays, stops, trim
-from safepad.collate.columns import Batch, ColumnValues, lengths_of, require_lengths, stack_column
+from safepad.collate.columns import Arrays, ColumnValues, lengths_of, require_lengths, stack_column
 from safepad.collate.padder import Padder
 from safepad.model.objective import Task
 from safepad.rows.schema import PER_TOKEN_COLUMNS, TARGET_COLUMNS
@@ -13,7 +13,7 @@ from safepad.rows.schema import PER_TOKEN_COLUMNS, TARGET_COLUMNS
 
 def pad_inputs(
     columns: ColumnValues, lengths: list[int], task: Task, padder: Padder
-) -> tuple[Batch, list[int], bool]:
+) -> tuple[Arrays, list[int], bool]:
     """Remove the padding that the rows arrived with, and pad them again. It edits `columns`.
 
     Return the padded columns, each row's real length, and whether stop tokens that the rows' own
@@ -123,9 +123,9 @@ def _trim_doubtful(
     return names
 
 
-def _answer_positions(columns: ColumnValues, shifts: list[int]) -> Batch:
+def _answer_positions(columns: ColumnValues, shifts: list[int]) -> Arrays:
     """In question answering, positions count from the start of the row, so they move with it."""
-    batch: Batch = {}
+    batch: Arrays = {}
     for name in ("start_positions", "end_positions"):
         if name in columns:
             positions = stack_column(name, columns[name])

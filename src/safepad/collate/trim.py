@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safepad.collate.columns import Batch, ColumnValues
+from safepad.collate.columns import Arrays, ColumnValues
 from safepad.model.tokens import Tokens
 from safepad.rows.schema import IGNORE, TARGET_COLUMNS
 
@@ -73,7 +73,7 @@ def strip_target_padding(
                     columns[name][index] = columns[name][index][start:end]
 
 
-def restore_stop_labels(batch: Batch, ignored: Any, padding: int, tokens: Tokens) -> bool:
+def restore_stop_labels(batch: Arrays, ignored: Any, padding: int, tokens: Tokens) -> bool:
     """Where pad is a stop token, restore its label after trained tokens that end on no stop.
 
     It edits the batch, and returns whether it restored any. `padding` counts the batch's padding.

@@ -18,12 +18,12 @@ from safepad.report.errors import Unavailable
 from safepad.rows.schema import IGNORE
 
 #: What a row's output depends on, and must not.
-Source = Literal["later", "later-unpadded", "left", "right", "packed", "beside"]
+LeakSource = Literal["later", "later-unpadded", "left", "right", "packed", "beside"]
 
 _TARGETS = ("decoder_input_ids", "labels", "decoder_attention_mask", "decoder_position_ids")
 #: Where in a row it is tried. Rounding can send one token to another expert, so a leak counts
 #: only if it shows at each place.
-_PLACES = (0.5, 0.3, 0.7)
+_PLACES = (0.1, 0.4, 0.7)
 #: A model may be built to forget, or to slide a window, but not within this many tokens.
 _REACH = 128
 #: How many other words a text's start is tried with, before it counts as hidden.
@@ -32,7 +32,7 @@ _WORDS = 12
 
 @dataclass(frozen=True)
 class Leak:
-    source: Source
+    source: LeakSource
     #: The relative change of the row's output. Infinite where it becomes NaN.
     change: float
     #: The largest change that rounding could explain.
@@ -97,10 +97,13 @@ class Experiments:
                 return leak
         if len(call) == 1:
             return None
-        if side == "left" and self._long_ends_otherwise:  # There the rows' ends lie side by side.
-            return self._leak(
-                "beside", reference, self._view(self._long_ends_otherwise, self._short)
-            )
+        if (other := self._long_ends_otherwise) is not None:
+            ids, other_ids = (one.columns[call.sides[0]][self._long] for one in (call, other))
+            # A layer may mix rows position by position, so the change must lie beside the row.
+            if (beside := (ids != other_ids).cpu() & reference.positions).any():
+                return self._leak(
+                    "beside", *(View(one, self._short, beside) for one in (call, other))
+                )
         others = (torch.arange(len(call)) != self._short)[:, None]
         for name in call.sides:
             call = self._replaced(call, name, others & self._is_text(call, name))
@@ -175,7 +178,7 @@ class Experiments:
             call = self._replaced(call, name, where)
         return call
 
-    def _later(self, call: Call, row: int, source: Source) -> Leak | None:
+    def _later(self, call: Call, row: int, source: LeakSource) -> Leak | None:
         """Only a trained position counts: a prefix LM reads its prompt both ways on purpose."""
         inputs = _TARGETS[:2] if self._task == "seq2seq" else call.sides
         if (name := next((one for one in inputs if one in call.columns), None)) is None:
@@ -214,7 +217,7 @@ class Experiments:
         other = self._replaced(call, name, where)
         return self._leak("packed", View(call, row, own), View(other, row, own))
 
-    def _leak(self, source: Source, reference: View, other: View) -> Leak | None:
+    def _leak(self, source: LeakSource, reference: View, other: View) -> Leak | None:
         excess = self._harness.excess(reference, other)
         return excess and Leak(source, *excess)
 

@@ -58,7 +58,7 @@ def _of_a_decoder(marks: Marks, row: int, tokens: Tokens) -> Target | None:
     is_answer = start > 1 and labels[start - 1] == IGNORE
     if not is_answer:  # The turn's header was given, and not written.
         start = max(
-            (at + 1 for at in range(start, last) if tokens.is_marker(ids[at])), default=start
+            (at + 1 for at in range(start, last) if ids[at] in tokens.markers), default=start
         )
     while end + 1 < len(ids) and labels[end + 1] != IGNORE and labels[end] not in stops:
         end += 1

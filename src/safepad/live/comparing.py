@@ -2,23 +2,18 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from safepad.checks.judge import judge_run, once_each
 from safepad.checks.registry import Reads, rules_that_read
 from safepad.checks.summary import report_on
-from safepad.live.first_batch import FirstBatch
 from safepad.live.steps import ZERO_GRADIENT, FirstSteps
-from safepad.live.tap import Call
+from safepad.live.tap import Arguments
 from safepad.live.trained_rows import evidence_of, given_batch
 from safepad.model.objective import GENERATING
 from safepad.model.structure import is_transformers_model
 from safepad.read.evidence import Evidence
 from safepad.read.run import TRAIN
-from safepad.read.sample import Batch
 from safepad.report.exceptions import Guard
 from safepad.report.findings import Finding, Report, Skip, mark_incomplete, merge, skips_of
-from safepad.rows.schema import IGNORE
 
 #: These are judged before a forward pass, which they would crash.
 _CRASHES = frozenset({"id-out-of-range", "too-long"})
@@ -44,7 +39,6 @@ class Comparison:
         #: The stored rows or, where there are none, the trained ones.
         self.evidence = stored
         self.steps = FirstSteps(stored)
-        self.first_batch: FirstBatch | None = None
         #: The codes of errors that the loss may correct.
         self._doubted: frozenset[str] = frozenset()
         if stored.run.settings.own_loss:
@@ -63,16 +57,18 @@ class Comparison:
         findings = self._stored_report(set()).findings if self._doubted else []
         return {one.code for one in findings if one.reaches("warning")} & self._doubted
 
-    def would_crash(self, call: Call) -> bool:
+    def would_crash(self, call: Arguments) -> bool:
         """Whether the model is about to get rows that it cannot take, for the first time."""
-        known = {one.code for one in self._crashes}
-        found = self._crashes_in(given_batch(call, not self._doubted), _CRASHES - known)
+        evidence = evidence_of([given_batch(call, not self._doubted)], self._stored, False)
+        codes = _CRASHES - self._ignore - {one.code for one in self._crashes}
+        faults, _ = judge_run(evidence, self._guard, (Reads.RUN, Reads.ROWS), codes)
+        found = [one for one in once_each(faults) if one.split == TRAIN]
         self._crashes += found
         return bool(found)
 
     def report(self) -> Report:
         live, steps = self.steps.evidence(), self.steps
-        shown = {one.code for one in self._crashes} | self._passed_on()
+        shown = {one.code for one in self._crashes}
         if steps.problem == ZERO_GRADIENT:
             shown.add("no-labels")
         if live is None:
@@ -96,30 +92,6 @@ class Comparison:
             merge(report, [], [Skip("what the loss trains", steps.problem)])
             mark_incomplete(report, "what the loss trains was not read")
         return report
-
-    def _passed_on(self) -> set[str]:
-        """The faults that stand as for a stock loss, since this one takes its batch as it comes."""
-        first, codes = self.first_batch, set[str]()
-        if first is not None and first.passes_unseen:
-            codes |= _INPUTS
-        if first is not None and first.values_pass_unseen and self.steps.labelled:
-            given = self._labels_in(given_batch(first.columns, True), by_gradient=False)
-            if given and given == self._labels_in(self.steps.labelled[0], by_gradient=True):
-                codes |= self._doubted - _INPUTS
-        return codes
-
-    def _labels_in(self, batch: Batch, by_gradient: bool) -> list[int]:
-        """Without that of each row's first position, which a causal model cannot learn."""
-        marks = evidence_of([batch], self._stored, by_gradient).splits[0].marks
-        if marks is None or marks.rows.labels is None:
-            return []
-        labels = np.delete(marks.rows.labels, marks.rows.offsets[:-1])
-        return list(labels[labels != IGNORE])
-
-    def _crashes_in(self, batch: Batch, codes: frozenset[str]) -> list[Finding]:
-        evidence, kinds = evidence_of([batch], self._stored, False), (Reads.RUN, Reads.ROWS)
-        faults, _ = judge_run(evidence, self._guard, kinds, codes - self._ignore)
-        return [one for one in once_each(faults) if one.split == TRAIN]
 
     def _stored_report(self, confirmed: set[str]) -> Report:
         doubted = self._doubted - (confirmed and confirmed & self.suspects())
@@ -145,11 +117,8 @@ class Comparison:
         if live.task == "seq2seq" and "stop-absent" in shown:
             shown.add("stop-masked")  # A decoder is never given a target that is masked.
         stored = self._stored_report(shown | confirmed)
-        rows, first = live.splits[0].sample.tried, self.first_batch
-        # The model has taken this batch, so what would have crashed it was corrected.
-        taken = self._crashes_in(given_batch(first.columns, False), _CRASHES) if first else []
+        rows = live.splits[0].sample.tried
         cleared = {one.code for one in stored.findings if (1 - _share(one)) ** rows < _UNLIKELY}
-        cleared |= {one.code for one in taken}
         cleared &= self._doubted & _SHOWN_BY_STEPS - shown - confirmed
         kept = [one for one in stored.findings if one.code not in cleared]
         had_labels = self._stored.splits[0].context.task is not None

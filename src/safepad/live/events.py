@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from safepad.checks.registry import known_codes
 from safepad.live.checkpoints import Checkpoints
 from safepad.live.rollouts import RolloutReader
-from safepad.live.tap import Call
+from safepad.live.tap import Arguments
 from safepad.live.trainer_logs import TrainerLogs
 from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
@@ -112,10 +112,6 @@ class SafePadCallback(TrainerCallback):
         watcher.on_call = training.see
         watcher.start()
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if training := self._current(state):
-            training.watcher.follow(loop.batch_of_step)
-
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
             training.watcher.before_update()
@@ -180,7 +176,7 @@ class _Training:
     rollouts: RolloutReader | None = None
     thread: int = field(default_factory=threading.get_ident)
 
-    def see(self, call: Call) -> None:
+    def see(self, call: Arguments) -> None:
         """Trainer has no event for an exception, so the hooks notice one at the next call."""
         is_ours = self.trainer is not None and threading.get_ident() == self.thread
         if is_ours and not loop.is_training(self.trainer):

@@ -16,7 +16,7 @@ from safepad.checks.registry import known_codes
 from safepad.live.metrics import STOP_PROB, mean_of
 from safepad.live.monitor import Monitor
 from safepad.live.parts import language_model_in
-from safepad.live.tap import Call, uncompiled
+from safepad.live.tap import Arguments, uncompiled
 from safepad.live.watcher import Watcher, require_level
 from safepad.model.encoding import require_tokenizer
 from safepad.model.objective import Objective
@@ -126,7 +126,7 @@ class Watch:
     def _weight_version(self) -> int:
         return 0 if self._weight is None else int(self._weight._version)
 
-    def _look_for_update(self, call: Call) -> None:
+    def _look_for_update(self, call: Arguments) -> None:
         version, self._version = self._version, self._weight_version()
         has_trained = self._watcher.passes > self._passes_before
         if has_trained and version != self._version and not self._has_optimizer:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safepad.live.head import UNKNOWN, Head
-from safepad.live.tap import Call, Pass
+from safepad.live.tap import Arguments, Pass
 from safepad.live.targets import ahead, gradient_sizes, last_in_row
 from safepad.model.objective import Objective
 from safepad.model.tokens import Tokens
@@ -38,7 +38,7 @@ class Sums:
         self._untaken: dict[str, Counter[str]] = {"metrics": Counter(), "history": Counter()}
         self._stops: dict[tuple[torch.device, int], Tensor] = {}
 
-    def add_call(self, call: Call) -> None:
+    def add_call(self, call: Arguments) -> None:
         ids, mask, tokens = call.get("input_ids"), call.get("attention_mask"), self._tokens
         if ids is None and "input_features" in call and "labels" in call:
             ids, mask = call["labels"], call["labels"] >= 0  # The model reads sound.

@@ -8,7 +8,7 @@ from torch import Tensor
 from safepad.checks.history import FirstLoss
 from safepad.live import trained_rows
 from safepad.live.head import Head, Targets
-from safepad.live.tap import Call, Pass
+from safepad.live.tap import Arguments, Pass
 from safepad.live.targets import last_in_row, read_targets
 from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
@@ -46,7 +46,7 @@ class FirstSteps:
         #: Batches whose labels come from the gradient, and those known only as the model got them.
         self.labelled: list[Batch] = []
         self.given: list[Batch] = []
-        self._first_call: Call | None = None
+        self._first_call: Arguments | None = None
         self.first_loss: FirstLoss | None = None
         #: Why the labels of a step could not be read, or their targets not be named.
         self.problem: str | None = _NO_GRADIENT
@@ -87,7 +87,7 @@ class FirstSteps:
             return self.has_generated or finding.count < 0.9 * finding.out_of
         return is_few and finding.code == "pad-in-loss"
 
-    def add_call(self, call: Call, with_labels: bool) -> None:
+    def add_call(self, call: Arguments, with_labels: bool) -> None:
         self._first_call = self._first_call or call
         self.given.append(trained_rows.given_batch(call, with_labels))
 

@@ -16,7 +16,7 @@ from transformers import Cache
 
 from safepad.live.parts import Parts
 
-Call = dict[str, Any]
+Arguments = dict[str, Any]
 uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 #: A row may be embedded in pieces, such as its prompt and its answer.
 _MOST_PIECES = 8
@@ -26,9 +26,9 @@ _MOST_PIECES = 8
 class Pass:
     """One forward pass with gradients. For an encoder-decoder the tensors are the decoder's."""
 
-    call: Call
+    call: Arguments
     #: `input_ids`, with the `attention_mask` and `position_ids` that came with them, if any.
-    inputs: Call
+    inputs: Arguments
     hidden: Tensor
     in_float16: bool
 
@@ -39,7 +39,7 @@ class Pass:
 
 
 class Listener(Protocol):
-    def before_forward(self, call: Call) -> None:
+    def before_forward(self, call: Arguments) -> None:
         """The call is empty if it makes no gradient."""
 
     def on_failure(self) -> None: ...
@@ -128,7 +128,7 @@ class Tap:
             pieces = vars(self._thread).setdefault("embedded", deque(maxlen=_MOST_PIECES))
             pieces.append((args[0], output.detach()))
 
-    def _with_ids(self, call: Call) -> Call:
+    def _with_ids(self, call: Arguments) -> Arguments:
         """Add the ids that `inputs_embeds` were made from. Other vectors may come before them."""
         vectors, pieces = call.get("inputs_embeds"), vars(self._thread).get("embedded")
         if vectors is None or not pieces or "input_ids" in call:
@@ -222,7 +222,7 @@ def _graph_may_break() -> bool:
     return not InstructionTranslator.current_tx().one_graph
 
 
-def _by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+def _by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
     """A call's arguments by name. A plain module may have any name for its token ids."""
     names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
     call = {**dict(zip(names, args, strict=False)), **kwargs}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from safepad.live.tap import Call, Pass
+from safepad.live.tap import Arguments, Pass
 from safepad.model.tokens import Tokens
 from safepad.read.evidence import Evidence
 from safepad.read.marked_sample import with_sample
@@ -48,7 +48,7 @@ def evidence_of(batches: Sequence[Batch], stored: Evidence, by_gradient: bool) -
     return replace(stored, run=run, splits=splits, doubted=frozenset() if by_gradient else None)
 
 
-def given_batch(call: Call, with_labels: bool) -> Batch:
+def given_batch(call: Arguments, with_labels: bool) -> Batch:
     kept = {name: one for name, one in call.items() if with_labels or "labels" not in name}
     batch = Batch.of([], {}, {name: one for name, one in kept.items() if isinstance(one, Tensor)})
     return replace(batch, whole=None)  # That would keep its pictures on the device.

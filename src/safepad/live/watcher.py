@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -13,12 +12,11 @@ from safepad.checks.registry import Reads
 from safepad.checks.summary import report_on
 from safepad.live.announcer import Announcer
 from safepad.live.comparing import Comparison
-from safepad.live.first_batch import FirstBatch
 from safepad.live.head import head_of
 from safepad.live.monitor import Monitor
 from safepad.live.parts import parts_of
 from safepad.live.steps import LIVE_BATCHES
-from safepad.live.tap import Call, Pass, Tap
+from safepad.live.tap import Arguments, Pass, Tap
 from safepad.read.gather import gather
 from safepad.read.ranks import Ranks
 from safepad.read.run import Run
@@ -58,7 +56,7 @@ class Watcher:
         self.run, self.guard, self.ranks = run, guard, Ranks.of_this_run()
         self.announcer = Announcer(self.ranks, guard, ignore)
         #: Called before each call of the model. The call is empty if it makes no gradient.
-        self.on_call: Callable[[Call], None] = lambda call: None
+        self.on_call: Callable[[Arguments], None] = lambda call: None
         self.cleanup = ExitStack()
         self.passes = self.updates = self._calls = self._backwards = 0
         self.error: SafePadError | None = None
@@ -66,7 +64,7 @@ class Watcher:
         self.monitor: Monitor | None = None
         self._fail_on, self._ignore = fail_on, ignore
         self._own, self._other_ranks, self._judged = Report(), list[Report](), object()
-        self._judged_batches, self._last_call = 0, Call()
+        self._judged_batches, self._last_call = 0, Arguments()
         self.tap: Tap | None = None
         self._head_copy: list[tuple[Tensor, Tensor]] = []
         stored, suspects = gather(run, self.ranks, guard), set[str]()
@@ -98,14 +96,7 @@ class Watcher:
         if not awaits:
             self.announcer.announce()
 
-    def follow(self, find_batch: Callable[[], Any]) -> None:
-        """Call this when a step has its batch, and no code of the user's own has seen it."""
-        if self.comparison and self._suspects and self._reads_steps and not self.updates:
-            with self.guard(_READING):
-                self.comparison.first_batch = first = FirstBatch(find_batch())
-                self.cleanup.callback(first.close)
-
-    def before_forward(self, call: Call) -> None:
+    def before_forward(self, call: Arguments) -> None:
         self.on_call(call)
         if not call or self.tap is None or self.tap.is_off or self.comparison is None:
             return
@@ -113,10 +104,8 @@ class Watcher:
         self._last_call = {} if self.announcer.printed else call
         steps, crashes = self.comparison.steps, False
         with self.guard(_READING):
-            if self._calls == 1:
-                if self.comparison.first_batch is not None:
-                    self.comparison.first_batch.arrive(call)
-                self._head_copy = self.tap.parts.copy_of_early_weights() if self._fail_on else []
+            if self._calls == 1 and self._fail_on:
+                self._head_copy = self.tap.parts.copy_of_early_weights()
             if self.monitor is not None:
                 self.monitor.sums.add_call(call)
             if steps.wants_more and self.tap.parts.backbone is None:
@@ -167,8 +156,6 @@ class Watcher:
     def before_update(self) -> None:
         if self.error is not None:  # A loss or a step has caught it, to skip the batch.
             raise self.error
-        if self.comparison is not None and self.comparison.first_batch is not None:
-            self.comparison.first_batch.close()
         if self.tap is not None:
             self.tap.settle()
         if not self.updates or (self._suspects and self._any_rank_reads):

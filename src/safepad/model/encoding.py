@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from safepad.model import mistral
+from safepad.model.mistral import is_mistral_common
 from safepad.model.protocols import Tokenizer
 
 
@@ -23,20 +25,10 @@ def require_tokenizer(given: object) -> Any:
     return tokenizer
 
 
-def is_mistral_common(tokenizer: object) -> bool:
-    """Whether this is transformers' wrapper of Mistral's own tokenizer.
-
-    It has no added tokens, its chat format is code and not a template, and it reads "</s>" in a
-    text as four characters.
-    """
-    return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
-
-
 def added_tokens(tokenizer: Tokenizer) -> dict[int, bool]:
     """The ids that stand outside the learnt vocabulary, and whether each is marked as special."""
     if is_mistral_common(tokenizer):
-        ids = tokenizer._all_special_ids  # In transformers 4 this is a method.
-        return dict.fromkeys(ids() if callable(ids) else ids, True)
+        return dict.fromkeys(mistral.special_ids(tokenizer), True)
     return {token: added.special for token, added in tokenizer.added_tokens_decoder.items()}
 
 
@@ -74,10 +66,8 @@ def id_of(tokenizer: Tokenizer, token: str | None) -> int | None:
     """None for a token that the vocabulary does not have."""
     if token is None:
         return None
-    if is_mistral_common(tokenizer):  # In transformers 4 it cannot look up a special token.
-        for special in sorted(added_tokens(tokenizer)):
-            if tokenizer.convert_ids_to_tokens(special) == token:
-                return special
+    if is_mistral_common(tokenizer) and (own := mistral.special_id(tokenizer, token)) is not None:
+        return own
     found: int | None = tokenizer.convert_tokens_to_ids(token)
     # An unknown token silently converts to UNK's id, so convert the id back.
     return found if found is not None and tokenizer.convert_ids_to_tokens(found) == token else None

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from safepad.model.encoding import encode, is_mistral_common
+from safepad.model import mistral
+from safepad.model.encoding import encode
+from safepad.model.mistral import is_mistral_common
 from safepad.model.protocols import Tokenizer
 
 #: One turn of a conversation: its role, its content, and perhaps reasoning or tool calls.
@@ -48,11 +50,9 @@ def chat_ids(
     tokenizer: Tokenizer, source: str | None, messages: Sequence[Message], **options: Any
 ) -> list[int]:
     """The ids of `chat_text`."""
-    if not is_mistral_common(tokenizer):
-        return encode(tokenizer, chat_text(tokenizer, source, messages, **options))
-    # Mistral's format has no generation prompt, and transformers 4 refuses the option.
-    options.pop("add_generation_prompt", None)
-    return list(tokenizer.apply_chat_template(list(messages), return_dict=False, **options))
+    if is_mistral_common(tokenizer):
+        return mistral.chat_ids(tokenizer, messages, **options)
+    return encode(tokenizer, chat_text(tokenizer, source, messages, **options))
 
 
 def with_typed_content(messages: Sequence[Message]) -> list[Message]:
@@ -71,7 +71,7 @@ def with_typed_content(messages: Sequence[Message]) -> list[Message]:
 
 @dataclass(frozen=True)
 class Template:
-    """Collators are pickled with one of these, so a new field needs a default."""
+    """What rendering a short conversation shows of a chat template."""
 
     #: The token that the model writes to end its turn.
     end_of_turn: int | None = None

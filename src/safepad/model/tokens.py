@@ -6,7 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from safepad.model.encoding import added_tokens, encode, id_of, is_mistral_common, text_tokenizer
+from safepad.model.encoding import added_tokens, encode, id_of, text_tokenizer
+from safepad.model.mistral import is_mistral_common
 from safepad.model.protocols import Tokenizer
 from safepad.model.templates import read_template
 
@@ -39,12 +40,13 @@ class Tokens:
         self.tokenizer: Tokenizer = text_tokenizer(processing_class)
         tokenizer = self.tokenizer
         self.size = len(tokenizer)
+        #: It takes no new token and no template, and none of its settings is saved with it.
+        self.is_fixed = is_mistral_common(tokenizer)
         self.pad, self.unk = tokenizer.pad_token_id, tokenizer.unk_token_id
         self.bos = id_of(tokenizer, tokenizer.bos_token or getattr(tokenizer, "cls_token", None))
         self.eos = id_of(tokenizer, tokenizer.eos_token)
         added = added_tokens(tokenizer)
         self.added = frozenset(added)
-        self._markers = frozenset(token for token, is_special in added.items() if is_special)
         self.special = self.added | frozenset(as_ids([self.bos, self.eos]))
         self.template_source = default_template(processing_class) or default_template(tokenizer)
         is_processors = processing_class is not tokenizer and default_template(processing_class)
@@ -53,12 +55,14 @@ class Tokens:
         self.template = read_template(tokenizer, self.template_source, self.special)
         self.configured = frozenset(configured)
         self.stops = self.configured | frozenset(as_ids([self.eos, self.template.end_of_turn]))
+        #: The tokens that are special and no text. Words and whitespace may be added tokens too.
+        self.markers = self.stops | self.template.markers | {one for one in added if added[one]}
         self._blank: dict[int, bool] = {}
 
     @property
     def has_template(self) -> bool:
-        """Whether conversations can be rendered. Mistral's tokenizer needs no `template_source`."""
-        return self.template_source is not None or is_mistral_common(self.tokenizer)
+        """Whether conversations can be rendered. A fixed tokenizer has a format of its own."""
+        return self.template_source is not None or self.is_fixed
 
     @property
     def reply_end(self) -> int | None:
@@ -115,17 +119,13 @@ class Tokens:
                 break
         return token in self.stops
 
-    def is_marker(self, token: int) -> bool:
-        """Whether `token` is special and no text. Words and whitespace may be added tokens too."""
-        return token in self._markers or token in self.stops or token in self.template.markers
-
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Rows may hold ids that are no tokens, and those are left out."""
         return self.tokenizer.decode([token for token in ids if 0 <= token < self.size])
 
     def words(self, ids: Iterable[int]) -> str:
         """The text of `ids` without the markers."""
-        return self.decode(token for token in ids if not self.is_marker(token))
+        return self.decode([token for token in ids if token not in self.markers])
 
     def text(self, token: int) -> str | None:
         return self.tokenizer.convert_ids_to_tokens(int(token)) if 0 <= token < self.size else None

@@ -5,7 +5,6 @@ import pickle
 import signal
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
@@ -22,8 +21,6 @@ T = TypeVar("T")
 CAN_FORK = sys.platform == "linux"
 #: A child is killed once it has run this long.
 TIME_LIMIT_SECONDS = 20.0
-
-_KEPT_CLASSES = (Unavailable, IndexError, KeyError, TypeError, ValueError, OSError, Exception)
 
 
 def call_in_child(function: Callable[[], T]) -> T:
@@ -123,28 +120,12 @@ def _end(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-class _Portable(Exception):
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind = type(self)
-        return _stand_in, (kind.__name__, kind.__bases__[1], str(self), vars(self)["__notes__"])
-
-
 def portable(error: Exception) -> Exception:
-    """A stand-in for `error` that always pickles. It has the same name, text and traceback text.
+    """The user's own exception may not pickle, so its name and its text stand in for it.
 
-    >>> error = pickle.loads(pickle.dumps(portable(FileNotFoundError("no such clip"))))
-    >>> type(error).__name__, str(error), isinstance(error, OSError)
-    ('FileNotFoundError', 'no such clip', True)
+    >>> print(portable(FileNotFoundError("no such clip")))
+    FileNotFoundError: no such clip
     """
-    base = next(kind for kind in _KEPT_CLASSES if isinstance(error, kind))
-    trace = "".join(traceback.format_tb(error.__traceback__))
-    return _stand_in(type(error).__name__, base, str(error), [trace])
-
-
-def _stand_in(name: str, base: type, text: str, notes: list[str]) -> Exception:
-    error: Exception = type(name, (_Portable, base), {})(text)
-    vars(error)["__notes__"] = notes
-    return error
+    if type(error) is Unavailable:
+        return error
+    return RuntimeError(f"{type(error).__name__}: {error}")

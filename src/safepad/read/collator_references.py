@@ -27,13 +27,6 @@ def tokenizer_of(collator: Collator | None) -> Any:
     return found[0] if len(found) == 1 else None
 
 
-def may_call(collator: Collator | None, inner: Collator) -> bool:
-    """Whether `collator` is `inner`, or holds it or a trainer through which to reach it."""
-    return any(
-        one is inner or isinstance(one, transformers.Trainer) for one in _reachable(collator)
-    )
-
-
 def is_users_collator(collator: Collator | None) -> bool:
     """The collators of the libraries named here keep all of their state in themselves."""
     return not is_from(("safepad", "transformers", "trl", "torch"), collator)

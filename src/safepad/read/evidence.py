@@ -56,6 +56,12 @@ class Evidence:
     def labelled_splits(self) -> list[Split]:
         return [split for split in self.read_splits if not split.holds_prompts]
 
+    @property
+    def split_that_needs_pad(self) -> Split | None:
+        """The first split whose collator raises because the tokenizer has no pad id."""
+        splits = self.splits if self.tokens.pad is None else ()
+        return next((s for s in splits if any(f.blames_pad for f in s.sample.failures)), None)
+
     def once(self, key: Hashable, experiment: Callable[[], T]) -> T:
         """Reading more batches makes new evidence, and must not repeat an experiment."""
         if key not in self.experiments:

@@ -66,7 +66,7 @@ def _has_no_case(tokens: Tokens, token: int) -> bool:
 
 
 def _is_mid_text(tokens: Tokens, token: int) -> bool:
-    if tokens.is_marker(token):
+    if token in tokens.markers:
         return token in tokens.stops
     text = tokens.decode([token])
     return bool(text.startswith(_NEVER_FIRST) or text[:1].islower())

@@ -29,7 +29,7 @@ class TrainerFailure:
     error: str
     split: str
     total: int
-    #: Empty unless the trainer fails on rows.
+    #: Empty unless the trainer fails on rows. The first is the first of `failing`.
     rows: Sequence[int]
     #: Some rows that raise `error`, or else the first, and some on which the trainer does not fail.
     failing: Sequence[Row]

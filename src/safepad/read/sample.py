@@ -60,6 +60,11 @@ class Failure:
     stage: str
     error: Exception
 
+    @property
+    def blames_pad(self) -> bool:
+        signs = ("does not have a padding token", "pad token", "padding_value")
+        return any(sign in str(self.error) for sign in signs)
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -21,7 +21,7 @@ from safepad.rows.tally import Tally
 
 _ROWS_A_READ = 16_384
 #: Larger slices take more memory. With smaller ones, threads wait for each other's GIL.
-_TOKENS_A_SLICE = 2_000_000
+_TOKENS_A_SLICE = 3_000_000
 _MAX_THREADS = 4
 
 
@@ -84,11 +84,13 @@ class StoredTable:
         of integer lists, and which of them may make a collator raise.
         """
         index = np.arange(first, last) if self._order is None else self._order[first:last]
-        table, rows = _span(self._table, index if self._places is None else self._places[index])
+        places = index if self._places is None else self._places[index]
+        table, rows = self._table.slice(places[0], places[-1] - places[0] + 1), places - places[0]
         lists = [name for name in table.column_names if _is_integer_list(table[name])]
         if not lists:
             return
-        lengths = {name: _lengths(table[name])[rows] for name in lists}
+        stored = {name: offsets_of(_lengths(table[name])) for name in lists}
+        lengths = {name: stored[name][rows + 1] - stored[name][rows] for name in lists}
         malformed = np.zeros(len(rows), bool)
         for column in table.columns:
             if column.null_count:
@@ -97,8 +99,7 @@ class StoredTable:
             malformed |= lengths["input_ids"] != lengths["attention_mask"]
         slice_of_row = offsets_of(np.max([*lengths.values()], axis=0))[:-1] // _TOKENS_A_SLICE
         for begin, end in pairwise([0, *(np.flatnonzero(np.diff(slice_of_row)) + 1), len(rows)]):
-            own = {name: lengths[name][begin:end] for name in lists}
-            columns, has_nulls = _columns(*_span(table, rows[begin:end]), own)
+            columns, has_nulls = _columns(table, rows[begin:end], stored)
             yield index[begin:end], columns, malformed[begin:end] | has_nulls
 
 
@@ -107,61 +108,42 @@ def _is_integer_list(column: pa.ChunkedArray) -> bool:
     return item is not None and (pa.types.is_integer(item) or pa.types.is_boolean(item))
 
 
-def _lengths(column: pa.Array | pa.ChunkedArray) -> Ints:
+def _lengths(column: pa.ChunkedArray) -> Ints:
     counts = pc.list_value_length(column)
     lengths: Ints = (counts.fill_null(0) if counts.null_count else counts).to_numpy()
     return lengths
 
 
-def _span(table: pa.Table, rows: Ints) -> tuple[pa.Table, Ints]:
-    """The part of `table` from the first of `rows` to the last, and their places in that part."""
-    return table.slice(rows[0], rows[-1] - rows[0] + 1), rows - rows[0]
-
-
-def _columns(table: pa.Table, rows: Ints, lengths: dict[str, Ints]) -> tuple[Columns, Flags]:
-    """These `rows` of the columns that `lengths` names, and which of them hold a null."""
+def _columns(table: pa.Table, rows: Ints, stored: dict[str, Ints]) -> tuple[Columns, Flags]:
+    """These `rows` of the columns whose offsets are in `stored`, and which of them hold a null."""
     columns, has_nulls = {}, np.zeros(len(rows), bool)
-    for name in lengths:
-        if name == "attention_mask" and _is_needless_mask(table):
-            continue
-        column, offsets = table[name], offsets_of(lengths[name])
-        is_plain = not column.null_count and pa.types.is_integer(column.type.value_type)
-        if is_plain and all(not chunk.values.null_count for chunk in column.chunks):
-            # Ids and labels are compared quickest when both have 32 bits.
-            values = _copied(column, rows, narrows=name in ("input_ids", "labels"))
-        else:
-            flat = pc.list_flatten(column.take(rows))
-            has_nulls[row_at(np.flatnonzero(flat.is_null().to_numpy()), offsets)] = True
-            values = flat.cast(pa.int64()).fill_null(0).to_numpy()
-        columns[name] = Ragged(values, offsets)
+    # Most masks are all ones. Beside `position_ids`, even such a mask says that none is packed.
+    may_skip_mask = "input_ids" in stored and "position_ids" not in stored
+    for name, offsets in stored.items():
+        flat = pc.list_flatten(table[name].slice(rows[0], rows[-1] - rows[0] + 1))
+        begins, ends = (offsets[edge] - offsets[rows[0]] for edge in (rows, rows + 1))
+        if flat.null_count:
+            nulls = offsets_of(flat.is_null().to_numpy())
+            has_nulls |= nulls[ends] > nulls[begins]
+            flat = flat.cast(pa.int64()).fill_null(0)
+        chunks = [np.asarray(chunk) for chunk in flat.chunks] or [np.zeros(0, np.int32)]
+        is_ones = (one.min(initial=1) == one.max(initial=1) for one in chunks)
+        if not (name == "attention_mask" and may_skip_mask and all(is_ones)):
+            columns[name] = Ragged(_copied(chunks, begins, ends), offsets_of(ends - begins))
     return columns, has_nulls
 
 
-def _is_needless_mask(table: pa.Table) -> bool:
-    """Most masks are all ones. Beside `position_ids`, even such a mask says that none is packed."""
-    if "input_ids" not in table.column_names or "position_ids" in table.column_names:
-        return False
-    masks = (np.asarray(chunk.flatten()) for chunk in table["attention_mask"].chunks)
-    return all(np.all(mask == 1) for mask in masks)
-
-
-def _copied(column: pa.ChunkedArray, rows: Ints, *, narrows: bool) -> Ints:
-    """The values of `rows`. It copies each run of rows at once, which Arrow's `take` does not."""
-    starts, runs = offsets_of([len(chunk) for chunk in column.chunks]), []
-    bounds = pairwise(np.searchsorted(rows, starts))
-    for chunk, start, (first, last) in zip(column.chunks, starts, bounds, strict=False):
-        if first == last:
-            continue
-        own, offsets = rows[first:last] - start, offsets_of(_lengths(chunk))
-        values = chunk.flatten().to_numpy()
-        is_gap = np.concatenate([[True], np.diff(own) != 1, [True]])
-        begins, ends = offsets[own[is_gap[:-1]]].tolist(), offsets[own[is_gap[1:]] + 1].tolist()
-        runs += [values[begin:end] for begin, end in zip(begins, ends, strict=True)]
-        narrows = narrows and _fits_32_bits(values[begins[0] : ends[-1]])
-    joined: Ints = np.concatenate(runs, dtype=np.int32 if narrows else None, casting="unsafe")
+def _copied(chunks: list[Ints], begins: Ints, ends: Ints) -> Ints:
+    """These ranges of `chunks`. Adjacent ones are copied at once, which Arrow's `take` does not."""
+    starts = offsets_of([len(chunk) for chunk in chunks])[:-1]
+    chunk = row_at(begins, starts)
+    is_gap = np.concatenate([[True], (begins[1:] != ends[:-1]) | (chunk[1:] != chunk[:-1]), [True]])
+    first, last = is_gap[:-1], is_gap[1:]
+    bounds = chunk[first], (begins - starts[chunk])[first], (ends - starts[chunk])[last]
+    runs = [chunks[c][b:e] for c, b, e in zip(*(one.tolist() for one in bounds), strict=True)]
+    # Ids and labels are compared quickest in 32 bits. But a -100 that was once stored unsigned is
+    # 2**32 - 100, and must not become -100 again.
+    wide = (chunks[c] for c in set(chunk.tolist()) if not np.can_cast(chunks[c].dtype, np.int32))
+    fits = all(values.max(initial=0) < 2**31 for values in wide)
+    joined: Ints = np.concatenate(runs, dtype=np.int32 if fits else np.int64, casting="unsafe")
     return joined
-
-
-def _fits_32_bits(values: Ints) -> bool:
-    """A -100 that was once stored unsigned is 2**32 - 100, and must not become -100 again."""
-    return np.can_cast(values.dtype, np.int32) or bool(values.max(initial=0) < 2**31)

@@ -15,7 +15,8 @@ from safepad.rows.marking import RowContext
 from safepad.rows.tally import Count, Tally
 
 _RETOKENIZED_ROWS = 1000
-_DECODED_ROWS, _DECODED_TOKENS = 32, 256
+#: Each text is decoded far enough to get past a long system prompt, so long rows are fewer.
+_DECODED_TOKENS, _FEWEST_TEXTS, _MOST_TEXTS = 4096, 8, 32
 
 
 @dataclass(frozen=True)
@@ -114,13 +115,14 @@ class Split:
 
     @cached_property
     def texts(self) -> list[tuple[int, str]]:
-        """The index of each of the first sampled rows, and its start without special tokens."""
+        """The index of each of the first sampled rows, and its text without special tokens."""
         assert self.marks is not None
-        sides = [self.marks, self.marks.source] if self.marks.source else [self.marks]
-        rows = [row for side in sides for row in side.occurrences(Fact.ROW)[:_DECODED_ROWS]]
-        return [
-            (row.index, self.context.tokens.words(row.real_ids[:_DECODED_TOKENS])) for row in rows
-        ]
+        texts = []
+        for side in filter(None, (self.marks, self.marks.source)):
+            fitting = np.count_nonzero(np.cumsum(side.end - side.start) <= _DECODED_TOKENS)
+            for row in side.occurrences(Fact.ROW)[: np.clip(fitting, _FEWEST_TEXTS, _MOST_TEXTS)]:
+                texts.append((row.index, self.context.tokens.words(row.real_ids[:_DECODED_TOKENS])))
+        return texts
 
     @cached_property
     def _sample_tally(self) -> Tally:

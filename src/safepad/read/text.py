@@ -40,12 +40,6 @@ def text_in(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def render(tokens: Tokens, messages: Sequence[Message], row: Row) -> str:
-    """`messages` through the chat template, with the tools and the options that `row` gives."""
-    options = {"add_generation_prompt": False, **template_options(row)}
-    return chat_text(tokens.tokenizer, tokens.template_source, as_messages(messages), **options)
-
-
 def encode_prompt(
     tokens: Tokens, prompt: str | Sequence[Message], row: Row | None = None
 ) -> list[int]:
@@ -66,7 +60,8 @@ def _whole_text(tokens: Tokens, row: Row, column: str) -> tuple[str, bool] | Non
         tokens.tokenizer.eos_token or "",
     )
     if isinstance(whole, list):
-        return render(tokens, whole, row), True
+        options = {"add_generation_prompt": False, **example.options}
+        return chat_text(tokens.tokenizer, tokens.template_source, whole, **options), True
     return whole.removesuffix(eos) + eos, False
 
 

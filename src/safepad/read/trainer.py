@@ -12,7 +12,7 @@ from safepad.model.encoding import require_tokenizer, text_tokenizer
 from safepad.model.observing import random_state_kept
 from safepad.model.protocols import Collator, Model
 from safepad.model.structure import library_of
-from safepad.read.collator_references import may_call, tokenizer_of
+from safepad.read.collator_references import tokenizer_of
 from safepad.read.isolation import is_arrow
 from safepad.read.run import TRAIN, Run, Source, training_splits
 from safepad.read.upstream import kinds, loop
@@ -100,7 +100,7 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
             skipped.append(Skip(f"the {name} set", reason))
             lost.append(name)
             continue
-        if not may_call(source.collator, trainer.data_collator):
+        if all(one is not trainer.data_collator for one in (source.collator, source.own_collator)):
             source = replace(source, bypasses_data_collator=True)
         if name != TRAIN:
             source = replace(
@@ -126,17 +126,14 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
 
 def _datasets(trainer: Any, has_train_loader: bool) -> Iterator[tuple[str, str | None, Any]]:
     """Each split's name, its key among the evaluation sets, and its rows."""
-    if trainer.train_dataset is not None or has_train_loader or _makes_own_loader(trainer):
+    has_loader = has_train_loader or kinds.overrides(trainer, "get_train_dataloader")
+    if trainer.train_dataset is not None or has_loader:
         yield TRAIN, None, trainer.train_dataset
     if isinstance(trainer.eval_dataset, dict):
         for key, dataset in trainer.eval_dataset.items():
             yield f"eval_{key}", key, dataset
     elif trainer.eval_dataset is not None:
         yield "eval", None, trainer.eval_dataset
-
-
-def _makes_own_loader(trainer: Any) -> bool:
-    return kinds.overrides(trainer, "get_train_dataloader")
 
 
 def _given_sources(dataset: Any, like: Source) -> list[Source]:

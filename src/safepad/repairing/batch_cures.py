@@ -11,6 +11,7 @@ from safepad.collate.collator import SafePadCollator, stop_watch_of
 from safepad.model.objective import Objective
 from safepad.model.tokens import as_ids
 from safepad.read.evidence import Evidence
+from safepad.read.example import Row
 from safepad.read.gather import unread_evidence
 from safepad.read.isolation import is_stream, isolated
 from safepad.read.run import Source
@@ -19,7 +20,7 @@ from safepad.read.whole_rows import whole_rows_of
 from safepad.repairing.attempt import Attempt
 from safepad.repairing.correcting import CorrectingCollator, Corrections
 from safepad.repairing.edits import Change
-from safepad.repairing.row_layout import Row, RowLayout
+from safepad.repairing.row_layout import RowLayout
 from safepad.repairing.token_edits import TokenEdits
 from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
 

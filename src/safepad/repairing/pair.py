@@ -4,7 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
-from safepad.model.encoding import added_tokens, id_of, in_vocabulary, is_mistral_common
+from safepad.model.encoding import added_tokens, id_of, in_vocabulary
 from safepad.model.limits import limits_of
 from safepad.model.objective import GENERATING
 from safepad.model.protocols import Model, Tokenizer
@@ -147,8 +147,7 @@ def _own_pad(tokens: Tokens, model: Model | None, taken: set[int]) -> str:
         return str(named)
     if (spare := spare_pad(tokens, taken, below=tokens.size)) is not None:
         return str(tokens.text(spare))
-    if is_mistral_common(tokenizer) and tokens.unk is not None:
-        # It takes no new token, and no text becomes its UNK.
+    if tokens.is_fixed and tokens.unk is not None:  # No text becomes its UNK.
         return str(named if is_token else tokens.text(tokens.unk))
     return named if named and not is_token else NEW_PAD
 

@@ -21,8 +21,12 @@ from safepad.repairing.audits import (
 from safepad.repairing.batch_cures import correct_batches, install
 from safepad.repairing.correcting import CorrectingCollator, Corrections
 from safepad.repairing.edits import Change, Edits
-from safepad.repairing.setting_cures import pad_prompts_left, set_pooling_pad, set_special_tokens
-from safepad.repairing.stop_cure import make_stop_work
+from safepad.repairing.setting_cures import (
+    make_stop_work,
+    pad_prompts_left,
+    set_pooling_pad,
+    set_special_tokens,
+)
 from safepad.report.exceptions import Guard, SafePadWarning
 from safepad.report.findings import Report
 
@@ -35,7 +39,7 @@ _SETTING_EDITS = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RepairResult:
     changes: list[Change]
     #: The audit of the run with every change made.
     report: Report
@@ -43,7 +47,7 @@ class Outcome:
     taken_back: dict[str, list[str]]
 
 
-def repair_trainer(trainer: Trainer, *, dry_run: bool, ignore: frozenset[str]) -> Outcome:
+def repair_trainer(trainer: Trainer, *, dry_run: bool, ignore: frozenset[str]) -> RepairResult:
     """If this raises, or under `dry_run`, the trainer is left as it was."""
     repair, edits = _Repair(trainer, ignore), Edits()
     try:
@@ -61,7 +65,7 @@ def repair_trainer(trainer: Trainer, *, dry_run: bool, ignore: frozenset[str]) -
         trainer.add_callback(LostCureCallback(trainer, ignore, audit))
     left = {fault.finding.code for fault in audit.faults}
     taken_back = {code: brought for code, brought in repair.taken_back.items() if code in left}
-    return Outcome(edits.changes, report, taken_back)
+    return RepairResult(edits.changes, report, taken_back)
 
 
 @dataclass

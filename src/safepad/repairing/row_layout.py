@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from safepad.model.objective import Task
+from safepad.read.example import Row
 from safepad.rows.layouts import TARGET_TASKS
 from safepad.rows.schema import MEDIA_COLUMNS, PER_TOKEN_COLUMNS, TARGET_COLUMNS
-
-Row = Mapping[str, Any]
 
 _IDS = re.compile(r"(?!decoder_)(.*)input_ids|(.*(?:prompt|chosen|rejected|completion)_)ids")
 #: Integers that count no tokens.

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.row_layout import IdColumn, Row
+from safepad.read.example import Row
+from safepad.repairing.row_layout import IdColumn
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.ragged import Ints, as_array, offsets_of, positions_between, row_at
 from safepad.rows.schema import IGNORE

@@ -13,8 +13,9 @@ import numpy as np
 from safepad.checks.reach import is_plain_batch
 from safepad.checks.remedies import Cure
 from safepad.model.tokens import Tokens, as_ids
+from safepad.read.example import Row
 from safepad.read.whole_rows import WholeRows, stopless_rows
-from safepad.repairing.row_layout import IdColumn, Row, RowLayout, id_columns
+from safepad.repairing.row_layout import IdColumn, RowLayout, id_columns
 from safepad.repairing.splicing import Splice, columns_in, like, padded, pads_left, spliced
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS, read_rows, token_columns

@@ -61,7 +61,9 @@ class Fact(Enum):
     MASK_LOST = auto()
     #: Each label is the next position's id.
     LABELS_SHIFTED = auto()
-    #: Most labels are neither their own position's id nor the next one's.
+    #: Each label is the previous position's id, as under a loss that does not shift its targets.
+    LABELS_LATE = auto()
+    #: Most labels are neither their own position's id nor a neighbour's.
     LABELS_UNRELATED = auto()
     #: The row has more labels than ids, or fewer.
     LABELS_UNEQUAL = auto()

@@ -86,7 +86,6 @@ def _audio_lengths(batch: Any, mask: Any) -> dict[str, Ints]:
 
 def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settings) -> Rows | None:
     """The rows that `columns` hold, or None if their layout is not known."""
-    columns = {name: _signed(column) for name, column in columns.items()}
     if task in TARGET_TASKS:
         return _targets(columns, index)
     if "input_ids" in columns:
@@ -103,13 +102,6 @@ def read_rows(columns: Columns, index: Ints, task: Task | None, settings: Settin
     if settings.cuts_batches and settings.max_length:
         rows = _cut(rows, settings.max_length, settings.keeps_end)
     return rows
-
-
-def _signed(column: Ragged) -> Ragged:
-    """Datasets store ids unsigned to save room, and such an array cannot hold -100."""
-    if column.values.dtype.kind != "u":
-        return column
-    return replace(column, values=column.values.astype(np.int64))
 
 
 def _spread(index: Ints, count: int) -> Ints:

@@ -85,9 +85,10 @@ def _labels_unlike_ids(rows: Rows, supervised: Flags | None) -> Flags | None:
     """Where a trained label is not its position's id. None if nowhere, as in most data."""
     if rows.labels is None or supervised is None:
         return None
-    differing: Flags = rows.labels != rows.ids
-    differing &= supervised
-    return differing if differing.any() else None
+    same: Flags = rows.labels == rows.ids
+    if np.count_nonzero(same) == np.count_nonzero(supervised):
+        return None
+    return supervised & ~same
 
 
 def _mark_longest(marks: Marks, given_lengths: Ints, tokens: Tokens) -> None:
@@ -111,7 +112,9 @@ def _mark_limits(marks: Marks, context: RowContext, *, labels_are_ids: bool) -> 
     rows, limits = marks.rows, context.limits
     if not len(rows.ids):
         return
-    marks.highest_id = int(rows.ids.max())
+    # Read as unsigned, a negative id is the largest, which saves a pass for the smallest.
+    largest = int(rows.ids.view(f"u{rows.ids.itemsize}").max())
+    marks.highest_id = largest if largest < 2**31 else int(rows.ids.max())
     inputs, outputs = limits.input_rows, limits.output_rows or limits.input_rows
     # Labels that repeat the ids need no pass of their own.
     covered = labels_are_ids and outputs == inputs and not limits.multimodal
@@ -120,7 +123,7 @@ def _mark_limits(marks: Marks, context: RowContext, *, labels_are_ids: bool) -> 
         wrong = np.flatnonzero((labels >= outputs) | (labels < IGNORE))
         marks.add_positions(Fact.OUT_OF_RANGE, wrong)
     ids = None if context.task in TARGET_TASKS else rows.ids
-    if ids is not None and inputs and (marks.highest_id >= inputs or ids.min() < 0):
+    if ids is not None and inputs and largest >= inputs:
         wrong = np.flatnonzero((ids >= inputs) | (ids < 0))
         media = np.isin(ids[wrong], [*limits.placeholders]) | ((ids[wrong] < 0) & limits.multimodal)
         marks.add_positions(Fact.OUT_OF_RANGE, wrong[~media])

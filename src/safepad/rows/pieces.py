@@ -13,7 +13,7 @@ from safepad.rows.schema import IGNORE
 if TYPE_CHECKING:
     from safepad.rows.facts import Occurrence
 
-Kind = Literal["text", "stop", "padding", "fold"]
+PieceKind = Literal["text", "stop", "padding", "fold"]
 _TOKENS_KEPT, _PADS_KEPT = 48, 6
 _BEFORE, _AFTER = 8, 3
 _TOKENS_A_CHARACTER = 8
@@ -22,7 +22,7 @@ _TOKENS_A_CHARACTER = 8
 @dataclass(frozen=True)
 class Piece:
     text: str
-    kind: Kind
+    kind: PieceKind
     trained: bool = False
     #: The flat positions of its tokens.
     span: range = range(0)
@@ -80,7 +80,7 @@ def _pieces(row: Occurrence, tokens: Tokens, begin: int, end: int) -> list[Piece
 
     def is_text(position: int) -> bool:
         token = int(ids[position]) if position in real else -1
-        return 0 <= token < tokens.size and not tokens.is_marker(token)
+        return 0 <= token < tokens.size and token not in tokens.markers
 
     # Start early, so that a character that began before `begin` is whole.
     position = max(begin - _TOKENS_A_CHARACTER, real.start) if begin in real else begin
@@ -101,7 +101,7 @@ def _pieces(row: Occurrence, tokens: Tokens, begin: int, end: int) -> list[Piece
                 else "␣" * (len(text) or 1)
             )
         span = range(position, stop)
-        kind: Kind = (
+        kind: PieceKind = (
             "padding" if position not in real else "stop" if token in tokens.stops else "text"
         )
         trained = any(_is_trained(row, one) for one in span)

@@ -76,7 +76,7 @@ def _other_pad_ids(marks: Marks, stops: Stops, context: RowContext) -> list[int]
         for token, own in dict(zip(ids[edge[repeats]].tolist(), row[repeats], strict=True)).items():
             if token < 0 or token == tokens.pad or token in context.limits.placeholders:
                 continue
-            is_special = tokens.is_marker(token) and token != tokens.unk
+            is_special = token in tokens.markers and token != tokens.unk
             is_zero = token == 0 and not tokens.emits_unk
             if is_special or is_zero or _follows_last_stop(marks, stops, own, token):
                 found.add(token)

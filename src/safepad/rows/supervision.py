@@ -52,8 +52,12 @@ def mark_misaligned(marks: Marks, differing: Flags) -> None:
 
     trained, wrong = per_row(labels != IGNORE), per_row(differing)
     mostly = (wrong > 0) & (2 * wrong >= trained)
-    shifted = mostly & (per_row(labels == np.roll(ids, -1)) >= 0.9 * trained)
-    marks.add_rows(Fact.LABELS_SHIFTED, shifted)
+    early, late = (
+        mostly & (per_row(labels == np.roll(ids, by)) >= 0.9 * trained) for by in (-1, 1)
+    )
+    marks.add_rows(Fact.LABELS_SHIFTED, early)
+    marks.add_rows(Fact.LABELS_LATE, late & ~early)
+    shifted = early | late
     # Three different tokens in a row with one label: that label was meant to leave them out.
     repeats = np.zeros(len(ids), bool)
     repeats[1:] = differing[1:] & differing[:-1] & (labels[1:] == labels[:-1])

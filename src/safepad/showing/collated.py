@@ -38,9 +38,7 @@ def collated_rows(run: Run, count: int, full: bool = False) -> list[tuple[str, l
         raise ValueError(f"No batch can be made without changing the run: {error}.") from error
     if sample.failures:
         failure = sample.failures[0]
-        raise ValueError(
-            f"{failure.stage} row {failure.index[0]} failed: {failure.error}"
-        ) from failure.error
+        raise ValueError(f"{failure.stage} row {failure.index[0]} raises {failure.error}")
     split = with_sample(split, sample)
     if split.marks is None:
         raise ValueError(f"There are no rows to show: {split.unread}.")

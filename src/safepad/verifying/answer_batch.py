@@ -11,13 +11,13 @@ from safepad.model.late import torch, transformers
 from safepad.model.limits import ModelLimits
 from safepad.model.protocols import Model
 from safepad.model.structure import unwrap
-from safepad.verifying.endings import Answer
+from safepad.verifying.endings import Draft
 
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 #: A shorter start that prompts share does not repay a forward pass of its own.
 _SHORTEST_SHARED_START = 16
 #: Gives an answer the id of its next token.
-Add = Callable[[Answer, int], None]
+Add = Callable[[Draft, int], None]
 
 
 class AnswerBatch:
@@ -65,7 +65,7 @@ class AnswerBatch:
             place = [*range(split), *range(width - len(prompt) + split, width)]
             self._ids[row, place], self._mask[row, place] = torch.tensor(prompt, device=device), 1
 
-    def write(self, answers: list[Answer], limit: int, add: Add) -> None:
+    def write(self, answers: list[Draft], limit: int, add: Add) -> None:
         self._read_repeated_prompts_once()
         width = self._ids.shape[1]
         while answers:
@@ -130,7 +130,7 @@ class AnswerBatch:
 class _Watcher:
     """A stopping criterion that hands each new token to its answer."""
 
-    def __init__(self, answers: list[Answer], left: int, add: Add) -> None:
+    def __init__(self, answers: list[Draft], left: int, add: Add) -> None:
         self._answers, self._left, self._add = answers, left, add
         #: No more than `left` answers are still being written.
         self.is_done = False

@@ -23,7 +23,7 @@ _FEWEST_WORDS, _FEW_WORDS_SHARE, _NEW_PAIRS_SHARE = 48, 0.35, 0.3
 _WINDOW, _SHORTEST_WINDOW, _REPEATED_SHARE = 48, 12, 0.9
 
 
-class Kind(Enum):
+class TokenKind(Enum):
     WORD = auto()
     BLANK = auto()
     #: Generation stops here.
@@ -37,7 +37,7 @@ class Kind(Enum):
 
 
 class Token(NamedTuple):
-    kind: Kind
+    kind: TokenKind
     #: Its name in the vocabulary, or what a server shows of it, which may be nothing.
     text: str
     id: int | None = None
@@ -45,12 +45,12 @@ class Token(NamedTuple):
     is_stray: bool = False
 
 
-class Answer:
+class Draft:
     r"""One sample as it is written. `end` is None until it is known.
 
-    >>> answer = Answer("Q: 2 + 2?\nA:", ["Q:"], lambda tokens: "".join(t.text for t in tokens))
+    >>> answer = Draft("Q: 2 + 2?\nA:", ["Q:"], lambda tokens: "".join(t.text for t in tokens))
     >>> for text in (" 4", "\nQ", ":"):
-    ...     answer.add(Token(Kind.WORD, text))
+    ...     answer.add(Token(TokenKind.WORD, text))
     >>> answer.end
     <End.NEXT_TURN: 'invented the next turn'>
     """
@@ -79,21 +79,21 @@ class Answer:
         self.end = self._end_at(token)
 
     def _end_at(self, token: Token) -> End | None:
-        if token.kind is Kind.STOP:
+        if token.kind is TokenKind.STOP:
             self._turn_end = token
             return End.STOPPED
         # Phi-3 writes its end-of-turn token, a newline and EOS. That has not run on.
-        if self._turn_end is not None and token.kind not in (Kind.BLANK, Kind.TURN_END):
+        if self._turn_end is not None and token.kind not in (TokenKind.BLANK, TokenKind.TURN_END):
             return End.PASSED_STOP
-        if token.kind is Kind.TURN_END:
+        if token.kind is TokenKind.TURN_END:
             self._turn_end = self._turn_end or token
-        self._has_words |= token.kind is Kind.WORD
+        self._has_words |= token.kind is TokenKind.WORD
         tail = self._decode(self.tokens[-_TAIL:])
         if any(string in tail for string in self._stop_strings):
             return End.STOPPED
         # gpt-oss closes its reasoning with a marker, and then rightly opens another message.
-        is_header = token.kind is Kind.HEADER and self._has_words
-        if is_header and self.tokens[-2].kind in (Kind.WORD, Kind.BLANK):
+        is_header = token.kind is TokenKind.HEADER and self._has_words
+        if is_header and self.tokens[-2].kind in (TokenKind.WORD, TokenKind.BLANK):
             return End.NEXT_TURN
         has_header = any(header in tail.lstrip()[1:] for header in self._headers)
         return End.NEXT_TURN if has_header else None

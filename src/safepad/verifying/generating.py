@@ -15,7 +15,7 @@ from safepad.model.tokens import Tokens, as_ids
 from safepad.report.errors import Unavailable
 from safepad.saved.runtimes import STOP_NAME
 from safepad.verifying.answer_batch import AnswerBatch
-from safepad.verifying.endings import REASONING, STRAY_NAME, USER_LABEL, Answer, Kind, Token
+from safepad.verifying.endings import REASONING, STRAY_NAME, USER_LABEL, Draft, Token, TokenKind
 from safepad.verifying.generations import TEMPERATURE, Generation
 
 #: A batch of long prompts has fewer rows, so that its cache stays small.
@@ -32,7 +32,7 @@ _SETTINGS = {
     "max_time": None,
     # This would write several tokens in one step.
     "prompt_lookup_num_tokens": None,
-    # `Answer` looks for these, since `generate` would need the tokenizer to do it.
+    # `Draft` looks for these, since `generate` would need the tokenizer to do it.
     "stop_strings": None,
     "use_cache": True,
     "cache_implementation": None,
@@ -72,7 +72,7 @@ def generate(
     longer_limit = min(max(reasoning_tokens, limit), room)
     answers = [markers.answer_to(prompt) for prompt in prompts]
 
-    def add(answer: Answer, token: int) -> None:
+    def add(answer: Draft, token: int) -> None:
         # An encoder-decoder such as BART rightly starts its answer on BOS.
         answer.add(markers.token(token, may_be_bos=is_seq2seq and not answer.tokens))
         length = len(answer.tokens)
@@ -96,7 +96,7 @@ def generate(
     return [answer.result() for answer in answers]
 
 
-def _reasons(answer: Answer) -> bool:
+def _reasons(answer: Draft) -> bool:
     opening = answer.prompt[-len("<think>\n\n") :] + "".join(one.text for one in answer.tokens[:24])
     return bool(REASONING.search(opening))
 
@@ -128,11 +128,13 @@ class StopMarkers:
         strays |= set(as_ids([tokens.pad, tokens.unk, tokens.bos])) & tokens.special
         self._strays = strays - turn_ends - set(stops)
         header = _user_header(tokens)
-        self._kinds = dict.fromkeys(tokens.special.intersection(header[:1]), Kind.HEADER)
-        self._kinds |= dict.fromkeys(turn_ends, Kind.TURN_END) | dict.fromkeys(stops, Kind.STOP)
+        self._kinds = dict.fromkeys(tokens.special.intersection(header[:1]), TokenKind.HEADER)
+        self._kinds |= dict.fromkeys(turn_ends, TokenKind.TURN_END) | dict.fromkeys(
+            stops, TokenKind.STOP
+        )
         self._header = tokens.decode(header).strip()
 
-    def answer_to(self, prompt: list[int]) -> Answer:
+    def answer_to(self, prompt: list[int]) -> Draft:
         tokens, header = self._tokens, self._header
         text = tokens.decode(prompt)
         if header and header in text:
@@ -141,12 +143,12 @@ class StopMarkers:
         else:
             words = tokens.decode(one for one in prompt if one != tokens.bos)
             headers = USER_LABEL.findall(words.lstrip())
-        return Answer(text, headers, self._decode, self._stop_strings)
+        return Draft(text, headers, self._decode, self._stop_strings)
 
     def token(self, id_: int, may_be_bos: bool = False) -> Token:
         tokens = self._tokens
-        plain = Kind.MARKER if tokens.is_marker(id_) else Kind.WORD
-        kind = self._kinds.get(id_) or (Kind.BLANK if tokens.is_blank(id_) else plain)
+        plain = TokenKind.MARKER if id_ in tokens.markers else TokenKind.WORD
+        kind = self._kinds.get(id_) or (TokenKind.BLANK if tokens.is_blank(id_) else plain)
         is_stray = id_ in self._strays and not (may_be_bos and id_ == tokens.bos)
         return Token(kind, tokens.text(id_) or "", id_, is_stray)
 
@@ -156,7 +158,7 @@ class StopMarkers:
 
 def _user_header(tokens: Tokens) -> list[int]:
     """What the chat template puts between the end of an answer and the user's next words."""
-    text = Renderer(tokens, tokens.template_source).second_prompt()
+    text = Renderer(tokens, tokens.template_source).prompt()
     header = encode(tokens.tokenizer, text.partition("Bravo")[2].partition("Delta")[0])
     while header and (header[0] in tokens.stops or tokens.is_blank(header[0])):
         header.pop(0)

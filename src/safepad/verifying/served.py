@@ -9,7 +9,7 @@ from safepad.read.example import USUAL_ROLES
 from safepad.report.errors import BadInput
 from safepad.report.libraries import progress
 from safepad.saved.runtimes import STOP_NAME
-from safepad.verifying.endings import REASONING, STRAY_NAME, USER_LABEL, Answer, Kind, Token
+from safepad.verifying.endings import REASONING, STRAY_NAME, USER_LABEL, Draft, Token, TokenKind
 from safepad.verifying.generations import TEMPERATURE, End, Generation, Generations, Templating
 from safepad.verifying.questions import (
     REASONING_TOKENS,
@@ -83,8 +83,8 @@ def _sample(
     length = reply.length or len(reply.tokens) or len((reply.reasoning + reply.text).split())
     is_cut = reply.finish_reason == "length" or length >= limit
     has_stopped = not is_cut and reply.finish_reason in _STOP_REASONS
-    answer, tokens = Answer(shown, [*_HEADERS, *labels], _joined), _tokens_of(reply, has_stopped)
-    for token in [*tokens, Token(Kind.STOP, "")] if has_stopped else tokens:
+    answer, tokens = Draft(shown, [*_HEADERS, *labels], _joined), _tokens_of(reply, has_stopped)
+    for token in [*tokens, Token(TokenKind.STOP, "")] if has_stopped else tokens:
         if answer.end is None:
             answer.add(token)
     if answer.end is None:
@@ -125,7 +125,13 @@ def _tokens_of(reply: Reply, has_stopped: bool) -> list[Token]:
     for place, (id_, text) in enumerate(listed):
         if text:
             ends_turn = STOP_NAME.fullmatch(text) and not (reasons and text == "<|end|>")
-            kind = Kind.TURN_END if ends_turn else Kind.WORD if text.strip() else Kind.BLANK
+            kind = (
+                TokenKind.TURN_END
+                if ends_turn
+                else TokenKind.WORD
+                if text.strip()
+                else TokenKind.BLANK
+            )
             tokens.append(Token(kind, text, id_, bool(STRAY_NAME.fullmatch(text))))
         elif place > first_word and not (has_stopped or reasons):
             hidden = _hidden_kind(texts[place + 1 : place + 5])
@@ -134,7 +140,7 @@ def _tokens_of(reply: Reply, has_stopped: bool) -> list[Token]:
     return tokens
 
 
-def _hidden_kind(following: list[str]) -> Kind | None:
+def _hidden_kind(following: list[str]) -> TokenKind | None:
     """What a token with no text is, going by the next four. None for a part of a character.
 
     vLLM gives a character's text with its last byte, and a reply may be cut before that.
@@ -143,7 +149,7 @@ def _hidden_kind(following: list[str]) -> Kind | None:
     if not text[:1].isascii() or (not text and len(following) < 3):
         return None
     opens_turn = following[0] and text.startswith(("user", "assistant"))
-    return Kind.HEADER if opens_turn else Kind.TURN_END
+    return TokenKind.HEADER if opens_turn else TokenKind.TURN_END
 
 
 def _templating(server: Server, asked: list[Prompt]) -> Templating:

@@ -47,14 +47,14 @@ def fix(
             raise BadInput("--split, --column, --text-column and --encoding need --data.")
         from safepad.api.fixing import account_of
         from safepad.files.data.reading import read_rows
-        from safepad.repairing.fixing.folder import Request, write_fixed
+        from safepad.repairing.fixing.folder import FixRequest, write_fixed
         from safepad.repairing.fixing.teaching import MOST_ROWS
 
         files = options.data_files(names, split, column, text_column, encoding)
         reader = partial(read_rows, files, MOST_ROWS) if names else None
-        request = Request(model, out, merge, stop, reader, dry_run, trust_remote_code)
+        request = FixRequest(model, out, merge, stop, reader, dry_run, trust_remote_code)
         result = write_fixed(request)
         lines = account_of(request, result)
     say("\n".join(map(printable, lines)))
-    if result.lesson is not None and not result.lesson.stops:
+    if result.refit is not None and not result.refit.stops:
         raise typer.Exit(1)

@@ -1,15 +1,12 @@
 """Running a command so that its trainers are audited, with its own streams and signals."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
-import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from tempfile import mkdtemp
 from types import FrameType
@@ -18,10 +15,6 @@ from safepad.cli.launch import dry_run, startup, supervisor
 from safepad.cli.launch.exchange import Orders, read_reports
 from safepad.report.errors import BadInput
 from safepad.report.findings import Report
-
-#: An assignment whose value does not include the variable's old value.
-_REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*PYTHONPATH)")
-_PTH = Path(sysconfig.get_path("purelib"), "safepad-run.pth")
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,6 @@ class Outcome:
 
 
 def run_command(command: Sequence[str], orders: Orders, *, is_dry: bool) -> Outcome:
-    _require_reach(command)
     folder = Path(mkdtemp(prefix="safepad-run-")).absolute()
     shutil.copyfile(startup.__file__, folder / "sitecustomize.py")
     orders.write(folder)
@@ -70,44 +62,6 @@ def end_by_signal(number: int) -> None:
     if number in supervisor.ENDING_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-
-
-def _require_reach(command: Sequence[str]) -> None:
-    """An editable install may be older than the .pth file, and then has only PYTHONPATH."""
-    if _PTH.exists():
-        return
-    if any(_REPLACES_PYTHONPATH.search(word) for word in command):
-        raise BadInput(
-            "The command replaces the PYTHONPATH through which safepad reaches its trainers. Set "
-            "it first, as in: PYTHONPATH=src safepad run -- python train.py"
-        )
-    program = shutil.which(command[0]) or command[0]
-    for words, remedy in (
-        (command, "Leave that flag out."),
-        (_shebang(program), f"It is in the first line of {program}. Run that file with python."),
-    ):
-        if flag := _isolating_flag(words):
-            raise BadInput(
-                f"With {flag}, Python ignores the PYTHONPATH through which safepad reaches its "
-                f"trainers. {remedy}"
-            )
-
-
-def _isolating_flag(words: Sequence[str]) -> str | None:
-    if not words or not Path(words[0]).name.startswith("python"):
-        return None
-    flags = takewhile(lambda word: word.startswith("-"), words[1:])
-    return next((flag for flag in flags if re.match("-[bBdiOPqsuvx]*[EIS]", flag)), None)
-
-
-def _shebang(program: str) -> list[str]:
-    """The interpreter and its flags. pipx adds -E to the commands that it installs."""
-    try:
-        with open(program, "rb") as file:
-            line = file.readline(1000)
-    except OSError:
-        return []
-    return os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
 
 
 @contextmanager

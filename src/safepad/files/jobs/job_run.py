@@ -17,9 +17,17 @@ from safepad.files.data.origins import require_found
 from safepad.files.data.reading import Data, scratch_folder
 from safepad.files.jobs import trl_run
 from safepad.files.jobs.job import Job, read_splits
-from safepad.files.jobs.outcome import dropped_from, failure_of, file_split, with_rows
 from safepad.files.jobs.plain_rows import plain_source
-from safepad.files.jobs.traced_rows import Trace, processes_for, traced, untraced
+from safepad.files.jobs.traced_rows import (
+    Trace,
+    dropped_from,
+    failure_of,
+    file_split,
+    processes_for,
+    traced,
+    untraced,
+    with_rows,
+)
 from safepad.files.jobs.trl_config import TrlConfig
 from safepad.model.structure import special_ids, task_of
 from safepad.model.tokens import Tokens

@@ -5,25 +5,28 @@ before it was cut, which rows were dropped, and on which rows it fails. TRL pass
 `writer_batch_size`, so this is also the only place to bound their memory.
 """
 
-import ctypes
 import os
 import sys
 import uuid
-from dataclasses import dataclass, field
-from functools import partial
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from safepad.files.data.reading import Data
+from safepad.read.preparation import Dropped, FileSplit, TrainerFailure
+from safepad.read.run import TRAIN, Source
 from safepad.report.errors import is_out_of_space
 from safepad.rows.ragged import Ints
 
 #: Less work than this does not repay a process, which datasets starts anew for every step.
 _BYTES_A_PROCESS = 3_000_000
-#: If a batch holds fewer rows than this, each of them takes tens of megabytes to tokenize.
-_FEW_ROWS = 5
+#: To see what the failing rows have in common, this many are compared with as many others.
+_COMPARED = 200
 
 
 @dataclass
@@ -60,8 +63,6 @@ class TracedRows(Dataset):  # type: ignore[misc]
     trace: Trace
 
     def map(self, function: Any = None, **options: Any) -> Dataset:
-        if self.trace.batch_size < _FEW_ROWS and function is not None:
-            function = partial(_after_returning_memory, function)
         try:
             mapped = untraced(self).map(function, **{**options, **self._options()})
         except Exception as error:
@@ -100,13 +101,6 @@ class TracedRows(Dataset):  # type: ignore[misc]
                 self.trace.errors[number] = sys.intern(described(error))
 
 
-def _after_returning_memory(function: Any, *arguments: Any, **options: Any) -> Any:
-    """glibc keeps much of what tokenizing a very long row has freed, and that adds up."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-    return function(*arguments, **options)
-
-
 def traced(rows: Dataset, trace: Trace) -> TracedRows:
     """When `rows` first have token ids, their lengths are noted, and added as a column."""
     names = [name for name in rows.column_names if name.endswith("_ids")]
@@ -130,3 +124,47 @@ def untraced(rows: Any) -> Any:
     twin = Dataset.__new__(Dataset)
     twin.__dict__ = {key: value for key, value in vars(rows).items() if key != "trace"}
     return twin
+
+
+def file_split(data: Data, trace: Trace) -> FileSplit:
+    numbers = array("q", np.asarray(data.numbers)[_left(data, trace)].tobytes())
+    return FileSplit(len(data.rows), data.misreadings, numbers, trace.is_regrouped)
+
+
+def with_rows(source: Source, data: Data, trace: Trace) -> Source:
+    """Dropped rows are left out, so that all checks number the others alike."""
+    left = _left(data, trace)
+    is_whole = len(left) == len(data.rows)
+    return replace(source, unprepared=data.rows if is_whole else data.rows.select(left))
+
+
+def _left(data: Data, trace: Trace) -> Ints:
+    """If every row was dropped, the checks look at the file's rows to see why."""
+    return trace.kept if len(trace.kept) else np.arange(len(data.rows))
+
+
+def dropped_from(split: str, data: Data, trace: Trace) -> Dropped | None:
+    gone = np.setdiff1d(np.arange(len(data.rows)), trace.kept)
+    if not len(gone) or trace.lengths is None:
+        return None
+    needed = int(np.quantile(trace.lengths, 0.99, method="higher"))
+    rows = np.asarray(data.numbers)[gone].tolist()
+    return Dropped(split, rows, len(data.rows), int(trace.lengths[gone].min()), needed)
+
+
+def failure_of(error: Exception, data: dict[str, Data], traces: dict[str, Trace]) -> TrainerFailure:
+    split = next((name for name, trace in traces.items() if trace.errors), TRAIN)
+    errors, rows = traces[split].errors, data[split].rows
+    if not errors:
+        return TrainerFailure(described(error), split, len(rows), [], [rows[0]], [])
+    commonest = Counter(errors.values()).most_common(1)[0][0]
+    failing = [row for row, text in errors.items() if text == commonest]
+    passing = np.setdiff1d(np.arange(len(rows)), list(errors))
+    return TrainerFailure(
+        commonest,
+        split,
+        len(rows),
+        [data[split].numbers[row] for row in dict.fromkeys([*failing[:1], *errors])],
+        [rows[row] for row in failing[:_COMPARED]],
+        [rows[row] for row in passing[:_COMPARED].tolist()],
+    )

@@ -26,12 +26,6 @@ def is_training(trainer: Any) -> bool:
     return trainer is not None and any(_owner(frame) is trainer for frame in frames)
 
 
-def batch_of_step() -> Mapping[str, Any]:
-    """The batch that Trainer's loop holds at `on_step_begin`. Empty if it has none to show."""
-    batch = next((frame.f_locals.get("inputs") for frame in _frames() if _owner(frame)), None)
-    return batch if isinstance(batch, Mapping) else {}
-
-
 def _frames() -> Iterator[FrameType]:
     """The call stack, from the inside out."""
     return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -17,7 +17,7 @@ from safepad.repairing.fixing.endings import Answer
 from safepad.repairing.fixing.modelfile import NoModelfile, write_modelfile
 from safepad.repairing.fixing.patching import TOKENIZER_FILES, TOKENIZER_SETTINGS
 from safepad.repairing.fixing.serving import repair_settings
-from safepad.repairing.fixing.teaching import Lesson, teach_to_stop, usable_answers
+from safepad.repairing.fixing.teaching import Refit, teach_to_stop, usable_answers
 from safepad.repairing.fixing.weights import as_saved, read_tensors
 from safepad.report.errors import BadInput, blamed_on
 from safepad.report.libraries import hush_libraries
@@ -30,7 +30,7 @@ _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", 
 
 
 @dataclass(frozen=True)
-class Request:
+class FixRequest:
     model: str
     out: Path
     merge: bool = False
@@ -43,16 +43,16 @@ class Request:
 
 
 @dataclass
-class Result:
+class FixResult:
     changes: list[Change] = field(default_factory=list)
     #: What `--data` measured and did.
-    lesson: Lesson | None = None
+    refit: Refit | None = None
     #: What `fix` could not do, in sentences.
     notes: list[str] = field(default_factory=list)
     writes_text: bool = False
 
 
-def write_fixed(request: Request) -> Result:
+def write_fixed(request: FixRequest) -> FixResult:
     hush_libraries()
     name, out = request.model, request.out.resolve()
     saved, tokenizer = open_checkpoint(name, request.trust_remote_code)
@@ -61,7 +61,7 @@ def write_fixed(request: Request) -> Result:
     with blamed_on(f"Cannot load the weights of {name}", "fix needs the whole model."):
         own, base = local_folder(name), local_folder(saved.base, saved.base_options["revision"])
         _require_weights(saved, model, base)
-    result = Result(writes_text=model.can_generate())
+    result = FixResult(writes_text=model.can_generate())
     with (
         blamed_on(f"Cannot repair {name}", "Nothing was written."),
         staged(out, request.dry_run) as folder,
@@ -79,8 +79,8 @@ def write_fixed(request: Request) -> Result:
         tokens = Tokens(tokenizer, as_ids(fixed.generation_config.eos_token_id))
         if answers:
             loaded = load_to_generate(fixed, tokenizer)
-            result.lesson = teach_to_stop(folder, loaded, tokens, answers, stop)
-            result.changes += result.lesson.changes
+            result.refit = teach_to_stop(folder, loaded, tokens, answers, stop)
+            result.changes += result.refit.changes
         elif marker := tokens.template.split_marker:
             result.notes.append(
                 f"Not cured: turns end on the text {marker!r}, which is no token. A new token "
@@ -101,7 +101,7 @@ def write_fixed(request: Request) -> Result:
 
 
 def _checked(
-    request: Request, saved: Checkpoint, tokenizer: Tokenizer, model: Model
+    request: FixRequest, saved: Checkpoint, tokenizer: Tokenizer, model: Model
 ) -> tuple[int | None, list[Answer]]:
     """The id of `--stop` and the answers in `--data`. Bad input is refused before any copying."""
     name, stop = request.model, id_of(tokenizer, request.stop)

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from safepad.model.templates import chat_text
+from safepad.chat.conversations import Renderer
 from safepad.model.tokens import Tokens
 from safepad.repairing.edits import Change
 from safepad.repairing.fixing.editing import read_json, write_text
@@ -131,21 +131,16 @@ def _rope_at_the_top(folder: Path) -> list[Change]:
 def _learnt(tokens: Tokens, supplied: str) -> _Between:
     """`supplied` is what Ollama itself puts before a prompt."""
 
-    def rendered(system: str | None, turns: tuple[str, ...]) -> str | None:
+    def rendered(system: str | None, turns: tuple[str, ...]) -> str:
         roles = ["system"] * bool(system) + ["user", "assistant"] * len(turns)
         contents = [*filter(None, [system]), *turns]
         chat = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
-        try:
-            readable, source = tokens.template.readable(chat), tokens.template_source
-            text = chat_text(tokens.tokenizer, source, readable, add_generation_prompt=True)
-        except Exception:  # A template is a program, and may refuse any conversation.
-            return None
-        return text.removeprefix(supplied)
+        return Renderer(tokens, tokens.template_source).prompt(chat).removeprefix(supplied)
 
-    plain = re.split("|".join(_TURNS), rendered(None, _TURNS[:3]) or "")
+    plain = re.split("|".join(_TURNS), rendered(None, _TURNS[:3]))
     if len(plain) != 4:
         raise NoModelfile("its chat template does not write each turn once")
-    with_system = re.split(f"{_SYSTEM}|{_TURNS[0]}", rendered(_SYSTEM, _TURNS[:1]) or "")
+    with_system = re.split(f"{_SYSTEM}|{_TURNS[0]}", rendered(_SYSTEM, _TURNS[:1]))
     # Where a template takes no system message, as Gemma's, that goes before the first question.
     takes_system = len(with_system) == 3
     before_system, after_system = with_system[:2] if takes_system else (plain[0], "\n\n")

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers.processors import TemplateProcessing
 
 from safepad.checks.ties import says_tied
-from safepad.model.encoding import id_of, is_mistral_common
+from safepad.model.encoding import id_of
 from safepad.model.limits import limits_of
 from safepad.model.objective import GENERATING
 from safepad.model.protocols import Model, Tokenizer
@@ -117,7 +117,7 @@ def _settle_pad(tokenizer: Tokenizer, model: Model, edits: Edits) -> None:
         # A classifier pools the last token that is not pad, so that must not be one that ends rows.
         if pad == tokens.eos and not generates and (tokens.adds_eos or tokens.has_template):
             pad = None
-    if not is_mistral_common(tokenizer):
+    if not tokens.is_fixed:
         text = None if pad is None else tokens.text(pad)
         pad = set_role(tokenizer, "pad_token", text or NEW_PAD, edits)
     if limits.pools_by_pad:
@@ -139,7 +139,7 @@ def _make_eos(tokens: Tokens, token: int, edits: Edits) -> None:
 
 
 def _stop_appending_eos(tokens: Tokens, edits: Edits) -> None:
-    if not tokens.adds_eos or is_mistral_common(tokens.tokenizer):
+    if not tokens.adds_eos:
         return
     bos = [(tokens.text(one), one) for one in as_ids(tokens.bos) if tokens.adds_bos]
     if backend := getattr(tokens.tokenizer, "backend_tokenizer", None):

@@ -69,7 +69,7 @@ class Stopping:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Refit:
     changes: list[Change]
     fitted_on: int
     kept_back: int
@@ -97,7 +97,7 @@ def usable_answers(rows: Sequence[Mapping[str, Any]], tokens: Tokens, model: Mod
 
 def teach_to_stop(
     folder: Path, model: Model, tokens: Tokens, answers: list[Answer], named: int | None
-) -> Lesson:
+) -> Refit:
     """`model` was loaded from `folder`, whose files get the new row."""
     stops, kept_back = configured_stops(model), min(max(len(answers) // 5, 4), 64)
     stop, unties = _row_to_fit(model, tokens, answers, named)
@@ -117,13 +117,13 @@ def teach_to_stop(
 
     old = table[stop].float()
     before = stopping(torch.zeros_like(old))
-    lesson = Lesson([], len(answers) - kept_back, kept_back, _SAMPLES, before)
+    refit = Refit([], len(answers) - kept_back, kept_back, _SAMPLES, before)
     if before.is_sound:
-        return lesson
+        return refit
     row = (old + fitted_change(positions, kept_back).cpu()).to(table.dtype)
     after = stopping(row.float() - old)  # The row is judged as it will be saved, rounded.
     if after.flaw_beside(before):
-        return replace(lesson, after=after)
+        return replace(refit, after=after)
     stays_tied = _is_tied(model) and not unties
     keys = [key for key in (input_key, output_key) if key in stored] if stays_tied else [output_key]
     tensors = {key: stored.get(key, table).clone() for key in keys}
@@ -139,7 +139,7 @@ def teach_to_stop(
         tensors |= {} if input_key in stored else {input_key: table.clone()}
     changes += write_tensors(folder, model, tensors)
     patch_configs(folder, changes)
-    return replace(lesson, changes=changes, after=after)
+    return replace(refit, changes=changes, after=after)
 
 
 def _row_to_fit(
