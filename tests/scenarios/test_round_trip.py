@@ -21,7 +21,7 @@ import safepad
 
 pytestmark = pytest.mark.filterwarnings("ignore::safepad.SafePadWarning")
 CODES = {"prompt-mismatch", "role-mismatch", "labels-shifted", "template-drops"}
-MANUAL = Path(__file__).parents[2] / "docs" / "conversations.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "performance.md"
 SYSTEM = "<|im_start|>system\nYou help.<|im_end|>\n"
 
 

@@ -21,7 +21,7 @@ from safepad.read.stop_tokens import expected_stop, trained_stop, written_for
 from safepad.report.errors import Unavailable
 
 _REFERENCE_ROWS, _NEIGHBOUR_ROWS = 256, 256
-#: Rows that were never trained measure far below this; see docs/limits.md.
+#: Rows that were never trained measure far below this; see docs/performance.md.
 _INDISTINCT = 0.1
 #: Fewer than this for each row are texts that happen to spell a special token.
 _RECURRING = 0.05
