@@ -1,11 +1,9 @@
 """Checking the arguments of SafePadCollator, so that a mistake shows before the first batch."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import Any
 
 from safepad.model.encoding import in_vocabulary
-from safepad.model.objective import Task
-from safepad.model.protocols import Tokenizer
 from safepad.model.tokens import Tokens
 
 _MLM_OPTIONS = (
@@ -22,14 +20,6 @@ _CHOICES = {
 }
 #: A tokenizer with no length limit states a huge one.
 _NO_LIMIT = 10**9
-
-
-class Options(Protocol):
-    tokenizer: Tokenizer
-    task: Task | None
-    padding: str
-    max_length: int | None
-    append_eos: bool
 
 
 def check_mlm_options(names: Collection[str], mlm: bool | None) -> None:
@@ -55,7 +45,8 @@ def pad_warning(tokens: Tokens) -> str | None:
     return None
 
 
-def check_options(options: Options) -> None:
+def check_options(options: Any) -> None:
+    """`options` is the collator, once its arguments are its attributes."""
     for name, allowed in _CHOICES.items():
         if getattr(options, name) not in allowed:
             raise ValueError(f"{name} must be one of {allowed}, not {getattr(options, name)!r}.")

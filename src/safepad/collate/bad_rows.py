@@ -26,12 +26,6 @@ def no_inputs(names: list[str], has_processor: bool) -> ValueError:
     return ValueError(f"Row 0 has no 'input_ids', only {names}. {remedy}")
 
 
-def uneven_columns(index: int, differing: list[str]) -> ValueError:
-    return ValueError(
-        f"Row {index} and row 0 differ in having {differing}. Give every row the same columns."
-    )
-
-
 def first_bad_value(name: str, values: Sequence[Any]) -> ValueError | None:
     """The error for the first of `values` that is not a flat sequence of integers."""
     for index, value in enumerate(values):

@@ -65,7 +65,10 @@ def _transpose(rows: Sequence[Any], optional: Container[str]) -> ColumnValues:
     for index, row in enumerate(rows):
         names = set(row) if isinstance(row, Mapping) else set()
         if differing := sorted(name for name in names ^ set(rows[0]) if name not in optional):
-            raise bad_rows.uneven_columns(index, differing)
+            raise ValueError(
+                f"Row {index} and row 0 differ in having {differing}. "
+                "Give every row the same columns."
+            )
     all_names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in all_names}
 

@@ -1,6 +1,6 @@
 """Joining the rows' images, videos and audio, as their processor does for a whole batch."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +61,7 @@ def take_media(columns: ColumnValues, modalities: Modalities, processing_class: 
             parts[name] = _with_batch_axis(name, given, column)
     if not has_text and not parts.keys().isdisjoint(AUDIO_INPUTS):
         extractor = getattr(processing_class, "feature_extractor", None)
-        return batch | pad_audio(parts, extractor, modalities.frames)
+        return batch | _pad_audio(parts, extractor, modalities.frames)
     return batch | {name: arrays.join(values) for name, values in parts.items()}
 
 
@@ -140,14 +140,7 @@ def _with_batch_axis(
     return parts
 
 
-class FeatureExtractor(Protocol):
-    model_input_names: list[str]
-    padding_side: str
-    padding_value: float
-    return_attention_mask: bool
-
-
-def pad_audio(parts: Parts, extractor: FeatureExtractor | None, frames: int | None) -> Arrays:
+def _pad_audio(parts: Parts, extractor: Any, frames: int | None) -> Arrays:
     """Join each column's arrays, which have a batch axis of 1.
 
     `frames` is the width of the spectrogram, for a model that takes only one width.

@@ -7,23 +7,19 @@ from numpy.typing import NDArray
 
 from safepad.collate import arrays, bad_rows
 from safepad.model.tokens import Tokens, as_ids
-from safepad.rows.schema import PER_TOKEN_COLUMNS, PadWith
+from safepad.rows.schema import LOSS_MASKS, PER_TOKEN_COLUMNS
 
-_LABEL_COLUMNS = frozenset(
-    name for name, column in PER_TOKEN_COLUMNS.items() if column.pad is PadWith.IGNORED_LABEL
-)
+_LABEL_COLUMNS = ("labels", "shift_labels")
+_PADDED_WITH_ZERO = ("attention_mask", "decoder_attention_mask", "mm_token_type_ids", *LOSS_MASKS)
 
 
 def pad_values(tokens: Tokens) -> dict[str, int]:
     """What pads each column of integers. The labels' value is an option, so it is not here."""
-    values: dict[PadWith | int | None, int] = {
-        PadWith.PAD_ID: as_ids([tokens.pad, tokens.eos, 0])[0],
-        PadWith.PAD_TOKEN_TYPE: getattr(tokens.tokenizer, "pad_token_type_id", 0),
-    }
     return {
-        name: column.pad if isinstance(column.pad, int) else values[column.pad]
-        for name, column in PER_TOKEN_COLUMNS.items()
-        if isinstance(column.pad, int) or column.pad in values
+        **dict.fromkeys(("input_ids", "decoder_input_ids"), as_ids([tokens.pad, tokens.eos, 0])[0]),
+        **dict.fromkeys(_PADDED_WITH_ZERO, 0),
+        "token_type_ids": getattr(tokens.tokenizer, "pad_token_type_id", 0),
+        "special_tokens_mask": 1,
     }
 
 

@@ -26,32 +26,18 @@ class ColumnLayout(Enum):
     CONCATENATED = auto()
 
 
-class PadWith(Enum):
-    """The padding values that depend on the tokenizer or on the collator's options."""
-
-    PAD_ID = auto()
-    IGNORED_LABEL = auto()
-    PAD_TOKEN_TYPE = auto()
-
-
 @dataclass(frozen=True)
 class Column:
     layout: ColumnLayout
     #: How many axes the batch's tensor has, or None if that varies. It tells whether a row's value
     #: still has the batch axis that its processor gave it.
     ndim: int | None = None
-    #: What pads a per-token column of integers. With None it may hold any numbers, and 0 pads it.
-    pad: PadWith | int | None = None
     #: Whether a row may lack the column, as a row of text lacks `pixel_values`.
     optional: bool = False
     #: True where no model takes more than `ndim` axes, so a further leading axis of 1 is dropped.
     exact_ndim: bool = False
     #: The second axis counts a video's frames. A frame of padding would have no placeholder.
     counts_frames: bool = False
-
-
-def _per_token(pad: PadWith | int | None) -> Column:
-    return Column(ColumnLayout.PER_TOKEN, 2, pad)
 
 
 def _concatenated(ndim: int) -> Column:
@@ -63,19 +49,13 @@ def _padded(ndim: int) -> Column:
 
 
 PER_TOKEN_COLUMNS = {
-    "input_ids": _per_token(PadWith.PAD_ID),
-    "attention_mask": _per_token(0),
-    "labels": _per_token(PadWith.IGNORED_LABEL),
-    "token_type_ids": _per_token(PadWith.PAD_TOKEN_TYPE),
-    "special_tokens_mask": _per_token(1),
-    "position_ids": _per_token(None),
-    **dict.fromkeys(LOSS_MASKS, _per_token(0)),
-    "decoder_input_ids": _per_token(PadWith.PAD_ID),
-    "decoder_attention_mask": _per_token(0),
-    "shift_labels": Column(ColumnLayout.PER_TOKEN, pad=PadWith.IGNORED_LABEL),
-    "offset_mapping": Column(ColumnLayout.PER_TOKEN),
-    "bbox": Column(ColumnLayout.PER_TOKEN),
-    "mm_token_type_ids": Column(ColumnLayout.PER_TOKEN, 2, 0, optional=True),
+    **dict.fromkeys(
+        ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "position_ids"),
+        Column(ColumnLayout.PER_TOKEN, 2),
+    ),
+    **dict.fromkeys((*LOSS_MASKS, *TARGET_COLUMNS), Column(ColumnLayout.PER_TOKEN, 2)),
+    **dict.fromkeys(("shift_labels", "offset_mapping", "bbox"), Column(ColumnLayout.PER_TOKEN)),
+    "mm_token_type_ids": Column(ColumnLayout.PER_TOKEN, 2, optional=True),
     "cross_attention_mask": Column(ColumnLayout.PER_TOKEN, 4, optional=True),
 }
 
