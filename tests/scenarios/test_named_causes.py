@@ -229,6 +229,18 @@ def test_no_remedy_names_the_collator_that_is_in_use(tokenizer, model):
     assert fix.endswith("or TrainingArguments(remove_unused_columns=False)")
 
 
+def test_a_collator_that_is_given_the_mask_is_blamed_for_losing_it(tokenizer, model):
+    def collator(rows):
+        return lm_collator(tokenizer)([{"input_ids": row["input_ids"]} for row in rows])
+
+    rows = [row_of(tokenizer, ("<s>" + q, False), (a + "</s>", True)) for q, a in kit.PAIRS]
+    for row in rows:
+        row["completion_mask"] = [int(label != -100) for label in row.pop("labels")]
+    trainer = kit.make_trainer(tokenizer, model, [{**row, "id": 0} for row in rows], collator)
+    trainer._signature_columns = ["input_ids", "completion_mask"]  # As SFTTrainer sets them.
+    assert "does not apply the mask" in finding(safepad.audit(trainer), "mask-lost").message
+
+
 def test_a_tables_columns_of_the_type_text_are_no_content_parts():
     tokenizer = kit.make_tokenizer("qwen")
     table = [{"name": "title", "type": "text"}, {"name": "year", "type": "real"}]

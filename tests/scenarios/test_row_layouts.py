@@ -157,7 +157,7 @@ def test_a_bos_before_each_answer(tokenizer, collator):
         return audit(tokenizer, model, rows, collator)
 
     assert faults(report_with("<s>")) == {"special-doubled": "warning"}
-    assert "inside their text" in finding(report_with("<s>"), "special-doubled").message
+    assert "each part of a row" in finding(report_with("<s>"), "special-doubled").fix
     assert faults(report_with("")) == {}
 
 

@@ -130,7 +130,7 @@ def plain_facts(row, longest):
 
 
 def test_the_facts_of_padded_rows(rng, context):
-    seen, guesses = set(), {Fact.PAD_LABELLED_LIKELY, Fact.PAD_MASKED_LONGEST}
+    seen, guesses = set(), {Fact.PAD_LABELLED_LIKELY}
     for _ in range(TRIALS):
         batch = some(rng, lambda: padded_row(rng, context))
         marks, lengths = mark(rows_of(batch), context), [sum(r["attention_mask"]) for r in batch]

@@ -15,6 +15,24 @@ _GROUP = (
     'batch rows of like length, with train_sampling_strategy="group_by_length" '
     "(group_by_length=True in older transformers)"
 )
+_STOP_TWICE = (
+    "end a turn on {} twice",
+    "strip the whitespace from each text's end, and add it only to text that does not end on it",
+)
+#: What is said of the rows that show each fact, and its remedy.
+_DOUBLED = {
+    Fact.BOS_DOUBLED: (
+        "hold a second {}",
+        "tokenize with add_special_tokens=False each text that starts with it already, and each "
+        "part of a row but the first",
+    ),
+    Fact.DECODER_START_DOUBLED: (
+        "have labels that start with {}, which the model puts before them again",
+        "drop the first token of each row's labels",
+    ),
+    Fact.STOP_DOUBLED: _STOP_TWICE,
+    Fact.STOP_REPEATED: _STOP_TWICE,
+}
 
 
 @check(
@@ -36,10 +54,8 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
         cause = "Their attention_mask is 1 there." if masked else "There is no attention_mask."
         occurrences, tokens = split.occurrences(Fact.PADDING_ATTENDED), evidence.tokens
         is_certain = occurrences[0].token == tokens.pad and not tokens.pad_has_other_uses
-        fix = "give each batch an attention_mask that is 0 on padding"
-        if occurrences[0].token == tokens.pad or not split.is_stored(Fact.PADDING_ATTENDED):
-            fix = collator_or(split, fix)
-        if masked and split.is_stored(Fact.PADDING_ATTENDED):
+        fix = collator_or(split, "give each batch an attention_mask that is 0 on padding")
+        if split.is_stored(Fact.PADDING_ATTENDED):
             fix = f"tokenize without padding; {fix}"
         return Verdict(
             "error" if is_certain else by_rows(split, count, "error"),
@@ -81,31 +97,7 @@ def attention_mismatch(evidence: Evidence, split: Split) -> Verdict | None:
 def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
     """A row holds a second BOS, ends a turn on two stop tokens, or repeats the decoder's start."""
     settings, verdicts = evidence.run.settings, []
-    bos = (
-        "start with {} twice",
-        "leave it out of the text, or tokenize with add_special_tokens=False",
-    )
-    first = split.occurrences(Fact.BOS_DOUBLED)[:1]
-    if first and first[0].position > first[0].marks.start[first[0].row]:
-        fix = "tokenize each part of a row but the first with add_special_tokens=False"
-        bos = "hold a second {} inside their text", fix
-    once = "add it only to text that does not end on it"
-    for fact, seen, fix in (
-        (Fact.BOS_DOUBLED, *bos),
-        (
-            Fact.DECODER_START_DOUBLED,
-            "have labels that start with {}, which the model puts before them again",
-            "drop the first token of each row's labels",
-        ),
-        (Fact.STOP_DOUBLED, "end a turn on {} twice", once),
-        (
-            Fact.STOP_REPEATED,
-            "end a turn on {} twice, with whitespace between",
-            "strip the text's last newline"
-            if settings.appends_eos
-            else f"{once}, whitespace aside",
-        ),
-    ):
+    for fact, (seen, fix) in _DOUBLED.items():
         if count := split.count(fact):
             occurrences = split.occurrences(fact)
             # TRL adds these second stop tokens itself, to data that is as its docs ask.
@@ -118,16 +110,9 @@ def special_doubled(evidence: Evidence, split: Split) -> Verdict | None:
             )
             harmless = by_trainer or holds_blocks(split)
             severity = "info" if harmless else by_rows(split, count, "warning")
-            verdicts.append(
-                Verdict(
-                    severity,
-                    message,
-                    Remedy(fix, cure=Cure.DROP_DOUBLED),
-                    count,
-                    occurrences,
-                    explains=("generation-mismatch",) * (fact is Fact.DECODER_START_DOUBLED),
-                )
-            )
+            explains = ("generation-mismatch",) if fact is Fact.DECODER_START_DOUBLED else ()
+            remedy = Remedy(fix, cure=Cure.DROP_DOUBLED)
+            verdicts.append(Verdict(severity, message, remedy, count, occurrences, explains))
     return worst_of(verdicts)
 
 

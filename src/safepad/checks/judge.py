@@ -1,8 +1,8 @@
 """Running the rules, so that one cause gives one finding."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 from safepad.checks.reach import is_within_reach, may_miss_batches
 from safepad.checks.registry import Reads, Rule, Verdict, rules_that_read
@@ -36,50 +36,31 @@ def judge_run(
 ) -> tuple[list[Fault], list[Skip]]:
     """The faults that rules of these kinds find in a run, and the rules that could not look."""
     rules = [one for one in rules_that_read(*kinds) if only_codes is None or one.code in only_codes]
-    trials = [
-        (rule, partial(_fault_in, rule, evidence, split))
-        for rule in rules
-        for split in _subjects(rule, evidence)
-    ]
-    return _judge(trials, guard, evidence.run.training_splits)
+    faults, skipped = [], []
+    for rule in rules:
+        for split in _subjects(rule, evidence):
+            with guard(rule.code):
+                try:
+                    if verdict := _call(rule, evidence, split):
+                        verdict = _without_unreachable_cure(rule, verdict, evidence)
+                        faults.append(Fault(_finding(rule, verdict, evidence), verdict))
+                except Unavailable as reason:
+                    skipped.append(Skip(rule.code, str(reason)))
+    return _causes(faults, evidence.run.training_splits), skipped
 
 
 def judge_subject(
     reads: Reads, subject: object, guard: Guard, *, on_command_line: bool = False
 ) -> list[Finding]:
     """The findings in something that is no run, such as a run's history of logs."""
-
-    def fault_of(rule: Rule) -> Fault | None:
-        if (verdict := rule.function(subject)) is None:
-            return None
-        fix = verdict.remedy.worded(on_command_line=on_command_line)
-        return Fault(
-            Finding(rule.code, verdict.severity, verdict.message, fix, verdict.split), verdict
-        )
-
-    trials = [(rule, partial(fault_of, rule)) for rule in rules_that_read(reads)]
-    return [fault.finding for fault in _judge(trials, guard, [])[0]]
-
-
-def _judge(
-    trials: Sequence[tuple[Rule, Callable[[], Fault | None]]], guard: Guard, trained: list[str]
-) -> tuple[list[Fault], list[Skip]]:
-    faults, skipped = [], []
-    for rule, look in trials:
-        with guard(rule.code):
-            try:
-                if fault := look():
-                    faults.append(fault)
-            except Unavailable as reason:
-                skipped.append(Skip(rule.code, str(reason)))
-    return _causes(faults, trained), skipped
-
-
-def _fault_in(rule: Rule, evidence: Evidence, split: Split | None) -> Fault | None:
-    if (verdict := _call(rule, evidence, split)) is None:
-        return None
-    verdict = _without_unreachable_cure(rule, verdict, evidence)
-    return Fault(_finding(rule, verdict, evidence), verdict)
+    faults = []
+    for rule in rules_that_read(reads):
+        with guard(rule.code), suppress(Unavailable):
+            if verdict := rule.function(subject):
+                fix = verdict.remedy.worded(on_command_line=on_command_line)
+                finding = Finding(rule.code, verdict.severity, verdict.message, fix, verdict.split)
+                faults.append(Fault(finding, verdict))
+    return [fault.finding for fault in _causes(faults, [])]
 
 
 def once_each(faults: list[Fault]) -> list[Finding]:

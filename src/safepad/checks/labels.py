@@ -15,6 +15,7 @@ from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
+from safepad.rows.schema import LOSS_MASKS
 
 
 @check(
@@ -143,10 +144,12 @@ def mask_lost(evidence: Evidence, split: Split) -> Verdict | None:
         if verdict is None and split.live:
             raise Unavailable("a stream's rows are seen only once they are collated")
         return verdict
+    # Trainer drops columns either from the dataset, or in a wrapper around the collator.
+    kept = getattr(split.source.collator, "signature_columns", split.sample.batches[0].row_names)
     if "labels" in split.stored_names:
         cause = f"{split.source.collator_name} replaces the rows' labels with their ids."
         fix = collator_or(split, "have the collator pad the rows' own labels with -100")
-    elif split.source.drops_columns:
+    elif any(name in split.stored_names and name not in kept for name in LOSS_MASKS):
         cause = "Trainer drops the mask column before the collator sees it."
         fix = "TrainingArguments(remove_unused_columns=False)"
         if not is_known_collator(split):

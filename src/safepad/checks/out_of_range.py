@@ -1,13 +1,7 @@
 """Ids for which a model of the run has no embedding row."""
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import (
-    NEW_CTC_HEAD,
-    OWN_TOKENIZER,
-    Cure,
-    Remedy,
-    fix_command,
-)
+from safepad.checks.remedies import NEW_CTC_HEAD, OWN_TOKENIZER, Cure, Remedy, fix_command
 from safepad.model.limits import limits_of
 from safepad.model.objective import Objective
 from safepad.model.structure import text_config, unwrap

@@ -1,11 +1,7 @@
 """Classifiers and reward models that score another token than the last."""
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
-from safepad.checks.remedies import (
-    Cure,
-    Remedy,
-    by_repairing_pair,
-)
+from safepad.checks.remedies import Cure, Remedy, by_repairing_pair
 from safepad.model.limits import limits_of
 from safepad.model.structure import text_config, unwrap
 from safepad.read.evidence import Evidence

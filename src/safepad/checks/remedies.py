@@ -151,8 +151,6 @@ def raise_max_length(split: Split, length: int) -> str:
     positions = position_limit(split)
     if positions is not None and length >= positions:
         return ""
-    if length == split.run.settings.max_length:
-        return f"raise max_length above {length}, or "
     return f"raise the max_length that cut them above {length}, or "
 
 

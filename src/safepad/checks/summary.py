@@ -30,7 +30,9 @@ def report_on(evidence: Evidence | None, run: Run, ignore: frozenset[str], guard
             report.coverage = [_coverage(split) for split in evidence.splits]
             faulty = any(finding.reaches("warning") for finding in findings)
             report.summary = _how_much(evidence) + ("" if faulty else _good_news(evidence)) + "."
-            merge(report, [], _interruptions(evidence))
+            for split in evidence.splits:
+                if why := split.sample.interrupted:
+                    merge(report, [], [Skip(f"the rest of the {split.source.name} sample", why)])
     merge(report, [], run.skipped)
     if run.tokenizer is None:
         merge(report, [], [Skip("all checks", "no tokenizer was found; pass one as tokenizer=")])
@@ -49,14 +51,6 @@ def _why_unread(evidence: Evidence | None, run: Run) -> str | None:
         return "there is no training set" if run.sources else None
     read = {split.source.name for split in evidence.read_splits} if evidence else set()
     return "the training set was not read" if read.isdisjoint(trained) else None
-
-
-def _interruptions(evidence: Evidence) -> list[Skip]:
-    return [
-        Skip(f"the rest of the {split.source.name} sample", split.sample.interrupted)
-        for split in evidence.splits
-        if split.sample.interrupted
-    ]
 
 
 def _coverage(split: Split) -> dict[str, Any]:

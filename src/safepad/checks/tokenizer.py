@@ -83,13 +83,9 @@ def pad_is_unk(evidence: Evidence) -> Verdict | None:
     if tokens.pad is None or tokens.pad != tokens.unk or not is_real:
         return None
     seen = f"The pad token {tokens.name(tokens.pad)} is also the unknown token"
-    if tokens.pad in (tokens.eos, tokens.bos):
-        role = "EOS" if tokens.pad == tokens.eos else "BOS"
-        message = f"{seen} and {role}. That is safe only while padding is masked by position."
+    if tokens.pad in (tokens.eos, tokens.bos) or not tokens.emits_unk:
+        message = f"{seen}. That is safe while padding is masked by position."
         return Verdict("info", message, Remedy(f"keep it, and {MASK_BY_POSITION}"))
-    if not tokens.emits_unk:
-        message = f"{seen}. That is safe, since no text turns into it."
-        return Verdict("info", message, Remedy("nothing is needed"))
     note = (
         "if no token is spare, this adds one, and an adapter then saves the whole embedding; if "
         "you chose this pad token, ignore the code 'pad-is-unk'"

@@ -4,18 +4,8 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from safepad.checks.registry import (
-    Reads,
-    Topic,
-    Verdict,
-    by_rows,
-    check,
-    rule,
-)
-from safepad.checks.remedies import (
-    Remedy,
-    position_limit,
-)
+from safepad.checks.registry import Reads, Topic, Verdict, by_rows, check, rule
+from safepad.checks.remedies import Remedy, position_limit
 from safepad.model.late import torch
 from safepad.model.limits import limits_of
 from safepad.read.evidence import Evidence

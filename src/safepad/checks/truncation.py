@@ -1,14 +1,6 @@
 """Rows that were cut before their end."""
 
-from safepad.checks.registry import (
-    Reads,
-    Topic,
-    Verdict,
-    by_rows,
-    by_share,
-    check,
-    is_trained_on,
-)
+from safepad.checks.registry import Reads, Topic, Verdict, by_rows, by_share, check, is_trained_on
 from safepad.checks.remedies import (
     APPEND_EOS,
     Remedy,
@@ -56,7 +48,7 @@ def stop_truncated(evidence: Evidence, split: Split) -> Verdict | None:
 
 def _cut_rows(split: Split) -> Verdict | None:
     settings, before_padding = split.run.settings, is_cut_before_padding(split)
-    fact = Fact.PAD_MASKED_LONGEST if before_padding else Fact.OPEN_LONGEST
+    fact = Fact.STOP_MASKED if before_padding else Fact.OPEN_LONGEST
     count, length = split.count(fact), split.longest - before_padding
     if not count or settings.splits_documents or holds_blocks(split):
         return None

@@ -70,21 +70,14 @@ def _sign_of_another_tokenizer(
     tokens: Tokens, name: str, model: Model, rows: int, configured: Sequence[int]
 ) -> str | None:
     ids = [token for token in configured if 0 <= token < rows]
-    if beyond := [token for token in ids if token >= tokens.size]:
-        return (
-            f"The {name}'s config names id {beyond[0]} as a special token, but the tokenizer has "
-            f"only {tokens.size:,} tokens."
-        )
+    sizes = f"The tokenizer has {tokens.size:,} tokens, and the {name} {rows:,} embedding rows."
+    foreign = [token for token in ids if token >= tokens.size]
     # A config that was made from scratch keeps its class's default ids, which prove nothing.
-    if ids and tokens.special.isdisjoint(ids) and model.name_or_path and rows != tokens.size:
-        return (
-            f"The {name}'s config names id {ids[0]} as a special token, but to the tokenizer "
-            f"that is {tokens.name(ids[0])}, and it has {tokens.size:,} tokens for {rows:,} "
-            "embedding rows."
-        )
-    if tokens.size - len(tokens.added) > rows:
-        return f"The tokenizer has {tokens.size:,} tokens, and the {name} {rows:,} embedding rows."
-    return None
+    if tokens.special.isdisjoint(ids) and model.name_or_path and rows != tokens.size:
+        foreign += ids
+    if foreign:
+        return f"{sizes} Its config names id {foreign[0]}, which is no special token here."
+    return sizes if tokens.size - len(tokens.added) > rows else None
 
 
 def _other_blank(evidence: Evidence) -> Verdict | None:

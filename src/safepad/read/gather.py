@@ -7,12 +7,7 @@ from itertools import zip_longest
 from safepad.model.encoding import id_of, text_tokenizer
 from safepad.model.limits import limits_of
 from safepad.model.objective import Objective, Task
-from safepad.model.structure import (
-    computes_own_loss,
-    configured_stops,
-    library_of,
-    task_of,
-)
+from safepad.model.structure import computes_own_loss, configured_stops, library_of, task_of
 from safepad.model.tokens import Tokens, as_ids
 from safepad.read.budget import choose_rows
 from safepad.read.collator_references import is_users_collator

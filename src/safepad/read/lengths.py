@@ -78,9 +78,13 @@ def is_cut_before_padding(split: Split) -> bool:
     With no attention mask the two look the same where pad is a stop token. A collator that masks
     by id would hit rows of every length, and would leave none that end on a supervised stop.
     """
-    longest = split.occurrences(Fact.PAD_MASKED_LONGEST)
-    only_longest = len(longest) == len(split.occurrences(Fact.STOP_MASKED))
-    return bool(longest) and only_longest and bool(split.count(Fact.CLOSED))
+    masked, pad = split.occurrences(Fact.STOP_MASKED), split.context.tokens.pad
+    longest = {row.row for row in split.occurrences(Fact.LONGEST)}
+    may_be_padding = all(
+        one.token == pad and one.row in longest and one.position == one.marks.end[one.row] - 1
+        for one in masked
+    )
+    return bool(masked) and may_be_padding and bool(split.count(Fact.CLOSED))
 
 
 def lacks_stops_at_any_length(split: Split) -> bool:

@@ -1,7 +1,5 @@
 """Batches for trainers such as GRPO's, whose own batches hold prompts as text."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +19,6 @@ class PromptEncoder:
 
     tokens: Tokens
     max_length: int | None
-
-    def __deepcopy__(self, memo: object) -> PromptEncoder:
-        return self
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
         try:

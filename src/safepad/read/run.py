@@ -28,8 +28,6 @@ class Source:
     #: The user's rows before the trainer prepared them, where they are at hand. Packing and
     #: filtering mean that they need not line up with `dataset`.
     unprepared: Any = None
-    #: The trainer removes the columns that the model's `forward` does not take.
-    drops_columns: bool = False
     #: The run reads it in worker processes, or by code of the user's own.
     read_differently: bool = False
     #: A sampler of the user's own may leave rows out, or keep apart rows that cannot share a batch.

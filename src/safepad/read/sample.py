@@ -16,12 +16,7 @@ from safepad.read.isolation import isolated, skip_if_caused_by_fork
 from safepad.read.run import Source
 from safepad.report.errors import Unavailable
 from safepad.rows.attention_masks import keeps_documents_apart
-from safepad.rows.layouts import (
-    TOKEN_COLUMNS,
-    Columns,
-    column_names,
-    token_columns,
-)
+from safepad.rows.layouts import TOKEN_COLUMNS, Columns, column_names, token_columns
 from safepad.rows.ragged import Ragged
 from safepad.rows.schema import LOSS_MASKS
 from safepad.rows.settings import Settings

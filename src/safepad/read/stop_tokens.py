@@ -1,11 +1,8 @@
 """Which token a run teaches the model to stop on."""
 
-from collections import Counter
-
 from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
 from safepad.read.prompt_encoder import FROM_CONVERSATIONS
-from safepad.rows.facts import Fact
 
 
 def expected_stop(evidence: Evidence) -> int | None:
@@ -28,9 +25,8 @@ def trained_stop(evidence: Evidence) -> int | None:
     if evidence.run.settings.objective is Objective.ONLINE_RL:
         expected = expected_stop(evidence)
         return evidence.tokens.eos if expected is None else expected
-    ends = [row for split in evidence.labelled_splits[:1] for row in split.occurrences(Fact.CLOSED)]
-    counts = Counter(row.token for row in ends if row.token in evidence.tokens.stops)
-    return written_for(counts.most_common(1)[0][0], evidence) if counts else None
+    stops = [stop for split in evidence.labelled_splits[:1] for stop in split.closing_tokens]
+    return written_for(stops[0], evidence) if stops else None
 
 
 def knows_generation(evidence: Evidence) -> bool:

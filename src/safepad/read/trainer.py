@@ -109,7 +109,8 @@ def run_of_trainer(trainer: Any, train_loader: Any = None) -> Run:
                 read_differently=source.read_differently or kinds.overrides(trainer, "evaluate"),
             )
         sources.append(source)
-    if any(_has_column(source, "overflow_to_sample_mapping") for source in sources):
+    columns = [name for one in sources for name in getattr(one.original, "column_names", ())]
+    if "overflow_to_sample_mapping" in columns:
         settings = replace(settings, splits_documents=True)
     return Run(
         first_tokenizer(trainer.processing_class, tokenizer_of(trainer.data_collator)),
@@ -162,10 +163,6 @@ def _without_text(source: Source) -> Source:
     return replace(source, dataset=dataset.remove_columns(text), original=dataset)
 
 
-def _has_column(source: Source, name: str) -> bool:
-    return name in getattr(source.original, "column_names", ())
-
-
 def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
     """`original` is the dataset before the trainer dropped columns from it."""
     if not all(hasattr(loader, part) for part in ("dataset", "batch_sampler", "collate_fn")):
@@ -180,14 +177,12 @@ def source_of_loader(name: str, loader: Any, original: Any = None) -> Source:
         and len(original) == len(dataset)
         and set(dataset.column_names) < set(original.column_names)
     )
-    collator = loader.collate_fn
     return Source(
         name,
         dataset,
-        collator,
+        loader.collate_fn,
         batch_size=getattr(sampler, "batch_size", None) or loader.batch_size or 1,
         original=original if same_rows else None,
-        drops_columns=same_rows or hasattr(collator, "signature_columns"),
         read_differently=loader.num_workers > 0,
         may_skip_rows=sampler is not None and not _draws_every_row(sampler),
         fetches_batches=sampler is None,

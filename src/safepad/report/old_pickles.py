@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from safepad.report.findings import Finding, Report
+from safepad.report.findings import Report
 
 
 def provide(stand_in: object, *old_names: str) -> None:
@@ -28,12 +28,6 @@ def _module(path: str) -> ModuleType:
 
 
 def provide_report_classes() -> None:
-    provide(Finding, "safepad.report.Finding", "safepad.report.findings.Finding")
-    provide(
-        Report,
-        "safepad.report.Report",
-        "safepad.report.findings.Report",
-        "safepad.render.verification.Verification",
-        "safepad.render.where_it_stops.RuntimeReport",
-    )
+    provide(Report, "safepad.render.verification.Verification")
+    provide(Report, "safepad.render.where_it_stops.RuntimeReport")
     provide("{}: {}".format, "safepad.report.skip.Skip", "safepad.report.skip.Defect")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from safepad.rows.marking import RowContext
 
 
-def mark_beginnings(marks: Marks, given_start: Ints, stops: Stops, context: RowContext) -> None:
+def mark_beginnings(marks: Marks, stops: Stops, context: RowContext) -> None:
     tokens, ids, template = context.tokens, marks.rows.ids, context.tokens.template
     row = np.flatnonzero(marks.end - marks.start > 1)
     start = marks.start[row]
@@ -25,7 +25,7 @@ def mark_beginnings(marks: Marks, given_start: Ints, stops: Stops, context: RowC
         return
     has_bos = ids[start] == tokens.bos
     # Where pad is BOS, the first of two was taken for padding.
-    twice = (start - given_start[row] == 1) if tokens.pad == tokens.bos else False
+    twice = (start - marks.given_start[row] == 1) if tokens.pad == tokens.bos else False
     doubled = has_bos & ((ids[start + 1] == tokens.bos) | twice)
     marks.add(Fact.BOS_DOUBLED, row[doubled], start[doubled])
     # A classifier's two texts each start with BOS, in training and in use alike.

@@ -7,6 +7,7 @@ import numpy as np
 from safepad.model.tokens import MAX_BLANKS, Tokens
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.ragged import Flags, Ints, Rows, rare_positions, row_at
+from safepad.rows.supervision import mark_spans
 
 _FAR = 2**62
 
@@ -63,20 +64,12 @@ class Stops:
         return blank
 
 
-def mark_stops(
-    marks: Marks,
-    spans: tuple[Ints, Ints, Ints],
-    supervised: Flags | None,
-    stops: Stops,
-    given_end: Ints,
-    causal: bool,
-) -> None:
-    row, _, ends = spans
+def mark_stops(marks: Marks, stops: Stops, causal: bool) -> None:
+    row, ends = mark_spans(marks, causal)
     if not len(row):
         return
     tokens, count = stops.tokens, len(marks.rows)
-    if supervised is None:
-        supervised = np.ones(len(stops.ids), bool)
+    supervised = np.ones(len(stops.ids), bool) if marks.supervised is None else marks.supervised
 
     closer = stops.closing(marks.start[row], ends)
     if len(unclosed := np.flatnonzero(closer < 0)):
@@ -84,7 +77,6 @@ def mark_stops(
         # The token that closes a user's turn may be masked: the model never has to write it.
         masked = (after >= 0) & ~supervised[after] & ~stops.opens_reply(after)
         marks.add(Fact.STOP_MASKED, row[unclosed[masked]], after[masked])
-        _mark_masked_pad(marks, stops)
 
     last_end, last_closer = marks.end.copy(), np.full(count, -1)
     last_end[row], last_closer[row] = ends, closer
@@ -92,7 +84,7 @@ def mark_stops(
     marks.add_rows(Fact.CLOSED, closed, last_closer)
     closers, counts = np.unique(stops.ids[last_closer[closed]], return_counts=True)
     marks.sums.update(dict(zip(closers.tolist(), counts.tolist(), strict=True)))
-    _mark_doubled(marks, last_closer[closed], supervised, stops, given_end)
+    _mark_doubled(marks, last_closer[closed], supervised, stops)
     all_configured = tokens.stops <= tokens.configured
     if all_configured and closed.all():
         return
@@ -127,15 +119,6 @@ def _opens_first_turn(marks: Marks, stops: Stops, position: Ints, row: Ints) -> 
     return is_early
 
 
-def _mark_masked_pad(marks: Marks, stops: Stops) -> None:
-    if Fact.STOP_MASKED not in marks.found:
-        return
-    row, position = marks.found[Fact.STOP_MASKED]
-    is_last = (position == marks.end[row] - 1) & marks.flags(Fact.LONGEST)[row]
-    is_last &= stops.ids[position] == stops.tokens.pad
-    marks.add(Fact.PAD_MASKED_LONGEST, row[is_last], position[is_last])
-
-
 def _mark_open(
     marks: Marks, is_open: Flags, last_trained: Ints, last_end: Ints, stops: Stops
 ) -> None:
@@ -163,9 +146,7 @@ def _mark_unlisted_markers(marks: Marks, row: Ints, last_end: Ints, tokens: Toke
     marks.add(Fact.ENDS_ON_MARKER, row[found], (last - earlier)[found])
 
 
-def _mark_doubled(
-    marks: Marks, closers: Ints, supervised: Flags, stops: Stops, given_end: Ints
-) -> None:
+def _mark_doubled(marks: Marks, closers: Ints, supervised: Flags, stops: Stops) -> None:
     """`closers` are the supervised stop tokens that rows end on."""
     if len(stops.positions) == len(closers):  # Each stop closes a row, so none is a second one.
         return
@@ -180,7 +161,7 @@ def _mark_doubled(
     same = (earlier >= 0) & (ids[earlier] == ids[second])
     adjacent = same & (earlier == second - 1)
     # Where pad is the stop token, the second one was taken for padding.
-    stripped = (given_end[row] == second + 2) & (marks.end[row] == second + 1)
+    stripped = (marks.given_end[row] == second + 2) & (marks.end[row] == second + 1)
     after = second[stripped] + 1
     stripped[stripped] = supervised[after] & (ids[after] == ids[after - 1])
     marks.add(Fact.STOP_DOUBLED, row[adjacent | stripped], second[adjacent | stripped])

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from safepad.rows.ragged import Ints, Rows, row_at
+from safepad.rows.ragged import Flags, Ints, Rows, row_at
 
 
 class Fact(Enum):
@@ -83,8 +83,6 @@ class Fact(Enum):
     CLOSED = auto()
     #: A span ends just before a stop token whose label is -100.
     STOP_MASKED = auto()
-    #: One of the longest rows, whose masked last stop token has the pad id. It may be padding.
-    PAD_MASKED_LONGEST = auto()
     #: One of the longest rows, whose last span ends on no stop token.
     OPEN_LONGEST = auto()
     #: A shorter row whose last span ends on no stop token, so truncation is not the cause.
@@ -110,6 +108,11 @@ class Marks:
     rows: Rows
     start: Ints
     end: Ints
+    #: The same two as the attention mask or the dataset's row gives them, before any guess.
+    given_start: Ints
+    given_end: Ints
+    #: Which positions have a label. None where the rows have no labels.
+    supervised: Flags | None
     #: The ids, except that a stop token whose label is another stop token is that label.
     targets: Ints
     found: dict[Fact, tuple[Ints, Ints]] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from safepad.rows.beginnings import mark_beginnings
 from safepad.rows.endings import Stops, mark_stops
 from safepad.rows.facts import Fact, Marks
 from safepad.rows.layouts import TARGET_TASKS
-from safepad.rows.ragged import Flags, Ints, Rows, rare_positions, row_at
+from safepad.rows.ragged import Flags, Rows, rare_positions, row_at
 from safepad.rows.row_padding import (
     given_extent,
     mark_attention,
@@ -48,23 +48,21 @@ def mark(rows: Rows, context: RowContext) -> Marks:
     supervised = None if rows.labels is None else rows.labels != IGNORE
     differing = _labels_unlike_ids(rows, supervised) if task == "causal" else None
     stops = Stops(rows, differing, tokens)
-    given = given_extent(rows, supervised, stops, context)
-    marks = Marks(rows, given[0].copy(), given[1].copy(), rows.ids)
+    start, end = given_extent(rows, supervised, stops, context)
+    marks = Marks(rows, start.copy(), end.copy(), start, end, supervised, rows.ids)
     pad_is_guessed = strip_unmasked_padding(marks, stops, context)
 
-    _mark_longest(marks, given[1] - given[0], tokens)
+    _mark_longest(marks, tokens)
     _mark_limits(marks, context, labels_are_ids=task == "causal" and differing is None)
-    mark_attention(marks, supervised, context)
-    mark_beginnings(marks, given[0], stops, context)
-    if supervised is not None:
-        mark_labelled_padding(marks, supervised, given, pad_is_guessed, stops, context)
+    mark_attention(marks, context)
+    mark_beginnings(marks, stops, context)
+    mark_labelled_padding(marks, pad_is_guessed, stops, context)
     if task in GENERATING:
-        spans = mark_spans(marks, supervised, task == "causal")
-        mark_stops(marks, spans, supervised, stops, given[1], task == "causal")
+        mark_stops(marks, stops, task == "causal")
     elif task == "token-classification" and supervised is not None:
-        mark_spans(marks, supervised, causal=False)
+        mark_spans(marks, causal=False)
     if task == "causal":
-        mark_placeholders(marks, supervised, limits.media_tokens)
+        mark_placeholders(marks, limits.media_tokens)
     if differing is not None:
         # One stop token may stand for another: the model reads the one and writes the other.
         swapped = stops.flags & np.isin(rows.ids, [*tokens.stops])
@@ -91,8 +89,8 @@ def _labels_unlike_ids(rows: Rows, supervised: Flags | None) -> Flags | None:
     return supervised & ~same
 
 
-def _mark_longest(marks: Marks, given_lengths: Ints, tokens: Tokens) -> None:
-    lengths = marks.end - marks.start
+def _mark_longest(marks: Marks, tokens: Tokens) -> None:
+    lengths, given_lengths = marks.end - marks.start, marks.given_end - marks.given_start
     if tokens.pad_is_stop:
         # A block may end on one text's EOS and the next text's BOS, which look like padding.
         lengths = np.where(given_lengths - lengths <= 1, given_lengths, lengths)

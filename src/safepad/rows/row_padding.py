@@ -113,8 +113,8 @@ def _strip(
         start[row[leading]] = ends[leading] - may_start
 
 
-def mark_attention(marks: Marks, supervised: Flags | None, context: RowContext) -> None:
-    rows, start, end = marks.rows, marks.start, marks.end
+def mark_attention(marks: Marks, context: RowContext) -> None:
+    rows, start, end, supervised = marks.rows, marks.start, marks.end, marks.supervised
     if context.task in TARGET_TASKS or not len(rows.ids):
         return
     first, last = rows.offsets[:-1], rows.offsets[1:]
@@ -144,16 +144,11 @@ def mark_attention(marks: Marks, supervised: Flags | None, context: RowContext) 
 
 
 def mark_labelled_padding(
-    marks: Marks,
-    supervised: Flags,
-    given: tuple[Ints, Ints],
-    pad_is_guessed: Flags,
-    stops: Stops,
-    context: RowContext,
+    marks: Marks, pad_is_guessed: Flags, stops: Stops, context: RowContext
 ) -> None:
-    if not len(supervised):
+    rows, supervised, tokens = marks.rows, marks.supervised, context.tokens
+    if supervised is None or not len(supervised):
         return
-    rows, tokens = marks.rows, context.tokens
     first, last = rows.offsets[:-1] + (context.task == "causal"), rows.offsets[1:]
 
     def trained(position: Ints) -> Flags:
@@ -163,14 +158,14 @@ def mark_labelled_padding(
 
     before, after = trained(marks.start - 1), trained(marks.end)
     twice = trained(marks.start - 2) & before | trained(marks.end + 1) & after
-    sure = trained(given[0] - 1) | trained(given[1])
+    sure = trained(marks.given_start - 1) | trained(marks.given_end)
     if tokens.pad_has_other_uses:
         likely = twice
     else:
         sure |= twice & ~pad_is_guessed
         unclosed = after & (stops.closing(marks.start, marks.end) < 0)
         likely = np.where(pad_is_guessed, twice, unclosed)
-    where = np.where(after, marks.end, np.where(before, marks.start - 1, given[1]))
+    where = np.where(after, marks.end, np.where(before, marks.start - 1, marks.given_end))
     marks.add_rows(Fact.PAD_LABELLED, before | after | sure, where)
     marks.add_rows(Fact.PAD_LABELLED_SURELY, sure, where)
     marks.add_rows(Fact.PAD_LABELLED_LIKELY, likely, where)

@@ -7,13 +7,13 @@ from safepad.rows.ragged import Flags, Ints, runs
 from safepad.rows.schema import IGNORE
 
 
-def mark_spans(marks: Marks, supervised: Flags | None, causal: bool) -> tuple[Ints, Ints, Ints]:
-    """The row, the begin and the end of each run of supervised real tokens."""
+def mark_spans(marks: Marks, causal: bool) -> tuple[Ints, Ints]:
+    """The row and the end of each run of supervised real tokens."""
     start = marks.start + causal  # Nothing predicts a causal row's first token.
-    if supervised is None:
+    if marks.supervised is None:
         row, begins, ends = np.arange(len(start)), start, marks.end
     else:
-        row, begins, ends = runs(supervised, marks.rows.offsets)
+        row, begins, ends = runs(marks.supervised, marks.rows.offsets)
     begins, ends = np.maximum(begins, start[row]), np.minimum(ends, marks.end[row])
     row, begins, ends = (part[begins < ends] for part in (row, begins, ends))
     first_trained = np.full(len(start), -1)
@@ -23,14 +23,14 @@ def mark_spans(marks: Marks, supervised: Flags | None, causal: bool) -> tuple[In
     marks.add_rows(Fact.UNLABELLED, ~labelled)
     masked = np.where(labelled, first_trained, marks.end) > start
     marks.add_rows(Fact.PROMPT_MASKED, masked, marks.start)
-    return row, begins, ends
+    return row, ends
 
 
-def mark_placeholders(marks: Marks, supervised: Flags | None, media: frozenset[int]) -> None:
+def mark_placeholders(marks: Marks, media: frozenset[int]) -> None:
     """Mark what is true of the tokens that stand in for an image, a video or a sound."""
     if not media or not len(marks.rows.ids):
         return
-    ids = marks.rows.ids
+    ids, supervised = marks.rows.ids, marks.supervised
     is_media = np.isin(ids, [*media])
     marks.add_positions(Fact.HAS_PLACEHOLDER, np.flatnonzero(is_media))
     marks.add_rows(Fact.ENDS_ON_PLACEHOLDER, (marks.end > marks.start) & is_media[marks.end - 1])

@@ -16,7 +16,6 @@ EXAMPLES = 5
 #: What each fact about the longest rows becomes once a longer row has been read.
 _WHEN_OUTGROWN = {
     Fact.LONGEST: None,
-    Fact.PAD_MASKED_LONGEST: None,
     Fact.OPEN_LONGEST: Fact.OPEN_SHORTER,
     Fact.STOPLESS_LONGEST: Fact.STOPLESS_SHORTER,
 }
