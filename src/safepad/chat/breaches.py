@@ -47,8 +47,7 @@ class Cause(Enum):
     NO_LAST_STOP = auto()
     PROMPT_TRAINED = auto()
     EARLY_COMPLETION = auto()
-    LAST_ANSWER_MASKED = auto()
-    ANSWER_PARTLY_MASKED = auto()
+    ANSWER_MASKED = auto()
     OTHER_LABEL = auto()
     FIRST_TOKEN_MASKED = auto()
 
@@ -72,6 +71,7 @@ class ChatRow(Spelling):
         super().__init__(row.real_ids, frame.pieces)
         marks = row.marks
         self._row, self.index, self.facts = row, row.index, facts
+        self.frame, self.tokens = frame, frame.tokens
         real = slice(marks.start[row.row], marks.end[row.row])
         self.labels = (marks.rows.ids if marks.rows.labels is None else marks.rows.labels)[real]
         self.trained = self.labels != IGNORE

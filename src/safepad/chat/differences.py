@@ -4,21 +4,21 @@ import re
 
 from safepad.chat.breaches import Breach
 from safepad.chat.frame import ATOM, shared_start
-from safepad.chat.spelling import TAG, Pieces, shared_length
+from safepad.chat.spelling import TAG, shared_length
 from safepad.model.encoding import encode
 from safepad.model.tokens import Tokens
 
 _BEFORE, _MARKED, _AFTER = 36, 60, 20
 
 
-def sides(breach: Breach, tokens: Tokens) -> tuple[str, str]:
+def sides(breach: Breach) -> tuple[str, str]:
     """The trained and the served text, each with what differs marked »like this«."""
     row, place = breach.row, breach.place
     trained, served = row.text[place : place + 2000], (breach.served or "")[:2000]
     if trained.startswith(served) or served.startswith(trained):
-        return _as_tokens(breach, tokens)
+        return _as_tokens(breach)
     one, other = marked(row.text[:place], trained, served)
-    return _readable(one, tokens), _readable(other, tokens)
+    return _readable(one, row.tokens), _readable(other, row.tokens)
 
 
 def marked(before: str, trained: str, served: str) -> tuple[str, str]:
@@ -47,9 +47,9 @@ def marked(before: str, trained: str, served: str) -> tuple[str, str]:
     return line(trained, mine), line(served, theirs)
 
 
-def _as_tokens(breach: Breach, tokens: Tokens) -> tuple[str, str]:
+def _as_tokens(breach: Breach) -> tuple[str, str]:
     """The same text in other tokens."""
-    row, pieces = breach.row, Pieces(tokens)
+    row, tokens, pieces = breach.row, breach.row.tokens, breach.row.frame.pieces
     begin = row.token_at(breach.place)
     ids = row.ids[begin : begin + 24]
     again = encode(tokens.tokenizer, tokens.decode(ids))

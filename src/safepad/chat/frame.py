@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from safepad.chat.conversations import Conversation, Renderer
 from safepad.chat.spelling import TAG, Pieces, Spelling, shared_length
 from safepad.chat.tracers import REASONING_KEYS
-from safepad.model.templates import Message, chat_ids
+from safepad.model.templates import Message
 from safepad.model.tokens import Tokens, as_ids
 
 
@@ -116,6 +117,8 @@ class Frame:
         self.opener = opener[skip:]
         #: The headers that the template writes before the answers that it is given.
         self.earlier_header, self.last_header = earlier[skip:], exchange[1].text[skip:]
+        #: What a server sends after the words of a question, by default.
+        self.generation_prompt = self.closer + asked[skip:]
         #: The headers that a server may send. The default comes first.
         self.headers = [Header(asked[skip:])]
         self.headers += [
@@ -137,14 +140,10 @@ class Frame:
         return Spelling(ids, self.pieces)
 
     def _rendered(self, messages: list[Message], **options: object) -> str:
-        tokens = self.tokens
-        typed = tokens.template.readable(messages)
-        try:
-            return self.spell(
-                chat_ids(tokens.tokenizer, tokens.template_source, typed, **options)
-            ).text
-        except Exception:  # A template may refuse any conversation and any option.
-            return ""
+        """Empty if the template refuses the conversation or an option."""
+        readable = self.tokens.template.readable(messages)
+        renderer = Renderer(self.tokens, self.tokens.template_source)
+        return self.spell(renderer.ids(Conversation(-1, readable, options))).text
 
     def _seams(self, roles: str, **options: object) -> list[Seam]:
         return _seams_in(self._rendered([_MESSAGES[role] for role in roles], **options))

@@ -196,9 +196,7 @@ class Parser:
     def _differs(self, parse: Parse, text: str, place: int, marker: str, role: Role) -> None:
         """Line the usual seam up with the marker, to show what should stand there."""
         frame = self._frame
-        served = (
-            frame.next_question if role is Role.ANSWER else frame.closer + frame.headers[0].text
-        )
+        served = frame.next_question if role is Role.ANSWER else frame.generation_prompt
         if role is Role.SYSTEM:
             seams = (one for one in frame.seams if (one.before, one.after) == (role, Role.USER))
             served = next((one.text for one in seams if one.text.strip()), served)

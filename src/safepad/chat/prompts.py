@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from safepad.chat.breaches import Breach, Cause, ChatRow
-from safepad.chat.frame import Frame, Header, Role
+from safepad.chat.frame import Header, Role
 from safepad.chat.parsing import Parse, Turn
 from safepad.chat.spelling import TAG, encoded_again
 
@@ -23,33 +23,31 @@ class AnswerTurn:
     breach: Breach | None = None
 
 
-def answers_of(row: ChatRow, parse: Parse, frame: Frame, prompt: str) -> list[AnswerTurn]:
+def answers_of(row: ChatRow, parse: Parse, prompt: str) -> list[AnswerTurn]:
     """`prompt` is what a server sends for the source row's last answer, if that is at hand."""
     answers = []
     for turn in parse.answers:
         if turn.opening is None:
             answers.append(AnswerTurn(turn, 0, None))
             continue
-        header = row.text.find(frame.opener, turn.opening, turn.begin)
-        headers = frame.headers
+        header = row.text.find(row.frame.opener, turn.opening, turn.begin)
+        headers = row.frame.headers
         is_followed = row.text.startswith(prompt[: header + 1]) and len(prompt) > header
         # Gemma 4 puts a call and its result inside the turn, so its last prompt ends far into it.
         is_asked = (
-            is_followed and turn is parse.answers[-1] and not frame.extra.search(prompt, header)
+            is_followed and turn is parse.answers[-1] and not row.frame.extra.search(prompt, header)
         )
         if header >= 0 and is_asked and len(prompt) < header + _LONGEST_HEADER:
             # The row's options, its system prompt or a tool's result may each change the header.
             headers = [Header(prompt[header:]), *headers[1:]]
-        elif header < 0 or row.text[turn.opening : header] != frame.closer:
+        elif header < 0 or row.text[turn.opening : header] != row.frame.closer:
             answers.append(AnswerTurn(turn, turn.opening, None))  # It follows no question.
             continue
-        answers.append(_opened(row, turn, header, headers, frame))
+        answers.append(_opened(row, turn, header, headers))
     return answers
 
 
-def _opened(
-    row: ChatRow, turn: Turn, place: int, headers: list[Header], frame: Frame
-) -> AnswerTurn:
+def _opened(row: ChatRow, turn: Turn, place: int, headers: list[Header]) -> AnswerTurn:
     text, default = row.text, headers[0].text
 
     def found(cause: Cause | None, header: str, detail: str = "") -> AnswerTurn:
@@ -59,8 +57,8 @@ def _opened(
     first = row.first_trained(row.token_at(place), row.token_from(turn.end) + 1)
     if first is None or default.startswith(text[place:]):  # It is not trained, or it was cut.
         return found(None, default)
-    if not default.strip() and frame.last_header.strip():
-        return found(Cause.NO_GENERATION_PROMPT, frame.last_header, frame.last_header)
+    if not default.strip() and row.frame.last_header.strip():
+        return found(Cause.NO_GENERATION_PROMPT, row.frame.last_header, row.frame.last_header)
     matching = [one for one in headers if text.startswith(one.text, place)]
     whole = [one for one in matching if row.splits_at(place + len(one.text))]
     if whole:
@@ -73,20 +71,20 @@ def _opened(
             )
         if header.option is None:
             return found(None, header.text)
-        if turn.is_last or not text.startswith(frame.earlier_header, place):
+        if turn.is_last or not text.startswith(row.frame.earlier_header, place):
             has_rest = all(tag in text for tag in header.earlier_tags)
             cause = Cause.NEEDS_OPTION if has_rest else Cause.HALF_OF_OPTION
             return found(cause, header.text, header.option)
     if headers[0] in matching:
         return found(Cause.MERGED_NEWLINE if default[-1] == "\n" else Cause.MERGED_SPACE, default)
-    if not turn.is_last and text.startswith(frame.earlier_header, place):
+    if not turn.is_last and text.startswith(row.frame.earlier_header, place):
         return AnswerTurn(turn, place, None, Breach(Cause.OTHER_HISTORY, row, place, default))
-    if text.startswith(frame.last_header, place):
-        return found(Cause.TEMPLATE_DISAGREES, frame.last_header, frame.last_header)
-    return found(Cause.OTHER_FRAME, frame.opener)
+    if text.startswith(row.frame.last_header, place):
+        return found(Cause.TEMPLATE_DISAGREES, row.frame.last_header, row.frame.last_header)
+    return found(Cause.OTHER_FRAME, row.frame.opener)
 
 
-def masked_extras(row: ChatRow, answers: list[AnswerTurn], frame: Frame) -> Iterator[Breach]:
+def masked_extras(row: ChatRow, answers: list[AnswerTurn]) -> Iterator[Breach]:
     """Masked prompts that go on past a server's, with nothing but tags or whitespace."""
     for answer in answers:
         if answer.start is not None:
@@ -98,11 +96,11 @@ def masked_extras(row: ChatRow, answers: list[AnswerTurn], frame: Frame) -> Iter
                 yield Breach(Cause.OTHER_FRAME, row, answer.header, served)
 
 
-def untrimmed(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
+def untrimmed(row: ChatRow, parse: Parse) -> Iterator[Breach]:
     """Whitespace around a content, which the template strips when it serves."""
     for turn in parse.turns:
         content = row.text[turn.begin : turn.end]
-        if turn.role not in frame.trimmed or None in (turn.opening, turn.closing):
+        if turn.role not in row.frame.trimmed or None in (turn.opening, turn.closing):
             continue
         # No later prompt holds the last answer, and reasoning may start on a newline.
         may_lead = turn.role is Role.ANSWER and (turn.is_last or "</" in content)
@@ -111,19 +109,17 @@ def untrimmed(row: ChatRow, parse: Parse, frame: Frame) -> Iterator[Breach]:
             yield Breach(Cause.UNTRIMMED, row, turn.begin, kept + row.text[turn.end : turn.closing])
 
 
-def split_otherwise(
-    row: ChatRow, parse: Parse, answers: list[AnswerTurn], frame: Frame
-) -> Iterator[Breach]:
+def split_otherwise(row: ChatRow, parse: Parse, answers: list[AnswerTurn]) -> Iterator[Breach]:
     """Text whose tokens are not those that it encodes to, as when its pieces were encoded apart."""
     turns = parse.turns
     # A row that was cut in a word has the tokens of the whole word.
     begin = row.token_from(0 if turns[0].opening is not None else turns[0].end)
     end = row.token_from(turns[-1].closing or turns[-1].opening or 0)
     ids, offset = row.ids[begin:end], row.places[begin]
-    again = encoded_again(ids, frame.tokens, frame.pieces)
+    again = encoded_again(ids, row.tokens, row.frame.pieces)
     if again == ids:
         return
-    places = {offset + place for place in frame.spell(again).places} ^ set(
+    places = {offset + place for place in row.frame.spell(again).places} ^ set(
         row.places[begin : end + 1]
     )
     # A server's prompt ends on a whole token too, and so does each packed conversation.

@@ -79,16 +79,15 @@ def _round_trip(split: Split) -> RoundTrip:
     rows = [ChatRow(one, frame, facts[one.row]) for one in every_row[:_ROWS_TO_LOOK_FOR_CHATS]]
     if any(parser.is_templated(row.text) for row in rows):
         rows += [ChatRow(one, frame, facts[one.row]) for one in every_row[_ROWS_TO_LOOK_FOR_CHATS:]]
-    judge = _Judge(split, frame, parser, rows)
+    judge = _Judge(split, parser, rows)
     breaches = tuple(one for row in rows for one in judge.breaches_in(row))
     chats = tuple(row for row in rows if parser.is_templated(row.text))
     return RoundTrip(breaches, len({row.key for row in rows}), chats)
 
 
 class _Judge:
-    def __init__(self, split: Split, frame: Frame, parser: Parser, rows: list[ChatRow]) -> None:
-        self._parser = parser
-        self._split, self._frame, self._renderer = split, frame, Renderer.of(split)
+    def __init__(self, split: Split, parser: Parser, rows: list[ChatRow]) -> None:
+        self._split, self._parser, self._renderer = split, parser, Renderer.of(split)
         self._settings = split.run.settings
         self._sources: dict[int, list[Conversation]] = defaultdict(list)
         for conversation in conversations_of(split, [row.index for row in rows]):
@@ -107,7 +106,7 @@ class _Judge:
         self._usual_start = {one for one, n in starts.items() if 2 * n > len(rows) and n > 2}
         #: In a loop of the user's own, the model may have sampled the answers, in any tokens.
         self._may_be_sampled = split.live and self._settings.own_loss
-        self._has_default_opening = any(row.text.startswith(frame.opening) for row in rows)
+        self._has_default_opening = any(row.text.startswith(row.frame.opening) for row in rows)
 
     def breaches_in(self, row: ChatRow) -> list[Breach]:
         if not self._parser.is_templated(row.text):
@@ -122,7 +121,7 @@ class _Judge:
         )
         source = None
         if self._sources[row.index] and not (has_media or (is_cut and self._settings.keeps_end)):
-            source = compare(row, parse, self._sources[row.index], self._frame, self._renderer)
+            source = compare(row, parse, self._sources[row.index], self._renderer)
         if source and source.breach and source.breach.served is None:
             return [source.breach]
         if parse.difference and not (source and source.is_rendered):
@@ -131,16 +130,16 @@ class _Judge:
             return [] if is_named else [Breach(Cause.OTHER_FRAME, row, place, served)]
         if self._split.holds_prompts:
             return list(self._unasked(row, parse, source))
-        answers = answers_of(row, parse, self._frame, source.prompt if source else "")
+        answers = answers_of(row, parse, source.prompt if source else "")
         prompted = list(self._in_prompts(row, parse, answers, source))
         # Where the prompt is another one, so is the place at which the answer starts.
         knows_starts = all(one.cause.value > Cause.UNTRIMMED.value for one in prompted)
         labelled = list(self._in_roles(row, parse, is_cut))
         if self._has_own_labels(row) and knows_starts:
             only = source is None or source.conversation.completes_with_answers_only
-            labelled += stray_labels(row, parse, answers, self._frame, answers_only=only)
+            labelled += stray_labels(row, parse, answers, answers_only=only)
         elif self._settings.objective is Objective.PREFERENCE and not (parse.is_partial or is_cut):
-            labelled += early_completion(row, answers, self._frame)
+            labelled += early_completion(row, answers)
         return [min(some, key=lambda one: one.cause.value) for some in (prompted, labelled) if some]
 
     def _has_own_labels(self, row: ChatRow) -> bool:
@@ -155,43 +154,42 @@ class _Judge:
     def _in_prompts(
         self, row: ChatRow, parse: Parse, answers: list[AnswerTurn], source: Comparison | None
     ) -> Iterator[Breach]:
-        frame = self._frame
         # A reward model is given whole conversations, and never a generation prompt.
         if self._settings.objective is not Objective.REWARD:
             yield from (one.breach for one in answers if one.breach)
         if self._has_own_labels(row):
-            yield from masked_extras(row, answers, frame)
+            yield from masked_extras(row, answers)
         if source is not None:
             yield from filter(None, [source.breach])
             return
         given = _before_first_answer(parse) if self._may_be_sampled else parse
-        yield from split_otherwise(row, given, answers, frame)
+        yield from split_otherwise(row, given, answers)
         if not parse.is_partial:
-            yield from untrimmed(row, given, frame)
+            yield from untrimmed(row, given)
         if parse.lacks_system_prompt and not self._may_continue(row):
             cause = Cause.OTHER_FRAME if self._has_default_opening else Cause.NO_SYSTEM_PROMPT
-            yield Breach(cause, row, 0, frame.opening)
+            yield Breach(cause, row, 0, row.frame.opening)
 
     def _in_roles(self, row: ChatRow, parse: Parse, is_cut: bool) -> Iterator[Breach]:
-        yield from bad_questions(row, parse, self._frame)
+        yield from bad_questions(row, parse)
         if Fact.UNLABELLED not in row.facts:
-            yield from bad_answers(row, parse, self._frame, is_cut=is_cut)
+            yield from bad_answers(row, parse, is_cut=is_cut)
 
     def _unasked(self, row: ChatRow, parse: Parse, source: Comparison | None) -> Iterator[Breach]:
         """A prompt that was rendered ahead of the run must end in an answer's turn."""
-        last, frame = parse.turns[-1], self._frame
+        last = parse.turns[-1]
         if source is None and not parse.is_partial and last.role is not Role.ANSWER:
-            yield Breach(Cause.NO_HEADER, row, last.end, None, frame.headers[0].text)
+            yield Breach(Cause.NO_HEADER, row, last.end, None, row.frame.headers[0].text)
 
     def _own_format(self, row: ChatRow) -> Iterator[Breach]:
         """Plain text is no conversation, but a masked prompt or another family's markers are."""
-        found, frame = _ANOTHER_FORMAT.search(row.text), self._frame
-        if found and row.ids[row.token_at(found.start())] in frame.tokens.special:
+        found = _ANOTHER_FORMAT.search(row.text)
+        if found and row.ids[row.token_at(found.start())] in row.tokens.special:
             found = None
         first = row.first_trained(0, len(row.ids)) or 0
         if (found or first > 1) and not self._split.holds_prompts:
             place = found.start() if found else row.places[first]
-            yield Breach(Cause.OTHER_FORMAT, row, place, None, frame.closer + frame.headers[0].text)
+            yield Breach(Cause.OTHER_FORMAT, row, place, None, row.frame.generation_prompt)
 
 
 def _before_first_answer(parse: Parse) -> Parse:

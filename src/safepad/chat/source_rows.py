@@ -28,10 +28,10 @@ class Comparison:
 
 
 def compare(
-    row: ChatRow, parse: Parse, conversations: list[Conversation], frame: Frame, trainers: Renderer
+    row: ChatRow, parse: Parse, conversations: list[Conversation], trainers: Renderer
 ) -> Comparison | None:
     """None where the conversation is not the row's, as when the user's code renamed roles."""
-    shipped = replace(trainers, source=frame.tokens.template_source)
+    shipped = replace(trainers, source=row.tokens.template_source)
     rendered = [(shipped.ids(one), one) for one in conversations]
     ids, conversation = max(rendered, key=lambda pair: shared_length(row.ids, pair[0]))
     last = parse.turns[-1]
@@ -59,8 +59,8 @@ def compare(
             conversation, True, Breach(cause, row, max(row.text.find(role), 0), None, role)
         )
     # Where the header is plain words, a message may quote it.
-    header = frame.opener.strip()
-    if is_rendered and frame.marker.search(header) and header in text_in(conversation.messages):
+    header = row.frame.opener.strip()
+    if is_rendered and row.frame.marker.search(header) and header in text_in(conversation.messages):
         twice = Breach(Cause.TEMPLATED_TWICE, row, max(row.text.find(header), 0), None, header)
         return Comparison(conversation, True, twice)
     if not answers or conversation.is_prompt:
@@ -73,31 +73,29 @@ def compare(
         conversation = replace(conversation, messages=conversation.messages[: answers[-1] + 1])
         ids = shipped.ids(conversation)
         is_shipped = shared_length(row.ids, ids) >= needed
-    prompt = _unusual_prompt(conversation.prompt_of(answers[-1]), frame, shipped)
+    prompt = _unusual_prompt(conversation.prompt_of(answers[-1]), row.frame, shipped)
     if is_shipped or last.opening is None or parse.turns[0].opening is None:
         return Comparison(conversation, is_rendered, None, prompt)
-    breach = _difference(row, parse, ids, frame, is_rendered)
+    breach = _difference(row, parse, ids, is_rendered)
     return Comparison(conversation, is_rendered, breach, prompt)
 
 
 def _unusual_prompt(asked: Conversation, frame: Frame, shipped: Renderer) -> str:
     """Its spelling. Empty if it ends as the frame's does, which saves encoding it."""
-    usual = frame.closer + frame.headers[0].text
-    if asked.roles[-1:] == ["user"] and frame.closer and shipped.text(asked).endswith(usual):
+    follows_question = asked.roles[-1:] == ["user"] and frame.closer
+    if follows_question and shipped.text(asked).endswith(frame.generation_prompt):
         return ""
     return frame.spell(shipped.ids(asked)).text
 
 
-def _difference(
-    row: ChatRow, parse: Parse, ids: list[int], frame: Frame, by_trainer: bool
-) -> Breach | None:
+def _difference(row: ChatRow, parse: Parse, ids: list[int], by_trainer: bool) -> Breach | None:
     if row.facts & {Fact.BOS_MISSING, Fact.BOS_DOUBLED}:
         return None
-    bos = frame.tokens.bos
-    if frame.tokens.adds_bos and bos is not None and row.ids[0] == bos != ids[0]:
+    bos = row.tokens.bos
+    if row.tokens.adds_bos and bos is not None and row.ids[0] == bos != ids[0]:
         ids = [bos, *ids]
     last = parse.turns[-1]
-    place, served = row.places[shared_length(row.ids, ids)], frame.spell(ids).text
+    place, served = row.places[shared_length(row.ids, ids)], row.frame.spell(ids).text
     if place >= last.end:
         return None
     trained, rest = _DATE.sub("", row.text[: last.end]), _DATE.sub("", served)

@@ -53,7 +53,10 @@ class Traced:
 
     def __init__(self, messages: Sequence[Message], tools: object) -> None:
         self.parts: list[Part] = []
-        self.messages = [self._message(one, turn) for turn, one in enumerate(messages)]
+        self.messages = [
+            self._message(one, turn, may_reason=one.get("role") == "assistant")
+            for turn, one in enumerate(messages)
+        ]
         self.tools = self._functions(tools, PartKind.TOOLS, NO_TURN)
 
     def found_in(self, rendered: str) -> list[Part]:
@@ -64,26 +67,21 @@ class Traced:
         self.parts.append(Part(kind, turn, text))
         return f"Qzx{len(self.parts) - 1}Vk"
 
-    def _message(self, message: Message, turn: int) -> Message:
+    def _message(self, message: Message, turn: int, may_reason: bool) -> Message:
         traced = dict(message)
         for key, value in message.items():
             if key in ("content", "text"):
-                traced[key] = self._content(value, turn, message.get("role") == "assistant")
+                traced[key] = self._content(value, turn, may_reason)
             elif key in REASONING_KEYS and isinstance(value, str):
                 traced[key] = self._words(value, PartKind.REASONING, turn)
-            elif key == "tool_calls":
+            elif key in ("tool_calls", "function_call"):
                 traced[key] = self._functions(value, PartKind.CALL, turn)
-            elif key == "function_call":
-                traced[key] = self._function(value, PartKind.CALL, turn)
         return traced
 
     def _content(self, content: object, turn: int, may_reason: bool) -> object:
         if isinstance(content, list):  # Typed parts have the same keys as messages.
-            role = {"role": "assistant"} if may_reason else {}
             return [
-                {key: traced[key] for key in one}
-                if isinstance(one, Mapping) and (traced := self._message({**one, **role}, turn))
-                else one
+                self._message(one, turn, may_reason) if isinstance(one, Mapping) else one
                 for one in content
             ]
         if not isinstance(content, str):
@@ -106,17 +104,14 @@ class Traced:
         middle = text.index(words) + len(words) // 2
         return text[:middle] + self._tracer(kind, turn, words) + text[middle:]
 
-    def _functions(self, functions: object, kind: PartKind, turn: int) -> object:
-        if not isinstance(functions, list):
-            return functions
-        return [self._function(function, kind, turn) for function in functions]
-
-    def _function(self, function: object, kind: PartKind, turn: int) -> object:
-        """A tool's definition or a call, which may be wrapped in `{"function": ...}`."""
+    def _functions(self, function: object, kind: PartKind, turn: int) -> object:
+        """A tool's definition or a call, perhaps wrapped in `{"function": ...}`, or a list."""
+        if isinstance(function, list):
+            return [self._functions(one, kind, turn) for one in function]
         if not isinstance(function, Mapping):
             return function
         if isinstance(function.get("function"), Mapping):
-            return {**function, "function": self._function(function["function"], kind, turn)}
+            return {**function, "function": self._functions(function["function"], kind, turn)}
         name = function.get("name")
         if not isinstance(name, str):
             return function

@@ -1,15 +1,13 @@
 """Conversations that were tokenized as JSON, or as Python prints them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from safepad.chat.breaches import ChatRow
 from safepad.chat.conversations import Conversation, Renderer, conversations_of
 from safepad.chat.round_trip import round_trip
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Remedy
-from safepad.model.templates import Message
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.rows.tally import Count
@@ -45,63 +43,78 @@ def raw_conversation(evidence: Evidence, split: Split) -> Verdict | None:
     """A conversation, a list of content parts or a call's arguments became printed data."""
     if not evidence.generates:
         return None
-    printed = _printed_conversation(split) or _printed_parts(split)
-    if printed or not (chats := round_trip(split).chats):
-        return printed
-    conversations = conversations_of(split, [row.index for row in chats])
-    return (
-        _escaped_arguments(split, chats)
-        or _printed_none(split, conversations)
-        or _null_arguments(split, conversations)
-    )
+    return next(_printings(split), None)
 
 
-def _escaped_arguments(split: Split, rows: Sequence[ChatRow]) -> Verdict | None:
-    """A template that encodes a call's arguments as JSON encodes a string of JSON once more."""
-    if "tojson" not in (split.context.tokens.template_source or ""):
-        return None
-    raw = [row for row in rows if _ESCAPED_ARGUMENTS.search(row.text)]
-    if not raw:
-        return None
-    count = split.count_of([row.index for row in raw], len(rows))
-    return Verdict(
-        "warning",
-        f"{count} hold a tool call whose arguments were encoded as JSON twice. The model will "
-        "learn to write them as one escaped string, where servers parse an object.",
-        Remedy("give each call's arguments as a dict: json.loads(arguments)"),
-        count,
-        explains=("fragmented",),
-    )
+def _printings(split: Split) -> Iterator[Verdict]:
+    """Each way in which the rows hold printed data, the widest first."""
+
+    def warning(count: Count, says: str, fix: str, *explains: str) -> Verdict:
+        return Verdict("warning", f"{count} {says}", Remedy(fix), count, explains=explains)
+
+    trip, template = round_trip(split), split.context.tokens.template_source or ""
+    if (count := _texts_with(_TURN, split)).share >= 0.5 and trip.chat_share < 0.5:
+        says = (
+            "are a conversation written out as JSON, with no chat template. The model will learn "
+            "braces and role names instead of turns."
+        )
+        fix = "parse each into a 'messages' list of roles and contents, and apply the chat template"
+        yield warning(count, says, fix, "fragmented", "unk-heavy")
+    if (count := _texts_with(_TEXT_PART, split)).share >= 0.5:
+        says = (
+            "hold a message's content parts printed as a Python list, as in [{'type': 'text', "
+            "...}]. The model will learn to read and write those brackets."
+        )
+        fix = "make each message's content a string, or use a template that takes a list of parts"
+        yield warning(count, says, fix, "fragmented", "unk-heavy")
+    # A template that encodes a call's arguments as JSON encodes a string of JSON once more.
+    escaped = [row.index for row in trip.chats if _ESCAPED_ARGUMENTS.search(row.text)]
+    if escaped and "tojson" in template:
+        says = (
+            "hold a tool call whose arguments were encoded as JSON twice. The model will learn to "
+            "write them as one escaped string, where servers parse an object."
+        )
+        fix = "give each call's arguments as a dict: json.loads(arguments)"
+        yield warning(split.count_of(escaped, len(trip.chats)), says, fix, "fragmented")
+    conversations = conversations_of(split, [row.index for row in trip.chats])
+    if count := _printed_none(split, conversations):
+        says = (
+            "have a content that is None, which the chat template prints as the word 'None'. The "
+            "model is trained on that word."
+        )
+        yield warning(
+            count, says, "give those turns an empty string as their content, or drop them"
+        )
+    if "tool_calls" in template and (nulls := _null_arguments(split, conversations)):
+        says = (
+            "hold a tool call that has other calls' arguments, with the value None: a Dataset "
+            "gives all dicts of a column the same keys. The model will learn to write them."
+        )
+        fix = (
+            "keep each call's arguments as a string of JSON in the Dataset, and render the rows "
+            "yourself with json.loads(arguments)"
+        )
+        yield warning(nulls, says, fix)
 
 
-def _printed_none(split: Split, conversations: list[Conversation]) -> Verdict | None:
+def _texts_with(signs: Sequence[re.Pattern[str]], split: Split) -> Count:
+    raw = [row for row, text in split.texts if all(sign.search(text) for sign in signs)]
+    return Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
+
+
+def _printed_none(split: Split, conversations: list[Conversation]) -> Count:
     """A turn that only calls a tool often has None as its content."""
     renderer, raw = Renderer.of(split), set()
     for one in conversations:
-        filled: list[Message] = [
-            {**turn, "content": turn.get("content") or ""} for turn in one.messages
-        ]
-        if filled != one.messages:
-            printed, without = (
-                renderer.text(c).count("None") for c in (one, replace(one, messages=filled))
-            )
-            raw |= {one.index} if printed > without else set()
-    if not raw:
-        return None
-    count = split.count_of(sorted(raw), len({one.index for one in conversations}))
-    return Verdict(
-        "warning",
-        f"In {count}, the chat template prints a content that is None as the word 'None'. The "
-        "model is trained on that word.",
-        Remedy("give those turns an empty string as their content, or drop them"),
-        count,
-    )
+        turns = [{**turn, "content": turn.get("content") or ""} for turn in one.messages]
+        filled = replace(one, messages=list(turns))
+        if filled != one and renderer.text(one).count("None") > renderer.text(filled).count("None"):
+            raw.add(one.index)
+    return split.count_of(sorted(raw), len({one.index for one in conversations}))
 
 
-def _null_arguments(split: Split, conversations: list[Conversation]) -> Verdict | None:
+def _null_arguments(split: Split, conversations: list[Conversation]) -> Count | None:
     """`datasets` gives every call the arguments of all calls, and fills the gaps with None."""
-    if "tool_calls" not in (split.context.tokens.template_source or ""):
-        return None
     calls = [
         (one.index, function)
         for one in conversations
@@ -115,51 +128,4 @@ def _null_arguments(split: Split, conversations: list[Conversation]) -> Verdict 
     filled = {row for row, function in calls if None in function["arguments"].values()}
     count = split.count_of(sorted(filled), len({row for row, _ in calls}))
     # A None may be meant, but not where several functions have just the same arguments.
-    if len(names) < 2 or len(keys) > 1 or count.share < 0.5:
-        return None
-    return Verdict(
-        "warning",
-        f"In {count}, a tool call has other calls' arguments, with the value None: a Dataset gives "
-        "all dicts of a column the same keys. The model will learn to write them.",
-        Remedy(
-            "keep each call's arguments as a string of JSON in the Dataset, and render the rows "
-            "yourself with json.loads(arguments)"
-        ),
-        count,
-    )
-
-
-def _texts_with(signs: Sequence[re.Pattern[str]], split: Split) -> Count:
-    raw = [row for row, text in split.texts if all(sign.search(text) for sign in signs)]
-    return Count(len(raw), len(split.texts), sorted(row for row in raw if row >= 0), True)
-
-
-def _printed_parts(split: Split) -> Verdict | None:
-    if (count := _texts_with(_TEXT_PART, split)).share < 0.5:
-        return None
-    return Verdict(
-        "warning",
-        f"{count} hold a message's content parts printed as a Python list, as in [{{'type': "
-        "'text', ...}]. The model will learn to read and write those brackets.",
-        Remedy(
-            "make each message's content a string, or use a template that takes a list of parts"
-        ),
-        count,
-        explains=("fragmented", "unk-heavy"),
-    )
-
-
-def _printed_conversation(split: Split) -> Verdict | None:
-    count = _texts_with(_TURN, split)
-    if count.share < 0.5 or round_trip(split).chat_share >= 0.5:
-        return None
-    return Verdict(
-        "warning",
-        f"{count} are a conversation written out as JSON, with no chat template. The model will "
-        "learn braces and role names instead of turns.",
-        Remedy(
-            "parse each into a 'messages' list of roles and contents, and apply the chat template"
-        ),
-        count,
-        explains=("fragmented", "unk-heavy"),
-    )
+    return None if len(names) < 2 or len(keys) > 1 or count.share < 0.5 else count

@@ -66,14 +66,9 @@ _WORDINGS = {
         "as if the model had written them.",
         "give prompt and completion as lists of messages, with only the answer in the completion",
     ),
-    Cause.LAST_ANSWER_MASKED: Wording(
-        "In {count}, the last answer has no labels although other tokens have. The model does not "
-        "learn that answer.",
-        _MASK_BY_PROMPT,
-    ),
-    Cause.ANSWER_PARTLY_MASKED: Wording(
-        "In {count}, a part of an answer is masked, such as {detail!r}. No prompt gives that "
-        "text, and the model does not learn to write it.",
+    Cause.ANSWER_MASKED: Wording(
+        "In {count}, an answer or a part of one is masked, such as {detail!r}. No prompt gives "
+        "that text, and the model does not learn to write it.",
         _MASK_BY_PROMPT,
     ),
     Cause.OTHER_LABEL: Wording(

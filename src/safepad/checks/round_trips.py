@@ -53,11 +53,11 @@ def verdict_on(wordings: dict[Cause, Wording], split: Split) -> Verdict | None:
 
 
 def _verdict(breaches: list[Breach], count: Count, wording: Wording, split: Split) -> Verdict:
-    first, tokens = breaches[0], split.context.tokens
-    trained, served = ("", "") if first.served is None else sides(first, tokens)
+    first = breaches[0]
+    trained, served = ("", "") if first.served is None else sides(first)
     fields = {
         "count": count,
-        "holder": tokens.template_holder,
+        "holder": first.row.tokens.template_holder,
         "detail": first.detail,
         "served": first.served,
         "surplus": (first.served or "").removeprefix(first.detail),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sized
 from dataclasses import replace
+from itertools import product
 
 from safepad.chat.breaches import Cause
 from safepad.chat.conversations import Renderer
@@ -109,12 +110,10 @@ def _template_for(drop: Drop, renderer: Renderer) -> str | None:
         lost = (one for one in drops_in(drop.conversation, other) if not one.is_on_purpose)
         return not other.refuses(drop.conversation) and not any(lost)
 
+    if drop.part.kind is PartKind.TEXT:
+        return None
     needs = "think|reasoning" if drop.part.kind is PartKind.REASONING else "tool_calls"
-    return (
-        None
-        if drop.part.kind is PartKind.TEXT
-        else fitting_template(renderer, drops_nothing, needs)
-    )
+    return fitting_template(renderer, drops_nothing, needs)
 
 
 def _rank(drop: Drop) -> tuple[bool, bool, bool, int]:
@@ -140,8 +139,6 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
             fix = "put that text in a 'user' or 'assistant' turn, or use a template with this role"
         return f"the turns whose role is {role!r}", fix
     if kind is PartKind.CALL:
-        if keeps(renderer, {**drop.message, "content": None}, PartKind.CALL) and drop.is_whole_turn:
-            return kind.value, "give the turns that call a tool None as their content"
         if keeps(renderer, {**_A_CALL, "content": None}, PartKind.CALL):
             fix = "give each call a turn of its own, under 'tool_calls', with None as its content"
             return "some of the tool calls", fix
@@ -150,13 +147,10 @@ def _cause(drop: Drop, drops: list[Drop], renderer: Renderer) -> tuple[str, str]
         return kind.value, "give each call's arguments as a dict, and not as a string of JSON"
     if kind is PartKind.REASONING:
         return kind.value, _where_reasoning_is_kept(renderer)
-    if drop.message.get("tool_calls"):
-        return "the text beside a tool call", "remove that text, or use a template that writes it"
-    if isinstance(drop.message.get("content"), list):
-        return "content that is a list of parts", "give each turn's content as one string"
-    if renderer.tokens.template.needs_typed_content and not renderer.types_content:
-        return "content that is a string", "give each content as [{'type': 'text', 'text': ...}]"
-    return f"the text of a turn of the {role}", "use a template that writes it, or remove it"
+    is_typed = renderer.tokens.template.needs_typed_content
+    form = "[{'type': 'text', 'text': ...}]" if is_typed else "one string"
+    fix = f"give each content as {form}, and none beside a tool call; or use another template"
+    return f"the text of a turn of the {role}", fix
 
 
 def _write_calls(tokens: Tokens) -> str:
@@ -171,13 +165,12 @@ def _where_reasoning_is_kept(renderer: Renderer) -> str:
         f"under the turn's key {key!r}": {key: "Hm", "content": "Yes"} for key in REASONING_KEYS
     }
     forms["in the content, between <think> and </think>"] = {"content": "<think>Hm</think>Yes"}
-    for where, answer in forms.items():
-        if keeps(renderer, answer, PartKind.REASONING):
-            return f"put the reasoning {where}, where this template keeps it"
-    for where, answer in forms.items():
-        if keeps(renderer, answer, PartKind.REASONING, enable_thinking=True):
-            column = "a column chat_template_kwargs of {'enable_thinking': True}"
-            return f"put the reasoning {where}, and give the rows {column}"
+    for options, (where, answer) in product(({}, {"enable_thinking": True}), forms.items()):
+        if keeps(renderer, answer, PartKind.REASONING, **options):
+            column = f", and give the rows a column chat_template_kwargs of {options}"
+            return (
+                f"put the reasoning {where}, where this template keeps it{column * bool(options)}"
+            )
     return (
         f"edit {renderer.tokens.template_holder}.chat_template so that it writes the last answer "
         "whole, or write the rows out as text yourself"

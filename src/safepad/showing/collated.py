@@ -67,7 +67,7 @@ def _differences(split: Split) -> dict[int, list[Piece]]:
     notes = {}
     for breach in round_trip(split).breaches:
         if breach.served is not None:
-            trained, served = map(printable, sides(breach, split.context.tokens))
+            trained, served = map(printable, sides(breach))
             lines = [Piece(f"\ntrained  {trained}", "fold"), Piece(f"\nserved   {served}", "fold")]
             notes[breach.row.occurrence(0).row] = lines
     return notes

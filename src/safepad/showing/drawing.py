@@ -1,6 +1,6 @@
 """Rows for a terminal or a notebook."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from rich.text import Text
@@ -63,13 +63,13 @@ def rows_text(rows: list[tuple[str, list[Piece]]]) -> Text:
 def rows_html(rows: list[tuple[str, list[Piece]]]) -> str:
     parts = [_words(LEGEND)]
     for title, pieces in rows:
-        parts.append(f"<section><h3>{escaped(title)}</h3>{_words(list(drawn(pieces)))}</section>")
+        parts.append(f"<section><h3>{escaped(title)}</h3>{_words(drawn(pieces))}</section>")
     return fragment(parts)
 
 
-def _words(words: list[tuple[str, str]]) -> str:
-    spans = (f'<span class="{look}">{escaped(word.lstrip())}</span>' for word, look in words)
+def _words(words: Iterable[tuple[str, str]]) -> str:
     spans = (
-        "<br>" * word.startswith("\n") + span for (word, _), span in zip(words, spans, strict=True)
+        "<br>" * word.startswith("\n") + f'<span class="{look}">{escaped(word.lstrip())}</span>'
+        for word, look in words
     )
     return f'<p class="mono">{" ".join(spans)}</p>'
