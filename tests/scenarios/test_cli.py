@@ -153,7 +153,7 @@ def test_check_predicts_the_callback(tmp_path, family, rows):
         ("a.jsonl", '{"input_ids": [7, 8], "assistant_masks": [1]}', "but 1 'assistant_masks'"),
         ("a.csv", "text,text\na,b\n", "names a column twice"),
         pytest.param(
-            "a.jsonl", "a" * 17_000_000, "line 1 is past the limit", id="too large a line"
+            "a.jsonl", "a" * 17_000_000, "line 1 is not valid JSON", id="too large a line"
         ),
         ("a.csv", "text\na\nb,c\n", "line 3"),
         ("a.csv", "text\na,b\nc,d\n", "fields"),

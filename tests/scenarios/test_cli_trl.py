@@ -4,7 +4,6 @@ import json
 import os
 
 import datasets
-import numpy as np
 import pytest
 from accelerate.state import AcceleratorState
 from kit_check import check, forbid_loading_weights, lines, write
@@ -187,7 +186,7 @@ def test_long_rows_are_stored_and_prepared_a_few_at_a_time(tmp_path):
     """A batch is held in memory whole, and a row takes far more there once it is tokenized."""
     path = write(tmp_path / "a.jsonl", lines([{"body": "a" * 600_000}] * 6))
     data = read_data(DataFiles((str(path),), text_column="body"), tmp_path)
-    rows = traced_rows.traced(data.rows, traced_rows.Trace(data.batch_size, np.arange(6)))
+    rows = traced_rows.traced(data.rows, traced_rows.Trace("train", data))
     mapped = rows.map(lambda row: {"text": row["text"].upper()})
     assert [max(map(len, one.data.to_batches())) for one in (rows, mapped)] == [1, 1]
 
@@ -258,7 +257,7 @@ def test_the_report_says_how_the_rows_were_read(qwen, tmp_path, monkeypatch):
     # As a shell passes --data *.json, and then one more.
     status, out, _ = kit.run("check", qwen, "--data", first, second, "--data", first)
     assert (status, "96 rows checked" in out) == (0, True)
-    assert "read as Alpaca rows" in out.splitlines()[-1]
+    assert "read as another tool's rows ('instruction' as" in out.splitlines()[-1]
 
 
 def test_show_folds_nothing_when_asked(plain, tmp_path):
@@ -409,7 +408,7 @@ def test_what_a_template_drops_is_told_by_the_files_rows(qwen, tmp_path, config)
 
 def test_text_beside_a_prompt_is_not_told_to_lose_the_prompt(plain):
     rows = [{"prompt": row["prompt"], "text": row["completion"]} for row in kit.COMPLETIONS]
-    assert "--column completion=text" in kit.finding(check(plain, rows)[1], "trainer-fails").fix
+    assert "--column completion=NAME" in kit.finding(check(plain, rows)[1], "trainer-fails").fix
     assert check(plain, rows, "--column", "completion=text") == check(plain, kit.COMPLETIONS)
 
 

@@ -126,7 +126,7 @@ def test_alpaca_rows(read, tmp_path):
     ]
     write(tmp_path / "a.csv", pd.DataFrame(rows).to_csv(index=False))
     data = read("a.csv")
-    assert data.form.read_as.startswith("Alpaca rows")
+    assert data.form.read_as.endswith("'input' as the context, 'output' as the answer)")
     assert data.rows[0] == {"prompt": [USER], "completion": [ASSISTANT]}
     plain = read("a.csv", as_chat=False)
     assert plain.rows[1] == {"prompt": "Add.\n\n1, 2\n\n", "completion": "3"}
@@ -144,7 +144,7 @@ def test_openai_rows(read, tmp_path):
     }
     write(tmp_path / "pairs.jsonl", lines([{"input": {"messages": [USER]}, **pair}]))
     data = read("pairs.jsonl")
-    assert data.form.read_as.startswith("OpenAI preference")
+    assert "'preferred_output' as the answer" in data.form.read_as
     assert (data.rows[0]["prompt"], data.rows[0]["chosen"]) == ([USER], [ASSISTANT])
 
 
@@ -170,8 +170,8 @@ def test_only_a_true_or_false_label_makes_kto_rows(read, tmp_path, label, last):
         ("a.csv", "My rows,\n,\nprompt,completion\na,b\n", "Delete the lines above them"),
         ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "the row on line 2 cannot be read"),
         ("a.csv", "prompt,response\na,b\n", "--column completion=NAME"),
-        ("a.json", '[\n{"text": "a"},\n]', "Delete the comma"),
-        ("a.jsonl", '```json\n{"text": "a"}\n```', "no comments or code fences"),
+        ("a.json", '[\n{"text": "a"},\n]', "line [23] is not valid JSON.* trailing commas"),
+        ("a.jsonl", '```json\n{"text": "a"}\n```', "no comments, code fences"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2 is not valid JSON"),
         ("a.jsonl", '{"completion": "a"}\n' + lines(ROWS), "row 0 has a null or empty 'prompt'"),
         ("a.jsonl", '{"instruction": "a", "output": null}', "row 0 has a null or empty 'output'"),
@@ -180,7 +180,7 @@ def test_only_a_true_or_false_label_makes_kto_rows(read, tmp_path, label, last):
         ("b.json", FRAME.to_json(orient="split"), "a whole table as one object"),
         ("c.json", json.dumps(FRAME.to_dict("list")), "a whole table as one object"),
         ("a.csv", "Who?,Owls\nWhy?,Mice\n", "add a first line that names the columns"),
-        ("a.jsonl", '{"text": "a"},\n' * 3, "3 of 3 rows .* Delete the comma"),
+        ("a.jsonl", '{"text": "a"},\n' * 3, "3 of 3 rows .* trailing commas"),
         ("a.jsonl", '{"text": "a"}\nnull\n' * 2, "row 1 is None. 2 of 4 rows"),
         ("a.csv", "instruction,output,history\na,b,[]\n", "where turns belong"),
         ("a.jsonl", '{"instruction": "a", "output": ["b", "c"]}', "several texts"),
@@ -311,6 +311,7 @@ def test_a_part_that_is_not_text_is_refused_and_not_left_out(read, tmp_path):
     [
         ({"text": "Hi", "id": 7, "source": "forum"}, ["source"], []),
         ({"text": "Hi", "ground_truth": "Hello"}, ["ground_truth"], ["warning"]),
+        ({"text": "Hi", "image": None}, ["image"], []),
         ({"text": "Hi Hello", "answer": "Hello"}, [], []),
         ({"messages": [USER, ASSISTANT], "label": 0}, ["label"], []),
         ({"messages": [USER, ASSISTANT], "system": "Be kind"}, ["system"], ["warning"]),

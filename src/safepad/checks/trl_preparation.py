@@ -7,7 +7,7 @@ from safepad.checks.remedies import Remedy, keep_rows_whole
 from safepad.model.templates import is_conversation
 from safepad.read.evidence import Evidence
 from safepad.read.example import Row
-from safepad.read.preparation import Dropped, TrainerFailure
+from safepad.read.preparation import Dropped, Preparation, TrainerFailure
 from safepad.report.findings import SEVERITIES
 from safepad.rows.tally import Count
 
@@ -75,10 +75,7 @@ def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Expl
     needed = _NEEDED.get(trainer or "", [()])
     if not any(set(columns) <= set(row) for columns in needed):
         cause = f"It needs the columns {list(needed[0])}, and the rows have {list(row)}."
-        return (
-            cause,
-            "rename the columns, as --column NEW=OLD does, or use another trainer",
-        )
+        return cause, "rename the columns, as --column NEW=OLD does, or use another trainer"
     if "role" in turns.get("conversations", ()):
         cause = "TRL reads a column named conversations only if its turns have from and value."
         return cause, "rename it to messages; to check it so, pass --column messages=conversations"
@@ -86,14 +83,11 @@ def _cause_in_columns(row: Row, trainer: str | None, evidence: Evidence) -> Expl
         cause = "TRL reads turns with from and value only in a column named conversations."
         return cause, "rename the keys to role and content, with the roles user and assistant"
     if trainer == "SFTTrainer" and "prompt" in row and "completion" not in row:
-        if other is None:
-            cause = f"Given a prompt column, TRL looks for a completion, and there is {list(row)}."
-            return cause, "rename the answers to completion, as --column completion=NAME does"
-        cause = f"Given a prompt column, TRL looks for a completion and never reads {other}."
-        fix = f"remove the prompt column; to check it so, pass --text-column {other}"
-        if other == "text" and str(row["prompt"]) not in row["text"]:
-            fix = f"if text holds the answers, rename it as --column completion=text does; or {fix}"
-        return cause, fix
+        return (
+            "Given a prompt column, TRL looks for a completion and reads no other column.",
+            "if a column holds the answers alone, rename it as --column completion=NAME does; else "
+            f"remove the prompt column; to check it so, pass --text-column {other or 'NAME'}",
+        )
     if trainer == "SFTTrainer" and other and not isinstance(row.get("labels", []), list):
         cause = "TRL takes a column named labels for the label of each token."
         return cause, f"remove the labels column; to check it so, pass --text-column {other}"
@@ -186,17 +180,8 @@ def rows_dropped(evidence: Evidence) -> Verdict | None:
     preparation = evidence.run.preparation
     if not preparation.dropped or preparation.trainer == "SFTTrainer":
         return None
-    dropped = preparation.dropped[0]
-    count, is_all = _count(dropped), len(dropped.rows) == dropped.total
-    return Verdict(
-        "error" if is_all else by_share(count, "warning"),
-        f"{count} do not fit max_length={preparation.max_length}, and {preparation.trainer} drops "
-        f"them without a word.{_aftermath(preparation.dropped)}",
-        Remedy(_longer(dropped)),
-        count,
-        split=dropped.split,
-        numbering="file",
-    )
+    says = f"do not fit max_length={preparation.max_length}"
+    return _dropping(preparation, says, _longer(preparation.dropped[0]), error_from=1)
 
 
 @rule("no-labels", Reads.RUN)
@@ -205,19 +190,24 @@ def unlabelled_rows_are_dropped(evidence: Evidence) -> Verdict | None:
     if not preparation.dropped or preparation.trainer != "SFTTrainer":
         return None
     dropped, limit = preparation.dropped[0], preparation.max_length
-    count = _count(dropped)
     if limit is not None and dropped.shortest > limit:
-        cause = f"Their prompts fill all {limit:,} tokens, so the answer was cut off."
-        fix = _longer(dropped)
+        cause, fix = f"their prompts fill all {limit:,} tokens", _longer(dropped)
     else:
-        cause, fix = "Some are short, so nothing in them is marked as an answer.", "drop these rows"
+        cause, fix = "nothing in them is marked as an answer", "drop these rows"
+    return _dropping(preparation, f"have no label but -100, since {cause}", fix, error_from=0.5)
+
+
+def _dropping(preparation: Preparation, says: str, fix: str, error_from: float) -> Verdict:
+    """It is an error where the share `error_from` of the rows is dropped."""
+    first, *others = preparation.dropped
+    count = _count(first)
+    more = "".join(f" It drops {_count(one)} of the {one.split} set too." for one in others)
     return Verdict(
-        "error" if count.at_least(0.5) else by_share(count, "warning"),
-        f"{count} have no label but -100, and SFTTrainer drops them without a word. {cause}"
-        f"{_aftermath(preparation.dropped)}",
+        "error" if count.at_least(error_from) else by_share(count, "warning"),
+        f"{count} {says}, and {preparation.trainer} drops them without a word.{more}",
         Remedy(fix),
         count,
-        split=dropped.split,
+        split=first.split,
         numbering="file",
     )
 
@@ -228,7 +218,3 @@ def _count(dropped: Dropped) -> Count:
 
 def _longer(dropped: Dropped) -> str:
     return keep_rows_whole(max(dropped.needed_length, dropped.shortest))
-
-
-def _aftermath(dropped: tuple[Dropped, ...]) -> str:
-    return "".join(f" It drops {_count(one)} of the {one.split} set too." for one in dropped[1:])

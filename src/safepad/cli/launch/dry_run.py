@@ -35,19 +35,6 @@ def ask_to_end(folder: str, reason: str) -> None:
         os.replace(draft, os.path.join(folder, END))
 
 
-def end(folder: str, reason: str = "") -> NoReturn:
-    """Wait to be killed. An exit would run `finally` blocks, and a shell script's next command."""
-    try:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
-        time.sleep(0.3)  # A launcher or `tee` has yet to pass on what was printed.
-        ask_to_end(folder, reason)
-        time.sleep(30)
-    finally:
-        os._exit(3)
-
-
 class Guards:
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -57,7 +44,16 @@ class Guards:
         sys.addaudithook(self._on_event)
 
     def end(self, reason: str = "") -> NoReturn:
-        end(self._folder, reason)
+        """Wait to be killed. An exit would run `finally` blocks, and a shell's next command."""
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):
+                    stream.flush()
+            time.sleep(0.3)  # A launcher or `tee` has yet to pass on what was printed.
+            ask_to_end(self._folder, reason)
+            time.sleep(30)
+        finally:
+            os._exit(3)
 
     def guard_torch(self, torch: Any) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -112,9 +108,8 @@ class Guards:
 
 def _is_part_of_a_model(path: str) -> bool:
     folder, name = os.path.split(path)
-    if folder.endswith(
-        ("site-packages", "dist-packages")
-    ):  # pip removes Python's own .pth files there.
+    # pip removes Python's own .pth files there.
+    if folder.endswith(("site-packages", "dist-packages")):
         return False
     names = os.listdir(folder) if _BESIDE_WEIGHTS.fullmatch(name) else [name]
     return any(map(_WEIGHTS.fullmatch, names))

@@ -4,7 +4,7 @@ import json
 from array import array
 from typing import Any
 
-from safepad.files.data.text_formats import MAX_ROW_SIZE, TOO_LARGE, Row, RowFault
+from safepad.files.data.text_formats import MAX_ROW_SIZE, Row, RowFault
 
 ID_COLUMNS = ("input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask")
 
@@ -29,7 +29,7 @@ def checked_size(row: Row, columns: tuple[str, ...], are_turns: bool) -> int:
         _size_of_ids(row) if columns == ("input_ids",) else _size_of_text(row, columns, are_turns)
     )
     if size > MAX_ROW_SIZE:
-        raise RowFault(TOO_LARGE, "Split it into several")
+        raise RowFault(f"is past the limit of {MAX_ROW_SIZE // 10**6} MB a row", "Split it")
     return size
 
 

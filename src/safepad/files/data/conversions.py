@@ -31,14 +31,6 @@ PARTS = {
     "rejected": ("rejected", "non_preferred_output", "rejected_response"),
     "label": ("label", "kto_tag"),
 }
-#: The words for a format, by a column that only it has.
-_NAMES = {
-    "preferred_output": "OpenAI preference",
-    "contents": "Vertex AI",
-    "conversations": "ShareGPT",
-    "context": "Dolly",
-    "instruction": "Alpaca",
-}
 _USERS = ("user", "human", "input")
 #: In the order in which they speak.
 _ROLES = {
@@ -83,13 +75,10 @@ def columns_of(parts: Mapping[str, str]) -> tuple[str, ...]:
 def described(parts: Mapping[str, str]) -> str:
     """
     >>> described({"question": "instruction", "answer": "output"})
-    "Alpaca rows ('instruction' as the question, 'output' as the answer)"
+    "another tool's rows ('instruction' as the question, 'output' as the answer)"
     """
-    name = next(
-        (words for column, words in _NAMES.items() if column in parts.values()), "another tool's"
-    )
     roles = (f"{column!r} as the {part}" for part, column in parts.items())
-    return f"{name} rows ({', '.join(roles)})"
+    return f"another tool's rows ({', '.join(roles)})"
 
 
 def converted(parts: Mapping[str, str], as_chat: bool, row: Row) -> Row:

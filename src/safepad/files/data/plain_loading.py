@@ -139,11 +139,9 @@ def _row_difference(form: Form, ours: Row, theirs: Row) -> str:
     try:
         converted = form.read(theirs)
     except RowFault:
-        converted = {}
+        return f"gives {theirs!r:.100}"
     if converted == ours:
         return ""
-    if not converted:
-        return f"gives {theirs!r:.100}"
     for name in (*form.columns, *OPTION_COLUMNS):
         if _without_nulls(converted.get(name)) != _without_nulls(ours.get(name)):
             return f"gives {name!r} as {converted.get(name)!r:.60}, not {ours.get(name)!r:.60}"

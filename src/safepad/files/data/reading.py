@@ -14,7 +14,7 @@ from safepad.files.data.forms import Form, Hints
 from safepad.files.data.origins import Origin, origins_of
 from safepad.files.data.plain_loading import SAVE_ROWS, plainly_loaded
 from safepad.files.data.text_formats import Row
-from safepad.files.data.unread_columns import MEDIA, losses
+from safepad.files.data.unread_columns import losses
 from safepad.read.preparation import Misreading
 from safepad.report.errors import BadInput, blamed_on, is_out_of_space
 
@@ -42,6 +42,7 @@ class DataFiles:
 @dataclass(frozen=True)
 class Data:
     name: str
+    origins: Sequence[Origin]
     form: Form
     #: On disk, in a folder of its own. It has only the columns that TRL reads.
     rows: datasets.Dataset
@@ -50,8 +51,6 @@ class Data:
     #: This many rows can be held in memory at a time, also once they are tokenized.
     batch_size: int
     unread_columns: list[str]
-    #: The file has images, audio or video, which are not in `rows`.
-    has_media: bool
     misreadings: tuple[Misreading, ...]
 
 
@@ -111,15 +110,9 @@ def read_origins(origins: Sequence[Origin], hints: Hints, scratch: Path, limit: 
             misreadings = [replace(one, fix=SAVE_ROWS) for one in misreadings]
         misreadings.insert(0, plain)
     unread = list(files.unread)
+    misreadings += losses(form, unread, survey.unweighted)
     return Data(
-        name,
-        form,
-        rows,
-        survey.numbers,
-        survey.batch_size,
-        unread,
-        not MEDIA.isdisjoint(files.names),
-        (*misreadings, *losses(form, unread, survey.unweighted)),
+        name, origins, form, rows, survey.numbers, survey.batch_size, unread, tuple(misreadings)
     )
 
 

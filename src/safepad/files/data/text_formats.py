@@ -21,7 +21,6 @@ from safepad.report.errors import BadInput
 Row = dict[str, Any]
 
 MAX_ROW_SIZE = 16_000_000
-TOO_LARGE = f"is past the limit of {MAX_ROW_SIZE // 10**6} MB a row"
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATORS = ",;\t|"
 #: "surrogateescape" puts one of the first for each byte that it cannot decode. UTF-16 that is read
@@ -67,9 +66,6 @@ class TextFile:
                 if number == 1 and line.startswith("\ufeff"):
                     self.dialect.setdefault("encoding", "utf-8-sig")
                     line = line[1:]
-                # A line of JSON may hold every row.
-                if len(line) > MAX_ROW_SIZE and not line.startswith(("[", "{")):
-                    raise BadInput(f"{self.path}: line {number} {TOO_LARGE}. Split it.")
                 yield line
 
 
@@ -109,12 +105,7 @@ def _values_in(text: str) -> list[Any]:
 
 def _invalid_json(error: json.JSONDecodeError, lines_before: int) -> RowFault:
     found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
-    if found.startswith(("```", "//", "#")):
-        remedy = "JSON has no comments or code fences: delete them"
-    elif found.startswith(",") or re.search(r",\s*[]}]$", error.doc[: error.pos + 1][-80:]):
-        remedy = "Delete the comma there"
-    else:
-        remedy = "Correct that, as by writing each row with json.dumps"
+    remedy = "Write each row with json.dumps: JSON has no comments, code fences or trailing commas"
     what = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
     return RowFault(f"{what} ({found!r})" if found else what, remedy, lines_before + error.lineno)
 
@@ -151,14 +142,10 @@ def _records(file: TextFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise _BadQuote(
+        raise BadInput(
             f"{file.path}: the row on line {line} cannot be read: {error}. A cell that starts with "
             "a double quote must end with one, and have each quote inside it doubled."
         ) from None
-
-
-class _BadQuote(BadInput):
-    pass
 
 
 def _dialect(file: TextFile) -> dict[str, Any]:
@@ -179,7 +166,7 @@ def _quotes_are_text(file: TextFile, tabs: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. Scripts that join cells with tabs do not."""
     try:
         records = sum(1 for _ in _records(file, delimiter="\t"))
-    except _BadQuote:
+    except BadInput:
         return True
     tabs_by_line = [line.count("\t") for line in file.lines() if line.strip(" \n")]
     # If every line is a whole row, then a quote that joins two lines is part of the text.

@@ -11,7 +11,7 @@ from safepad.read.example import OPTION_COLUMNS
 from safepad.read.preparation import Misreading
 from safepad.report.console import counted
 
-MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 _ANSWERS = {*conversions.PARTS["answer"], "answer", "ground_truth", "target", "reply"}
 #: These are meant for the model even where most rows leave them empty.
 _IN_SOME_ROWS = {*conversions.PARTS["system"], *conversions.PARTS["context"], "history"}
@@ -21,7 +21,10 @@ _ANSWERING = ("assistant", "gpt")
 
 
 def unread_columns(form: Form, rows: list[Row]) -> list[str]:
-    """Those with text or a label in most of `rows`. A copy of text that is read does not count."""
+    """Those of media, and those with text or a label in most of `rows`.
+
+    A copy of text that is read does not count.
+    """
     lost: dict[str, int] = {}
     for row in rows:
         try:
@@ -36,7 +39,7 @@ def unread_columns(form: Form, rows: list[Row]) -> list[str]:
     return [
         name
         for name, count in lost.items()
-        if name not in MEDIA and count > (0 if name.lower() in _IN_SOME_ROWS else len(rows) / 2)
+        if name in _MEDIA or count > (0 if name.lower() in _IN_SOME_ROWS else len(rows) / 2)
     ]
 
 

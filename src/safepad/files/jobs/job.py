@@ -1,10 +1,10 @@
 """What `check` and `show` were asked to look at, and the data of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from safepad.files.data.forms import Hints
-from safepad.files.data.origins import NoSuchSplit, Origin, dataset_origin, unread_files
+from safepad.files.data.origins import NoSuchSplit, dataset_origin, unread_files
 from safepad.files.data.reading import Data, DataFiles, read_origins
 from safepad.files.jobs.trl_config import TrlConfig
 from safepad.files.jobs.trl_run import EVAL
@@ -45,31 +45,29 @@ def read_splits(
     """The training set, and the evaluation set if the config asks for one."""
     files = job.files
     loaded = None if files.names else config.own_data()
-    read: list[Origin] = []
-
-    def origins(split: str | None) -> list[Origin]:
-        if loaded is None:
-            found = files.origins(split, scratch)
-            read.extend(found)
-            return found
-        return [dataset_origin(f"the data that {config.name} names", loaded, split)]
-
     text_field = config.values.get("dataset_text_field") or "text"
-    hints = Hints(files.renamed, files.text_column, as_chat, job.trainer)
-    hints = replace(hints, goes_straight_to_trl=loaded is not None)
-    hints = hints if files.text_column else replace(hints, text_field=text_field)
+    hints = Hints(
+        files.renamed, files.text_column, as_chat, job.trainer, text_field, loaded is not None
+    )
     limit = job.first_rows
     if limit is not None and config.values.get("packing"):
         limit = max(limit, _ROWS_TO_PACK)
+
+    def read(split: str | None) -> Data:
+        if loaded is None:
+            return read_origins(files.origins(split, scratch), hints, scratch, limit)
+        origin = dataset_origin(f"the data that {config.name} names", loaded, split)
+        return read_origins([origin], hints, scratch, limit)
+
     # The config's splits are those of its own data, which --data replaces.
     train_split = files.split or (None if loaded is None else config.train_split)
-    splits = {TRAIN: read_origins(origins(train_split), hints, scratch, limit)}
+    splits = {TRAIN: read(train_split)}
     if loaded is not None and not files.renamed and files.text_column is None:
         _require_trls_columns(splits[TRAIN], loaded[train_split].column_names)
     skipped = []
     if config.eval_split is not None and limit is None:
         try:
-            splits[EVAL] = read_origins(origins(config.eval_split), hints, scratch, None)
+            splits[EVAL] = read(config.eval_split)
         except NoSuchSplit:
             missing = f"has no split {config.eval_split!r}"
             if loaded is not None:
@@ -80,11 +78,10 @@ def read_splits(
             skipped.append(Skip("the eval set", f"--data {missing}"))
     if columns := splits[TRAIN].unread_columns:
         what = f"the column{'s' * (len(columns) > 1)} {', '.join(map(repr, columns))}"
-        skipped.append(Skip(what, "not read for training; to read one, pass --column NEW=OLD"))
-    if splits[TRAIN].has_media:
-        reason = "only the text of a file is read; safepad run --dry-run sees all of a batch"
-        skipped.append(Skip("images, audio and video", reason))
-    if unread := [file for name in files.names for file in unread_files(name, read)]:
+        reason = "not read; pass --column NEW=OLD for text, and use safepad run --dry-run for media"
+        skipped.append(Skip(what, reason))
+    origins = [origin for data in splits.values() for origin in data.origins]
+    if unread := [file for name in files.names for file in unread_files(name, origins)]:
         what = unread[0] + (f" and {counted(len(unread) - 1, 'other file')}" if unread[1:] else "")
         reason = "only one split of a folder is read; pass --split, or name the files themselves"
         skipped.append(Skip(what, reason))

@@ -11,23 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
+import trl
 
 from safepad.files.data.origins import require_found
 from safepad.files.data.reading import Data, scratch_folder
 from safepad.files.jobs import trl_run
 from safepad.files.jobs.job import Job, read_splits
-from safepad.files.jobs.plain_rows import plain_source
-from safepad.files.jobs.traced_rows import (
-    Trace,
-    dropped_from,
-    failure_of,
-    file_split,
-    processes_for,
-    traced,
-    untraced,
-    with_rows,
-)
+from safepad.files.jobs.plain_rows import tokenized_plainly
+from safepad.files.jobs.traced_rows import Trace, processes_for, traced, untraced
 from safepad.files.jobs.trl_config import TrlConfig
 from safepad.model.structure import special_ids, task_of
 from safepad.model.tokens import Tokens
@@ -54,9 +45,11 @@ def opened(job: Job) -> Iterator[Run]:
     for name in job.files.names:
         require_found(name)
     config = TrlConfig() if job.config_path is None else TrlConfig.read(job.config_path)
+    if job.max_length is not None:
+        config = replace(config, values={**config.values, "max_length": job.max_length})
     with scratch_folder() as scratch, warnings.catch_warnings(), trl_run.as_only_process():
         warnings.simplefilter("ignore")
-        run, peft_config = _run_without_data(job, config)
+        run = _run_without_data(job, config)
         if job.has_data:
             has_template = Tokens(run.tokenizer).has_template
             data, skipped = read_splits(job, config, has_template, scratch)
@@ -66,12 +59,11 @@ def opened(job: Job) -> Iterator[Run]:
             if data[TRAIN].rows.data.nbytes > _SLOW_BYTES and sys.stderr.isatty():
                 datasets.enable_progress_bars()
             run = replace(run, skipped=tuple(skipped))
-            run = _with_data(run, job, config, data, peft_config, scratch)
+            run = _with_data(run, job, config, data, scratch)
         yield run
 
 
-def _run_without_data(job: Job, config: TrlConfig) -> tuple[Run, Any]:
-    """The run, and the LoRA config that its trainer will get."""
+def _run_without_data(job: Job, config: TrlConfig) -> Run:
     checkpoint, tokenizer = open_checkpoint(job.model, job.trust_remote_code)
     peft_config = config.peft_config()
     with blamed_on(f"Cannot read the weights of {job.model}", "Download or save them again."):
@@ -80,8 +72,7 @@ def _run_without_data(job: Job, config: TrlConfig) -> tuple[Run, Any]:
     template = job.chat_template or config.values.get("chat_template_path")
     if template and trl_run.use_chat_template(template, tokenizer, model):
         output_rows.unreadable = "the chat template adds tokens, which have no rows in it yet"
-    run = Run(tokenizer, model, saved=saved, output_rows=output_rows, on_command_line=True)
-    return run, peft_config
+    return Run(tokenizer, model, saved=saved, output_rows=output_rows, on_command_line=True)
 
 
 def _once_trained(checkpoint: Checkpoint, peft_config: Any) -> Checkpoint:
@@ -92,23 +83,22 @@ def _once_trained(checkpoint: Checkpoint, peft_config: Any) -> Checkpoint:
     return replace(checkpoint, adapter=adapter)
 
 
-def _with_data(
-    run: Run, job: Job, config: TrlConfig, data: dict[str, Data], peft_config: Any, scratch: Path
-) -> Run:
+def _with_data(run: Run, job: Job, config: TrlConfig, data: dict[str, Data], scratch: Path) -> Run:
     task, train = task_of(run.model), data[TRAIN]
     name = job.trainer or trl_run.trainer_for(train.form.columns, task)
     if name == "reward":
         model = trl_run.as_reward_model(run.model, job.trust_remote_code)
         run = replace(run, model=model, output_rows=None)
-    traces = {split: Trace(one.batch_size, np.arange(len(one.rows))) for split, one in data.items()}
+    traces = {split: Trace(split, one) for split, one in data.items()}
     splits = {split: traced(one.rows, traces[split]) for split, one in data.items()}
     if task == "causal" or name != "sft":
         run, arguments = _with_arguments(run, job, config, name, train, scratch)
-        trainer, max_length = trl_run.class_name(name), getattr(arguments, "max_length", None)
-        prepare = partial(_by_trl, run, name, arguments, splits, peft_config)
+        trainer = f"{trl_run.PREFIXES[name]}Trainer"
+        max_length = getattr(arguments, "max_length", None)
+        prepare = partial(_by_trl, run, name, arguments, splits, config.peft_config())
     else:
-        trainer, max_length = None, job.max_length or config.values.get("max_length", _MAX_LENGTH)
-        prepare = partial(_by_tokenizer, run, train, splits[TRAIN], max_length)
+        trainer, max_length = None, config.values.get("max_length", _MAX_LENGTH)
+        prepare = partial(tokenized_plainly, run, train, splits[TRAIN], max_length)
     # This stays the run if no row comes through.
     run = replace(run, sources=(Source(TRAIN, []),), settings=Settings(max_length=max_length))
     failure = None
@@ -118,26 +108,25 @@ def _with_data(
         if isinstance(error, BadInput) or is_out_of_space(error):
             raise
         # Where every row was dropped, that is the cause, and the exception only follows from it.
-        failure = failure_of(error, data, traces) if len(traces[TRAIN].kept) else None
+        if len(traces[TRAIN].kept):
+            failed = next((one for one in traces.values() if one.errors), traces[TRAIN])
+            failure = failed.failure(error)
     else:
         run = prepared if len(traces[TRAIN].kept) else run
-    original_ids = tuple(special_ids(run.model))
-    run = replace(
-        run,
-        sources=tuple(with_rows(one, data[one.name], traces[one.name]) for one in run.sources),
-        settings=replace(run.settings, will_align_ids=True, original_ids=original_ids),
-    )
     lengths = traces[TRAIN].lengths
     preparation = Preparation(
         trainer,
         train.form.read_as,
         None if run.settings.splits_documents else max_length,
         Counter(() if lengths is None else lengths.tolist()),
-        tuple(filter(None, (dropped_from(split, data[split], traces[split]) for split in data))),
+        tuple(filter(None, map(Trace.dropped, traces.values()))),
         failure,
-        {split: file_split(data[split], traces[split]) for split in data},
+        {split: trace.file_split() for split, trace in traces.items()},
     )
-    return replace(run, preparation=preparation)
+    sources = [replace(one, unprepared=traces[one.name].unprepared()) for one in run.sources]
+    original_ids = tuple(special_ids(run.model))
+    settings = replace(run.settings, will_align_ids=True, original_ids=original_ids)
+    return replace(run, sources=tuple(sources), settings=settings, preparation=preparation)
 
 
 def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_config: Any) -> Run:
@@ -158,25 +147,16 @@ def _by_trl(run: Run, name: str, arguments: Any, splits: dict[str, Any], peft_co
     )
 
 
-def _by_tokenizer(run: Run, train: Data, rows: Any, max_length: int | None) -> Run:
-    source = plain_source(train, rows, run.tokenizer, task_of(run.model) == "seq2seq", max_length)
-    return replace(run, sources=(source,), settings=Settings(max_length=max_length))
-
-
 def _with_arguments(
     run: Run, job: Job, config: TrlConfig, name: str, train: Data, scratch: Path
 ) -> tuple[Run, Any]:
     """The trainer's arguments, and the run with a skip for each setting that is not used."""
-    kind = trl_run.config_class(name)
+    kind = getattr(trl, f"{trl_run.PREFIXES[name]}Config")
     overrides: dict[str, Any] = {"dataset_num_proc": processes_for(train.rows)}
     overrides["chat_template_path"] = None  # The tokenizer has that template by now.
-    if job.max_length is not None:
-        overrides["max_length"] = job.max_length
     if job.files.text_column is not None:
         overrides["dataset_text_field"] = "text"
     arguments = config.arguments(kind, scratch, **overrides)
     unused = config.unknown_keys(kind)
-    if job.max_length is not None and not hasattr(arguments, "max_length"):
-        unused.append("--max-length")
     skipped = [Skip(", ".join(unused), f"{kind.__name__} has no such setting")] if unused else []
     return replace(run, skipped=(*run.skipped, *skipped)), arguments

@@ -1,6 +1,7 @@
 """Rows for the models that TRL's SFTTrainer does not train: encoder-decoders and classifiers."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -8,15 +9,16 @@ from datasets import Dataset
 
 from safepad.files.data.reading import Data
 from safepad.files.jobs.traced_rows import processes_for, untraced
+from safepad.model.structure import task_of
 from safepad.read.example import example_in
-from safepad.read.run import TRAIN, Source
+from safepad.read.run import TRAIN, Run, Source
 from safepad.report.errors import BadInput
+from safepad.rows.settings import Settings
 
 
-def plain_source(
-    data: Data, rows: Dataset, tokenizer: Any, is_seq2seq: bool, max_length: int | None
-) -> Source:
-    """`rows` are those of `data`, tokenized here unless they have ids, and cut to `max_length`."""
+def tokenized_plainly(run: Run, data: Data, rows: Dataset, max_length: int | None) -> Run:
+    """`run` with the `rows` of `data`, tokenized unless they have ids, and cut to `max_length`."""
+    tokenizer, is_seq2seq = run.tokenizer, task_of(run.model) == "seq2seq"
     is_tokenized = data.form.columns == ("input_ids",)
     if is_seq2seq and ("labels" if is_tokenized else "completion") not in rows.column_names:
         raise BadInput(
@@ -35,7 +37,8 @@ def plain_source(
     rows = untraced(rows)
     kind = "DataCollatorForSeq2Seq" if is_seq2seq else "DataCollatorWithPadding"
     collator = getattr(transformers, kind)(_padding_on_the_right(tokenizer))
-    return Source(TRAIN, rows.select_columns(list(names)), collator, original=rows)
+    source = Source(TRAIN, rows.select_columns(list(names)), collator, original=rows)
+    return replace(run, sources=(source,), settings=Settings(max_length=max_length))
 
 
 def _tokenized(row: Any, column: str, tokenizer: Any, is_seq2seq: bool) -> dict[str, list[int]]:

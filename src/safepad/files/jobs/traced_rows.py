@@ -10,7 +10,6 @@ import sys
 import uuid
 from array import array
 from collections import Counter
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from datasets import Dataset
 
 from safepad.files.data.reading import Data
 from safepad.read.preparation import Dropped, FileSplit, TrainerFailure
-from safepad.read.run import TRAIN, Source
 from safepad.report.errors import is_out_of_space
 from safepad.rows.ragged import Ints
 
@@ -29,22 +27,60 @@ _BYTES_A_PROCESS = 3_000_000
 _COMPARED = 200
 
 
-@dataclass
 class Trace:
     """What has become of one split. Rows are told by their place in it before any step."""
 
-    batch_size: int
-    #: The rows that are left.
-    kept: Ints
-    #: The length of every row before truncation, once it has token ids.
-    lengths: Ints | None = None
-    #: The prepared rows are no longer these rows one by one, as after packing.
-    is_regrouped: bool = False
-    #: The exception of each row on which a step failed.
-    errors: dict[int, str] = field(default_factory=dict)
+    def __init__(self, split: str, data: Data) -> None:
+        self.split, self.data = split, data
+        self._all = np.arange(len(data.rows))
+        #: The rows that are left.
+        self.kept: Ints = self._all
+        #: The length of every row before truncation, once it has token ids.
+        self.lengths: Ints | None = None
+        #: The prepared rows are no longer these rows one by one, as after packing.
+        self.is_regrouped = False
+        #: The exception of each row on which a step failed.
+        self.errors: dict[int, str] = {}
 
     def __deepcopy__(self, memo: object) -> "Trace":
         return self  # datasets copies a dataset to change its format or its columns.
+
+    def unprepared(self) -> Dataset:
+        """Dropped rows are left out, so that all checks number the others alike."""
+        rows = self.data.rows
+        return rows.select(self.kept) if 0 < len(self.kept) < len(rows) else rows
+
+    def file_split(self) -> FileSplit:
+        """If every row was dropped, the checks look at the file's rows to see why."""
+        numbers = array("q", self._in_files(self.kept if len(self.kept) else self._all).tobytes())
+        return FileSplit(len(self._all), self.data.misreadings, numbers, self.is_regrouped)
+
+    def dropped(self) -> Dropped | None:
+        gone = np.setdiff1d(self._all, self.kept)
+        if not len(gone) or self.lengths is None:
+            return None
+        needed = int(np.quantile(self.lengths, 0.99, method="higher"))
+        shortest = int(self.lengths[gone].min())
+        return Dropped(self.split, self._in_files(gone).tolist(), len(self._all), shortest, needed)
+
+    def failure(self, error: Exception) -> TrainerFailure:
+        errors, rows = self.errors, self.data.rows
+        if not errors:
+            return TrainerFailure(described(error), self.split, len(rows), [], [rows[0]], [])
+        commonest = Counter(errors.values()).most_common(1)[0][0]
+        failing = [row for row, text in errors.items() if text == commonest]
+        passing = np.setdiff1d(self._all, list(errors))
+        return TrainerFailure(
+            commonest,
+            self.split,
+            len(rows),
+            [self.data.numbers[row] for row in dict.fromkeys([*failing[:1], *errors])],
+            [rows[row] for row in failing[:_COMPARED]],
+            [rows[row] for row in passing[:_COMPARED].tolist()],
+        )
+
+    def _in_files(self, rows: Ints) -> Ints:
+        return np.asarray(self.data.numbers)[rows]
 
 
 def described(error: BaseException) -> str:
@@ -74,7 +110,7 @@ class TracedRows(Dataset):  # type: ignore[misc]
         return traced(mapped, self.trace)
 
     def filter(self, function: Any, **options: Any) -> Dataset:
-        options |= {**self._options(), "batch_size": self.trace.batch_size}
+        options |= {**self._options(), "batch_size": self.trace.data.batch_size}
         left = untraced(self).filter(function, **options)
         if len(left) == len(self):
             return self  # Without an index mapping, it is faster to read.
@@ -89,7 +125,7 @@ class TracedRows(Dataset):  # type: ignore[misc]
     def _options(self) -> dict[str, Any]:
         # Nothing is cached for later, so hashing the tokenizer for a fingerprint is lost time.
         fingerprint = uuid.uuid4().hex[:16]
-        return {"writer_batch_size": self.trace.batch_size, "new_fingerprint": fingerprint}
+        return {"writer_batch_size": self.trace.data.batch_size, "new_fingerprint": fingerprint}
 
     def _find_failing_rows(self, function: Any, options: dict[str, Any]) -> None:
         if self.trace.is_regrouped:
@@ -124,47 +160,3 @@ def untraced(rows: Any) -> Any:
     twin = Dataset.__new__(Dataset)
     twin.__dict__ = {key: value for key, value in vars(rows).items() if key != "trace"}
     return twin
-
-
-def file_split(data: Data, trace: Trace) -> FileSplit:
-    numbers = array("q", np.asarray(data.numbers)[_left(data, trace)].tobytes())
-    return FileSplit(len(data.rows), data.misreadings, numbers, trace.is_regrouped)
-
-
-def with_rows(source: Source, data: Data, trace: Trace) -> Source:
-    """Dropped rows are left out, so that all checks number the others alike."""
-    left = _left(data, trace)
-    is_whole = len(left) == len(data.rows)
-    return replace(source, unprepared=data.rows if is_whole else data.rows.select(left))
-
-
-def _left(data: Data, trace: Trace) -> Ints:
-    """If every row was dropped, the checks look at the file's rows to see why."""
-    return trace.kept if len(trace.kept) else np.arange(len(data.rows))
-
-
-def dropped_from(split: str, data: Data, trace: Trace) -> Dropped | None:
-    gone = np.setdiff1d(np.arange(len(data.rows)), trace.kept)
-    if not len(gone) or trace.lengths is None:
-        return None
-    needed = int(np.quantile(trace.lengths, 0.99, method="higher"))
-    rows = np.asarray(data.numbers)[gone].tolist()
-    return Dropped(split, rows, len(data.rows), int(trace.lengths[gone].min()), needed)
-
-
-def failure_of(error: Exception, data: dict[str, Data], traces: dict[str, Trace]) -> TrainerFailure:
-    split = next((name for name, trace in traces.items() if trace.errors), TRAIN)
-    errors, rows = traces[split].errors, data[split].rows
-    if not errors:
-        return TrainerFailure(described(error), split, len(rows), [], [rows[0]], [])
-    commonest = Counter(errors.values()).most_common(1)[0][0]
-    failing = [row for row, text in errors.items() if text == commonest]
-    passing = np.setdiff1d(np.arange(len(rows)), list(errors))
-    return TrainerFailure(
-        commonest,
-        split,
-        len(rows),
-        [data[split].numbers[row] for row in dict.fromkeys([*failing[:1], *errors])],
-        [rows[row] for row in failing[:_COMPARED]],
-        [rows[row] for row in passing[:_COMPARED].tolist()],
-    )

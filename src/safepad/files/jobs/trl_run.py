@@ -19,7 +19,8 @@ from safepad.read.run import TRAIN
 from safepad.report.errors import blamed_on
 
 EVAL = "eval"
-_PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
+#: How the names of each trainer's class and of its config's class start.
+PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
 #: accelerate learns of the other processes of a job from variables whose names start like these.
 _SET_BY_LAUNCHERS = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "PMI_", "OMPI_", "MV2_", "ACCELERATE_")
 
@@ -61,15 +62,6 @@ def trainer_for(columns: tuple[str, ...], task: str | None) -> str:
     return "grpo" if columns == ("prompt",) else "sft"
 
 
-def class_name(name: str) -> str:
-    return f"{_PREFIXES[name]}Trainer"
-
-
-def config_class(name: str) -> type:
-    kind: type = getattr(trl, f"{_PREFIXES[name]}Config")
-    return kind
-
-
 def as_reward_model(model: Any, trust_remote_code: bool) -> Any:
     """The model with the head that `RewardTrainer` gives it when it is named by its path."""
     config = copy.deepcopy(model.config)
@@ -106,11 +98,11 @@ def build_trainer(
     extra: dict[str, Any] = {}
     if name in ("dpo", "kto") and peft_config is None:
         extra["ref_model"] = copy.deepcopy(model)  # Otherwise TRL would load one.
-    if name == "grpo":
-        extra["reward_funcs"] = _no_reward
+    if name == "grpo":  # It refuses to be built without a reward function, and calls none here.
+        extra["reward_funcs"] = lambda **_: []
     if name == "kto" and tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # In TRL 0.x the script does this.
-    kind = getattr(trl, class_name(name))
+    kind = getattr(trl, f"{PREFIXES[name]}Trainer")
     return type(kind.__name__, (_NeedsNoWeights, kind), {})(
         model=model,
         args=arguments,
@@ -120,8 +112,3 @@ def build_trainer(
         peft_config=peft_config,
         **extra,
     )
-
-
-def _no_reward(completions: list[Any], **_: Any) -> list[float]:
-    """GRPOTrainer refuses to be built without a reward function. This one is never called."""
-    return [0.0] * len(completions)
