@@ -59,6 +59,19 @@ def test_settings_that_only_choose_among_tokens_are_sound(tokenizer, model):
         assert report.skipped == []
 
 
+def test_generate_is_called_once_where_it_has_no_rule_but_its_stop_ids(
+    tokenizer, model, monkeypatch
+):
+    calls, generate = [], type(model).generate
+    monkeypatch.setattr(
+        type(model), "generate", lambda *args, **given: calls.append(1) or generate(*args, **given)
+    )
+    assert (faults(audit(tokenizer, model, answers(tokenizer))), len(calls)) == ({}, 1)
+    model.generation_config.eos_token_id = [2, word(tokenizer, "is")]
+    found = finding(audit(tokenizer, model, answers(tokenizer)), "generation-mismatch")
+    assert found.message.startswith("In 3 of 3 rows")
+
+
 def test_an_ordinary_token_among_the_stop_ids_and_a_short_limit(tokenizer, model):
     model.generation_config.eos_token_id = [2, word(tokenizer, "is")]
     found = finding(audit(tokenizer, model, answers(tokenizer)), "generation-mismatch")

@@ -37,7 +37,7 @@ def test_new_words_with_frozen_rows(tokenizer, mean):
     report = with_new_words(tokenizer, pretrained(tokenizer), mean=mean)
     found = kit.finding(report, "token-untrained")
     assert found.severity == "warning"
-    assert ("random noise" in found.message) == (not mean)
+    assert "wug" in found.message
     layers = re.findall(r'"(\w+)"', found.fix)
     tokenizer = kit.make_tokenizer()
     report = with_new_words(tokenizer, pretrained(tokenizer), mean=mean, modules_to_save=layers)

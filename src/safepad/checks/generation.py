@@ -4,8 +4,8 @@ from typing import Any
 
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Remedy
-from safepad.experiments.generation import Departure, rehearsal
-from safepad.experiments.targets import Target, targets_of
+from safepad.experiments.generation import Departure, rehearse
+from safepad.experiments.targets import targets_of
 from safepad.model.objective import GENERATING
 from safepad.model.structure import task_of
 from safepad.model.tokens import Tokens
@@ -41,53 +41,46 @@ def generation_mismatch(evidence: Evidence) -> Verdict | None:
 
 
 def _verdict(evidence: Evidence, split: Split) -> Verdict | None:
-    settings, tokens = evidence.run.settings, evidence.tokens
     targets = targets_of(split, evidence.model)
-    length = settings.generation_length if settings.generates_in_training else None
-    with rehearsal(evidence.model, tokens, length, settings.generates_in_training) as generation:
-        departures = [(one, found) for one in targets if (found := generation.departure(one))]
-        if not departures:
-            return None
-        target, departure = departures[0]
-        causes = generation.causes(target, departure)
+    departures, causes = rehearse(evidence, targets)
+    if not departures:
+        return None
+    first = departures[0]
+    seen = _seen(evidence.tokens, first)
     named = ", ".join(f"{name}={value!r:.60}" for name, value in causes.items())
     return Verdict(
         "warning" if len(departures) >= _MANY * len(targets) else "info",
         f"In {len(departures)} of {len(targets)} rows that were tried, generate cannot write what "
-        f"the model is trained to write. In row {target.index}, {_seen(tokens, target, departure)}."
+        f"the model is trained to write. In row {first.target.index}, {seen}."
         + (f" That comes from {named} in the generation config." if causes else ""),
-        Remedy(_remedy(target, departure, causes, settings.generates_in_training)),
+        Remedy(_remedy(first, causes, evidence.run.settings.generates_in_training)),
         split=split.source.name,
     )
 
 
-def _seen(tokens: Tokens, target: Target, departure: Departure) -> str:
-    place, written = departure.position, departure.written
-    if departure.kind == "ends":
+def _seen(tokens: Tokens, departure: Departure) -> str:
+    target, place, written = departure.target, departure.position, departure.written
+    if departure.is_end:
         return f"it ends after {place} of the answer's {len(target.ids)} tokens"
     if written is None:
         return f"it forbids the answer's token {place + 1}, {tokens.name(target.ids[place])}"
-    if departure.kind == "starts":
-        trained = tokens.name(target.prompt[0])
-        return f"it starts the decoder on {tokens.name(written)}, and training on {trained}"
-    return (
-        f"it forces {tokens.name(written)} where the labels have {tokens.name(target.ids[place])}"
-    )
+    forced = tokens.name(written)
+    if place < 0:
+        return f"it starts the decoder on {forced}, and training on {tokens.name(target.prompt[0])}"
+    return f"it forces {forced} where the labels have {tokens.name(target.ids[place])}"
 
 
-def _remedy(target: Target, departure: Departure, causes: dict[str, Any], evaluates: bool) -> str:
-    config, trained = "model.generation_config", target.ids[departure.position]
-    if departure.kind == "starts":
+def _remedy(departure: Departure, causes: dict[str, Any], evaluates: bool) -> str:
+    config, target = "model.generation_config", departure.target
+    if departure.position < 0:
         return f"{config}.decoder_start_token_id = {target.prompt[0]}"
-    is_cut = departure.kind == "ends" or (departure.position and departure.written is not None)
-    if is_cut and causes.keys() <= _ABOUT_LENGTH:
-        stated = [name for name in ("max_new_tokens", "max_length") if name in causes]
-        if stated or evaluates:
-            setting = f"{config}.{stated[0]}" if stated else "generation_max_length"
-            return (
-                f"raise {setting} above the longest answer; this one has {len(target.ids)} tokens"
-            )
+    is_cut = departure.is_end or (departure.position and departure.written is not None)
+    stated = [f"{config}.{name}" for name in ("max_new_tokens", "max_length") if name in causes]
+    if is_cut and causes.keys() <= _ABOUT_LENGTH and (stated or evaluates):
+        setting = stated[0] if stated else "generation_max_length"
+        return f"raise {setting} above the longest answer; this one has {len(target.ids)} tokens"
     if forcing := [name for name, value in causes.items() if value == departure.written]:
+        trained = target.ids[departure.position]
         return f"{config}.{forcing[0]} = {trained}  # or start the labels with the forced token"
     if departure.written is not None:
         return f"make the labels start with the tokens that {config} forces, or change it to match"

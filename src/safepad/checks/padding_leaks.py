@@ -1,19 +1,17 @@
 """Faults that break the law that a row reads only itself, and all of itself."""
 
 import math
-from typing import TypeVar
+from typing import Any
 
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy
-from safepad.experiments.leaks import Leak
-from safepad.experiments.on_the_run import Results, results_of
+from safepad.experiments.leaks import Leak, Results
+from safepad.experiments.on_the_run import results_of
 from safepad.model.objective import GENERATING
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 from safepad.rows.facts import Fact
-
-T = TypeVar("T")
 
 _WHEN = {
     "later": "when only later tokens change",
@@ -48,21 +46,20 @@ def attention_leak(evidence: Evidence) -> Verdict | None:
     """What a decoder computes at a trained position depends on the tokens after it."""
     if evidence.task not in GENERATING or not evidence.splits:
         return None
-    for results in results_of(evidence):
-        if leak := _found(results.later_tokens):
-            return Verdict(
-                "warning",
-                f"The output at a trained position {_seen(leak)}. The model is not causal: it "
-                "reads the future that it should predict, so the loss will fall and generation "
-                "will not improve.",
-                Remedy(
-                    "make the model causal: check any mask, attention function or BatchNorm of "
-                    "your own, set is_decoder=True for an encoder, or load with "
-                    'attn_implementation="eager"'
-                ),
-                explains=("padding-leaks",),
-                split=results.split.source.name,
-            )
+    if found := _first(results_of(evidence), "later_tokens"):
+        split, leak = found
+        return Verdict(
+            "warning",
+            f"The output at a trained position {_seen(leak)}. The model is not causal: it reads "
+            "the future that it should predict, so the loss will fall and generation will not "
+            "improve.",
+            Remedy(
+                "make the model causal: check any mask, attention function or BatchNorm of your "
+                'own, set is_decoder=True for an encoder, or load with attn_implementation="eager"'
+            ),
+            explains=("padding-leaks",),
+            split=split.source.name,
+        )
     return None
 
 
@@ -80,63 +77,60 @@ def attention_leak(evidence: Evidence) -> Verdict | None:
 )
 def padding_leaks(evidence: Evidence) -> Verdict | None:
     """A row's output depends on its padding, or on the rows that are batched or packed with it."""
-    for results in results_of(evidence):
-        if leak := _found(results.other_rows):
-            return Verdict(
-                "warning",
-                f"A row's output {_seen(leak)}. The model is trained on something other than what "
-                "it will compute for that row alone.",
-                Remedy(_remedy(evidence, results.split, leak)),
-                split=results.split.source.name,
-            )
+    if found := _first(results_of(evidence), "other_rows"):
+        split, leak = found
+        return Verdict(
+            "warning",
+            f"A row's output {_seen(leak)}. The model is trained on something other than what it "
+            "will compute for that row alone.",
+            Remedy(_remedy(evidence, split, leak)),
+            split=split.source.name,
+        )
     return None
 
 
 @rule("attention-mismatch", Reads.RUN)
 def model_misses_the_start(evidence: Evidence) -> Verdict | None:
-    for results in _results_if_any(evidence):
-        if _found(results.misses_the_start):
-            return Verdict(
-                "warning",
-                "The output at the end of a text stays exactly the same when its first words "
-                "change. They are hidden from the model, so it cannot learn to use them.",
-                Remedy(
-                    "raise or unset a sliding window that is this short, and check that any mask "
-                    "or attention function of your own lets a token see all that come before it"
-                ),
-                split=results.split.source.name,
-            )
-    return None
+    found = _first(_results_if_any(evidence), "misses_the_start")
+    return found and Verdict(
+        "warning",
+        "The output at the end of a text stays exactly the same when its first words change. They "
+        "are hidden from the model, so it cannot learn to use them.",
+        Remedy(
+            "raise or unset a sliding window that is this short, and check that any mask or "
+            "attention function of your own lets a token see all that come before it"
+        ),
+        split=found[0].source.name,
+    )
 
 
 @rule("pooling-pad-mismatch", Reads.RUN)
 def pooling_misses_the_end(evidence: Evidence) -> Verdict | None:
-    for results in _results_if_any(evidence):
-        if _found(results.misses_the_end):
-            return Verdict(
-                "warning",
-                "A row's pooled output stays exactly the same when its last words change. The "
-                "model is trained on the start of each row only. In a decoder, only the last token "
-                "has read it all.",
-                Remedy(
-                    "pool the last token whose attention_mask is 1, or the mean of all such tokens"
-                ),
-                split=results.split.source.name,
-            )
-    return None
+    found = _first(_results_if_any(evidence), "pooling_misses_the_end")
+    return found and Verdict(
+        "warning",
+        "A row's pooled output stays exactly the same when its last words change. The model is "
+        "trained on the start of each row only. In a decoder, only the last token has read it all.",
+        Remedy("pool the last token whose attention_mask is 1, or the mean of all such tokens"),
+        split=found[0].source.name,
+    )
 
 
-def _results_if_any(evidence: Evidence) -> list[Results]:
+def _results_if_any(evidence: Evidence) -> list[tuple[Split, Results]]:
     try:
         return results_of(evidence)
     except Unavailable:  # `padding-leaks` lists the reason.
         return []
 
 
-def _found(result: T | str) -> T:
-    if isinstance(result, str):
-        raise Unavailable(result)
-    return result
+def _first(layouts: list[tuple[Split, Results]], experiment: str) -> tuple[Split, Any] | None:
+    """The first split in which this experiment found something, and what it found."""
+    for split, results in layouts:
+        if isinstance(result := results.get(experiment), str):
+            raise Unavailable(result)
+        if result:
+            return split, result
+    return None
 
 
 def _seen(leak: Leak) -> str:

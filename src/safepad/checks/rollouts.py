@@ -1,6 +1,5 @@
 """Faults that show in the first rollouts of online RL."""
 
-from safepad.chat.spelling import shared_length
 from safepad.checks.registry import Reads, Topic, Verdict, check, rule
 from safepad.checks.remedies import Remedy
 from safepad.experiments.rollouts import Rollouts
@@ -40,17 +39,19 @@ def rollout_mismatch(rollouts: Rollouts) -> Verdict | None:
     prompt are all the same.
     """
     if found := rollouts.mismatch():
-        start = max(shared_length(found.sampled, found.scored) - 2, 0)
+        sample, row, count = found
+        has_completion, has_prompt, shared = sample.likeness(row)
+        is_rewritten = has_prompt and not has_completion
+        part, verb = ("completion", "wrote") if is_rewritten else ("prompt", "read")
+        start = max(shared - 2, 0)
         sampled, scored = (
             [rollouts.tokens.text(token) for token in ids[start : start + 8]]
-            for ids in (found.sampled, found.scored)
+            for ids in (sample.ids, row)
         )
-        verb = "read" if found.part == "prompt" else "wrote"
         return Verdict(
             "warning",
-            f"In {found.count} of {len(rollouts.scored)} rollouts, the loss scores another "
-            f"{found.part} than the generator {verb}. From token {start}, it {verb} {sampled}, "
-            f"and the loss has {scored}.",
+            f"In {count} of {len(rollouts.scored)} rollouts, the loss scores another {part} than "
+            f"the generator {verb}. From token {start}, it has {sampled}, and the loss {scored}.",
             Remedy(
                 "pass token ids to the generator and back unchanged: do not decode and encode "
                 "them again, cut them, or end them at other stop tokens"

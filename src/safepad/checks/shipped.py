@@ -20,7 +20,7 @@ from safepad.report.errors import Unavailable
 from safepad.saved.runtimes import SavedModel
 from safepad.saved.saved_files import saved_file, saved_json
 
-_SAVE_AGAIN = (
+_SAVE_AGAIN = Remedy(
     "save it again with save_pretrained, from the model itself: unwrap torch.compile or DDP, "
     "merge_and_unload() an adapter, and keep the config that it was trained with"
 )
@@ -85,25 +85,15 @@ def _of_the_files(model: Any, name: str) -> Verdict | None:
         )
     if task_of(model) is None:  # A bare encoder is often saved without the pooler that it ignores.
         loading = replace(loading, missing=[key for key in loading.missing if "pooler" not in key])
-    return _of_a_model(loading, name)
-
-
-def _of_a_model(loading: shipped.Loading, name: str) -> Verdict | None:
-    unused = f"does not use {_some(loading.unused, 'saved tensor')}" if loading.unused else ""
-    if loading.missing:
-        return Verdict(
-            "error",
-            f"In {name}, transformers finds nothing that fits {_some(loading.missing, 'weight')}, "
-            f"and fills that with random numbers.{f' It {unused}.' if unused else ''}",
-            Remedy(_SAVE_AGAIN),
-        )
-    if not unused:
+    if not loading.is_faulty:
         return None
+    message = f"When it loads {name}, transformers {_seen(loading)}."
+    if loading.missing:
+        return Verdict("error", f"{message} It fills that with random numbers.", _SAVE_AGAIN)
     # One more layer or a bias is a part of the model. Another head or an old buffer is not.
     layers = {_layer(key) for key in loading.names if key.endswith(".weight")}
     is_lost = any(_layer(key) in layers for key in loading.unused)
-    message = f"When it loads {name}, transformers {unused}."
-    return Verdict("warning" if is_lost else "info", message, Remedy(_SAVE_AGAIN))
+    return Verdict("warning" if is_lost else "info", message, _SAVE_AGAIN)
 
 
 def _of_an_adapter(base: Any, name: str) -> Verdict | None:
@@ -119,15 +109,9 @@ def _of_an_adapter(base: Any, name: str) -> Verdict | None:
         reason = " ".join(str(error).split())
         return Verdict("error", f"PEFT cannot load the adapter {name}: {reason:.240}", remedy)
     if loading.is_faulty:
-        seen = []
-        if loading.unused:
-            seen.append(f"finds no place for {_some(loading.unused, 'saved tensor')}")
-        if loading.missing:
-            seen.append(f"finds nothing for {_some(loading.missing, 'weight')}")
         return Verdict(
             "error" if loading.missing and loading.unused else "warning",
-            f"When it loads the adapter {name}, PEFT {', and '.join(seen)}. What those had "
-            "learnt is lost.",
+            f"When it loads the adapter {name}, PEFT {_seen(loading)}. What those learnt is lost.",
             remedy,
         )
     path = saved_file(name, "adapter_model.safetensors")
@@ -138,6 +122,15 @@ def _of_an_adapter(base: Any, name: str) -> Verdict | None:
         f"Every lora_B of the adapter {name} is still zero, so it changes nothing.",
         Remedy("save the adapter after training, and check that its weights require a gradient"),
     )
+
+
+def _seen(loading: shipped.Loading) -> str:
+    seen = []
+    if loading.unused:
+        seen.append(f"finds no place for {_some(loading.unused, 'saved tensor')}")
+    if loading.missing:
+        seen.append(f"finds nothing that fits {_some(loading.missing, 'weight')}")
+    return ", and ".join(seen)
 
 
 def _some(keys: list[str], noun: str) -> str:

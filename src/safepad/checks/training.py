@@ -1,7 +1,8 @@
 """Faults that show only as the run goes on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from itertools import takewhile
 from statistics import fmean
 
 from safepad.checks.history import History, Log
@@ -134,14 +135,12 @@ def not_learning(history: History) -> Verdict | None:
     Under online RL the gradient must be 0 for 8 steps and a tenth of the run. In float16 the first
     32 steps do not count. It is judged at each log, and under `watch` every 4 steps or more.
     """
-    logs: Sequence[Log] = history.logs
-    if not logs:
+    if not history.logs:
         return None
-    last = logs[-1]
-    if (
-        last.nonfinite_share >= 0.5
-        and _steps_at_or_above(logs, "nonfinite_share", 0.5) >= _STALLED_STEPS
-    ):
+    last, is_rl = history.logs[-1], history.objective is Objective.ONLINE_RL
+    # This share is of all the steps since the log before.
+    last_finite = max((log.step for log in history.logs if log.nonfinite_share < 0.5), default=0)
+    if last.step - last_finite >= _STALLED_STEPS:
         return Verdict(
             "warning",
             f"The loss is NaN or infinite at step {last.step}, although Trainer may log it as 0.0. "
@@ -150,27 +149,20 @@ def not_learning(history: History) -> Verdict | None:
                 "lower the learning rate, use bf16 or float32 weights, and drop rows with no labels"
             ),
         )
-    logs = [log for log in logs if log.step > history.scaling_steps]
-    # One group of completions with equal rewards has no gradient, which is common early on.
-    patience = (
-        max(_ROLLOUT_STEPS, _EARLIEST_SHARE * history.max_steps)
-        if history.objective is Objective.ONLINE_RL
-        else 0
-    )
-    flat = () if history.hides_gradient else _latest_zeros(logs, "grad_norm")
-    if flat and flat[-1].step - flat[0].step + 1 >= max(_STALLED_STEPS, patience):
-        cause = "no row has labels, or nothing that the loss depends on is trainable"
-        fix = "check the labels with safepad.show(trainer), and which weights require a gradient"
-        if history.objective is Objective.ONLINE_RL:
-            cause = "every completion of a prompt gets the same reward, or all are cut and masked"
-            fix = "make rewards differ between completions, or raise max_completion_length"
-        if history.objective is Objective.ONLINE_RL or len(flat) == len(logs) or not last.loss:
-            message = f"The gradient has been 0 from step {flat[0].step} to step {last.step}"
-            return Verdict("warning", f"{message}, so nothing is learned: {cause}.", Remedy(fix))
-    idle = [
-        log for log in _latest_zeros(logs, "learning_rate") if log.step > history.warmup_steps + 1
-    ]
-    if idle and idle[-1].step - idle[0].step + 1 >= _STALLED_STEPS:
+    logs = [log for log in history.logs if log.step > history.scaling_steps]
+    flat = _latest(logs, lambda log: log.grad_norm == 0 and not history.hides_gradient)
+    patience: float = _STALLED_STEPS
+    cause = "no row has labels, or nothing that the loss depends on is trainable"
+    fix = "check the labels with safepad.show(trainer), and which weights require a gradient"
+    if is_rl:  # One group with equal rewards has no gradient, which is common early on.
+        patience = max(_ROLLOUT_STEPS, _EARLIEST_SHARE * history.max_steps)
+        cause = "every completion of a prompt gets the same reward, or all are cut and masked"
+        fix = "make rewards differ between completions, or raise max_completion_length"
+    if _steps_in(flat) >= patience and (is_rl or len(flat) == len(logs) or not last.loss):
+        message = f"The gradient has been 0 from step {flat[0].step} to step {last.step}"
+        return Verdict("warning", f"{message}, so nothing is learned: {cause}.", Remedy(fix))
+    idle = _latest(logs, lambda log: log.learning_rate == 0 and log.step > history.warmup_steps + 1)
+    if _steps_in(idle) >= _STALLED_STEPS:
         return Verdict(
             "warning",
             f"The learning rate has been 0 from step {idle[0].step} to step {last.step}, past "
@@ -182,16 +174,13 @@ def not_learning(history: History) -> Verdict | None:
     return None
 
 
-def _latest_zeros(logs: Sequence[Log], name: str) -> Sequence[Log]:
-    """The latest logs in which `name` is 0."""
-    count = next((n for n, log in enumerate(reversed(logs)) if getattr(log, name) != 0), len(logs))
-    return logs[len(logs) - count :]
+def _latest(logs: list[Log], holds: Callable[[Log], bool]) -> list[Log]:
+    """The latest logs of which something `holds`, with no other between them."""
+    return list(takewhile(holds, reversed(logs)))[::-1]
 
 
-def _steps_at_or_above(logs: Sequence[Log], name: str, level: float) -> int:
-    """For how many steps `name` has been at `level` or above."""
-    below = (log.step for log in reversed(logs) if getattr(log, name) < level)
-    return logs[-1].step - next(below, 0)
+def _steps_in(logs: list[Log]) -> int:
+    return logs[-1].step - logs[0].step + 1 if logs else 0
 
 
 @check(

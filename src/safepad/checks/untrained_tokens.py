@@ -1,15 +1,13 @@
 """Faults that show in the model's weights."""
 
+import json
+from typing import Any
+
 from safepad.checks.registry import Reads, Topic, Verdict, check
 from safepad.checks.remedies import Cure, Remedy
 from safepad.checks.stop_ids import replacement_stop
-from safepad.experiments.untrained import (
-    embedding_names,
-    output_layer_megabytes,
-    output_table,
-    pretrained_stop,
-    untrained_and_frozen,
-)
+from safepad.experiments.untrained import output_table, pretrained_stop, untrained_and_frozen
+from safepad.model.structure import embedding_layers, plain_layer
 from safepad.read.evidence import Evidence
 
 
@@ -40,27 +38,25 @@ def token_untrained(evidence: Evidence) -> Verdict | None:
     if not untrained:
         return None
     tokens, first = evidence.tokens, untrained[0]
-    is_stop, is_known = first.token in tokens.stops, not output_table(evidence).is_assumed_frozen
-    sign = "it is still the random noise that resizing drew"
-    if first.distinctness is not None:
-        sign = f"it is {first.distinctness:.2f} of the usual distance from its nearest neighbour"
+    is_stop, is_known = first in tokens.stops, not output_table(evidence).is_assumed_frozen
     message = (
-        f"The output row of {tokens.name(first.token)} was never trained: {sign}. "
+        f"The output row of {tokens.name(first)} was never trained: it cannot be told from its "
+        "neighbours, or from the random noise that resizing draws. "
         f"{'It is frozen, so' if is_known else 'If it stays frozen, as under LoRA,'} the model "
         f"cannot learn to {'stop' if is_stop else 'write it'} reliably."
     )
-    if others := [tokens.name(one.token) for one in untrained[1:4]]:
+    if others := [tokens.name(token) for token in untrained[1:4]]:
         message += f" The same holds for {', '.join(others)}."
     if is_stop:
-        remedy = _remedy_for_stop(evidence, first.token, is_known)
+        remedy = _remedy_for_stop(evidence, first, is_known)
     else:
-        remedy = Remedy(_train_the_rows(evidence, *embedding_names(evidence)))
+        remedy = Remedy(_train_the_rows(evidence, *embedding_layers(evidence.model)))
     return Verdict("warning" if is_known else "info", message, remedy)
 
 
 def _remedy_for_stop(evidence: Evidence, stop: int, is_known: bool) -> Remedy:
     tokens, saved = evidence.tokens, evidence.run.saved
-    fix = _train_the_rows(evidence, embedding_names(evidence)[1])
+    fix = _train_the_rows(evidence, embedding_layers(evidence.model)[1])
     if stop not in (saved.stop_ids if saved else tokens.configured):
         fix += ", and run safepad fix on what is saved, so that generation stops at this token"
     fix += "; or start from the instruct model"
@@ -76,14 +72,16 @@ def _remedy_for_stop(evidence: Evidence, stop: int, is_known: bool) -> Remedy:
     return Remedy(f"end each turn on {tokens.text(eos)!r} in the chat template; or {fix}")
 
 
-def _train_the_rows(evidence: Evidence, *layers: str) -> str:
-    run = evidence.run
+def _train_the_rows(evidence: Evidence, *layers: Any) -> str:
+    """PEFT's `modules_to_save` finds a layer by the last part of its name."""
+    run, modules = evidence.run, evidence.model.named_modules()
+    name_of = {id(module): name.rpartition(".")[2] for name, module in modules}
+    names = [name_of.get(id(layer), "lm_head") for layer in layers]
     if not run.on_command_line and not hasattr(run.model, "peft_config"):
-        return f"set requires_grad=True on the weights of {' and '.join(layers)}"
-    megabytes = len(layers) * output_layer_megabytes(evidence)
-    names = ", ".join(f'"{layer}"' for layer in layers)
+        return f"set requires_grad=True on the weights of {' and '.join(names)}"
+    megabytes = len(layers) * plain_layer(layers[-1]).weight.nbytes / 1e6
     size = f"{megabytes:,.0f} MB" if megabytes >= 1 else "under 1 MB"
     return (
-        f"LoraConfig(modules_to_save=[{names}]), which adds {size} to the adapter (vLLM then "
-        "serves it only merged)"
+        f"LoraConfig(modules_to_save={json.dumps(names)}), which adds {size} to the adapter (vLLM "
+        "then serves it only merged)"
     )

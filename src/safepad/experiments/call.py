@@ -96,22 +96,21 @@ class Call:
             return "left"
         return None if all(one.all() for one in real) else "right"
 
-    def rows(self, rows: list[int]) -> Call | None:
-        """None where a column, such as the patches of all images, has no entry for each row."""
+    def rows(self, rows: list[int]) -> Call:
+        """A column, such as the patches of all images, may have no entry for each row."""
         size, columns = len(self), dict(self.columns)
         for name, value in self.columns.items():
             if isinstance(value, torch.Tensor) and value.ndim and size > 1:
                 if len(value) != size:
-                    return None
+                    raise Unavailable(f"{name} cannot be split into rows")
                 columns[name] = value[rows]
             elif isinstance(value, list) and len(value) == size:
                 columns[name] = [value[row] for row in rows]
         return replace(self, columns=columns)
 
-    def alone(self, row: int, apart: tuple[str, ...]) -> Call | None:
+    def alone(self, row: int, apart: tuple[str, ...]) -> Call:
         """One row with no padding. The columns in `apart` do not line up with the ids."""
-        if (one := self.rows([row])) is None:
-            return None
+        one = self.rows([row])
         columns = dict(one.columns)
         for side in self.sides:
             real = one.real(side)[0]

@@ -8,16 +8,14 @@ No weight is read, so this costs no forward pass, and works on sharded weights a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, Literal
+from typing import Any
 
 from safepad.experiments.targets import Target
 from safepad.model.late import torch, transformers
 from safepad.model.observing import observing
-from safepad.model.tokens import Tokens
+from safepad.read.evidence import Evidence
 from safepad.report.errors import Unavailable
 
 #: How far the score of the token that was learnt is above all the others.
@@ -34,48 +32,56 @@ _NO_CACHE = {"use_cache": False, "cache_implementation": None}
 class Departure:
     """The first place at which `generate` does not write a target."""
 
-    kind: Literal["starts", "writes", "ends"]
-    #: The number of the target's tokens that come before it.
+    target: Target
+    #: The number of the target's tokens that come before it, or -1 at the decoder's start token.
     position: int
     #: The token that is written in place of the target's. None where that one is only forbidden.
     written: int | None = None
-
-    @property
-    def place(self) -> int:
-        return -1 if self.kind == "starts" else self.position
+    #: Nothing is written there, since generation has ended.
+    is_end: bool = False
 
 
 class _Prepared(Exception):
     """Carries what `generate` hands to its decoding loop."""
 
 
-@contextmanager
-def rehearsal(
-    model: Any, tokens: Tokens, length: int | None, limits_length: bool
-) -> Iterator[Rehearsal]:
-    with observing(model, tokens.tokenizer):
+def rehearse(evidence: Evidence, targets: list[Target]) -> tuple[list[Departure], dict[str, Any]]:
+    """Where `generate` departs from the targets, and the settings that cause the first of these."""
+    model = evidence.model
+    with observing(model, evidence.tokens.tokenizer):
         # `generate` makes its tensors on the device of the model's first weight.
         model._parameters = {"on_cpu": torch.nn.Parameter(torch.zeros(0)), **model._parameters}
-        yield Rehearsal(model, tokens, length, limits_length)
+        rehearsal = _Rehearsal(evidence, targets)
+        departures = rehearsal.departures()
+        return departures, rehearsal.causes(departures[0]) if departures else {}
 
 
-class Rehearsal:
-    def __init__(self, model: Any, tokens: Tokens, length: int | None, limits_length: bool) -> None:
-        """`length` is a `max_length` that the run passes. With `limits_length` it passes no other,
-        so even the default counts.
-        """
-        self._model, self._tokens = model, tokens
-        self._length, self._limits_length = length, limits_length
-        config = model.config.get_text_config(decoder=True)
-        self._vocabulary = max(getattr(config, "vocab_size", 0), tokens.size)
+class _Rehearsal:
+    def __init__(self, evidence: Evidence, targets: list[Target]) -> None:
+        self._model, self._tokens, self._targets = evidence.model, evidence.tokens, targets
+        self._settings = evidence.run.settings
+        config = self._model.config.get_text_config(decoder=True)
+        self._vocabulary = max(getattr(config, "vocab_size", 0), self._tokens.size)
 
-    def departure(self, target: Target) -> Departure | None:
-        start, processors, criteria = self._prepare(target)
+    def departures(self) -> list[Departure]:
+        """Most decoders have no rule but their stop ids, and then one call serves every target."""
+        found, processors, criteria = [], None, None
+        may_differ = self._model.config.is_encoder_decoder or self._has_length_limit()
+        for target in self._targets:
+            start = target.prompt
+            if criteria is None or processors or may_differ:
+                start, processors, criteria = self._prepare(target)
+            if departure := self._departure(target, start, processors, criteria):
+                found.append(departure)
+        return found
+
+    def _departure(
+        self, target: Target, start: list[int], processors: Any, criteria: Any
+    ) -> Departure | None:
         ids, given = [*target.prompt, *target.ids], len(target.prompt)
         for place, (forced, trained) in enumerate(zip(start, ids, strict=False)):
             if forced != trained:
-                kind: Any = "starts" if place < given else "writes"
-                return Departure(kind, max(place - given, 0), forced)
+                return Departure(target, place - given, forced)
         row, scores, ends = torch.tensor([ids]), None, self._possible_ends(ids, criteria)
         tried = _some_places(len(start), len(ids))
         for place in range(len(start), len(ids)):
@@ -84,10 +90,10 @@ class Rehearsal:
                 if scores.argmax() != ids[place]:
                     is_forced = scores.isfinite().sum() == 1
                     written = int(scores.argmax()) if is_forced else None
-                    return Departure("writes", place - given, written)
+                    return Departure(target, place - given, written)
             if target.is_answer and place in ends and criteria(row[:, : place + 1], scores).any():
                 is_early = self._tokens.words(ids[place + 1 :]).strip()
-                return Departure("ends", place + 1 - given) if is_early else None
+                return Departure(target, place + 1 - given, is_end=True) if is_early else None
         return None
 
     def _possible_ends(self, ids: list[int], criteria: Any) -> set[int]:
@@ -99,9 +105,9 @@ class Rehearsal:
         length = criteria.max_length or len(ids)
         return {at for at, token in enumerate(ids) if token in stops or at + 1 >= length}
 
-    def causes(self, target: Target, departure: Departure) -> dict[str, Any]:
-        """The settings without which `generate` does not depart from `target` in that way."""
-        config = self._model.generation_config
+    def causes(self, departure: Departure) -> dict[str, Any]:
+        """The settings without which `generate` does not depart in that way."""
+        config, target = self._model.generation_config, departure.target
         defaults = vars(type(config)())
         found = {}
         for name, value in list(vars(config).items()):
@@ -109,9 +115,9 @@ class Rehearsal:
                 continue
             setattr(config, name, defaults.get(name))
             try:
-                other = self.departure(target)
+                other = self._departure(target, *self._prepare(target))
                 # Without some settings `generate` goes wrong sooner, and they are no cause.
-                if other is None or (other != departure and other.place >= departure.place):
+                if other is None or (other != departure and other.position >= departure.position):
                     found[name] = value
             except Unavailable:  # `generate` cannot do without it.
                 pass
@@ -163,17 +169,21 @@ class Rehearsal:
             raise Unavailable(f"generate fails on a row ({error!r:.120})") from error
         raise Unavailable("the model has a decoding loop of its own")
 
-    def _length_for(self, target: Target) -> dict[str, int]:
-        """Whoever calls `generate` later passes a length, unless the settings state one."""
-        config = self._model.generation_config
-        if self._length is not None:
-            return {"max_length": self._length}
-        is_stated = config.max_new_tokens or config.max_length not in (None, _DEFAULT_LENGTH)
-        if target.is_answer and (is_stated or self._limits_length):
+    def _length_for(self, target: Target) -> dict[str, int | None]:
+        if self._settings.generates_in_training and self._settings.generation_length is not None:
+            return {"max_length": self._settings.generation_length}
+        if target.is_answer and self._has_length_limit():
             return {}
-        length = len(target.prompt) + len(target.ids) + _ROOM
-        unstated: Any = None
-        return {"max_length": length, "max_new_tokens": unstated}
+        longest = max(len(one.prompt) + len(one.ids) for one in self._targets)
+        return {"max_length": longest + _ROOM, "max_new_tokens": None}
+
+    def _has_length_limit(self) -> bool:
+        """Whoever calls `generate` later passes a length, unless the settings state one. A run that
+        generates passes no other, so there even the default counts.
+        """
+        config = self._model.generation_config
+        is_stated = config.max_new_tokens or config.max_length not in (None, _DEFAULT_LENGTH)
+        return bool(is_stated or self._settings.generates_in_training)
 
 
 def _some_places(begin: int, end: int) -> set[int]:

@@ -14,6 +14,7 @@ from typing import Literal
 from safepad.experiments.call import Call
 from safepad.experiments.harness import Harness, View
 from safepad.model.late import torch
+from safepad.model.objective import GENERATING
 from safepad.report.errors import Unavailable
 from safepad.rows.schema import IGNORE
 
@@ -39,6 +40,10 @@ class Leak:
     tolerance: float
 
 
+#: By the name of each experiment that was tried: what it found, or why it could not be run.
+Results = dict[str, Leak | bool | str | None]
+
+
 class Experiments:
     """The experiments on the shortest and the longest row of a batch."""
 
@@ -56,26 +61,35 @@ class Experiments:
         self._long_ends_otherwise: Call | None = None
         # A column of images may have as many entries as there are rows by chance.
         with suppress(Unavailable):
-            if (both := call.rows(sorted({self._short, self._long}))) is not None:
-                harness.is_pooled(both)  # This runs the model, whose output is kept.
-                self._call, self._has_separable_rows = both, True
-                self._short, self._long = (
-                    int(self._short > self._long),
-                    int(self._long > self._short),
-                )
+            rows = sorted({self._short, self._long})
+            harness.is_pooled(both := call.rows(rows))  # This runs the model, whose output is kept.
+            self._call, self._has_separable_rows = both, True
+            self._short, self._long = rows.index(self._short), rows.index(self._long)
+
+    def run(self) -> Results:
+        """One fault would blur what the experiments after it show, so they are left out."""
+        order = [self.other_rows, self.pooling_misses_the_end, self.misses_the_start]
+        if self._task in GENERATING:
+            order = [self.later_tokens, self.other_rows, self.misses_the_start]
+        results: Results = {}
+        for experiment in order:
+            try:
+                results[experiment.__name__] = found = experiment()
+            except Unavailable as reason:
+                results[experiment.__name__], found = str(reason), None
+            if found:
+                break
+        return results
 
     def later_tokens(self) -> Leak | None:
         """A model may get its causal mask only with padding, so a row is also tried with none."""
         if leak := self._later(self._call, self._long, "later"):
             return leak
-        if (
-            self._call.is_packed
-            or not self._call.padding(self._short)
-            or (alone := self._alone(self._long)) is None
-        ):
+        is_padded = not self._call.is_packed and self._call.padding(self._short)
+        if not is_padded or not self._has_separable_rows:
             return None
-        self._long_alone = alone
-        return self._later(alone, 0, "later-unpadded")
+        self._long_alone = self._alone(self._long)
+        return self._later(self._long_alone, 0, "later-unpadded")
 
     def other_rows(self) -> Leak | None:
         leak = self._other_rows() if self._call.sides else None
@@ -90,10 +104,9 @@ class Experiments:
         reference = self._view(call, self._short)
         self._harness.read(reference)  # If the batch cannot be run at all, that is the reason.
         # Padding on the right comes later, which is the other experiment's subject.
-        if (side := self._call.padding(self._short)) and (side == "left" or self._task != "causal"):
-            if (alone := self._alone(self._short)) is None:
-                raise Unavailable("one row cannot be taken out of the batch")
-            if leak := self._leak(side, self._view(alone, 0), reference):
+        if (side := call.padding(self._short)) and (side == "left" or self._task != "causal"):
+            alone = self._view(self._alone(self._short), 0)
+            if leak := self._leak(side, alone, reference):
                 return leak
         if len(call) == 1:
             return None
@@ -221,9 +234,10 @@ class Experiments:
         excess = self._harness.excess(reference, other)
         return excess and Leak(source, *excess)
 
-    def _alone(self, row: int) -> Call | None:
-        apart = _TARGETS if self._task == "seq2seq" else ()
-        return self._call.alone(row, apart) if self._has_separable_rows else None
+    def _alone(self, row: int) -> Call:
+        if not self._has_separable_rows:
+            raise Unavailable("one row cannot be taken out of the batch")
+        return self._call.alone(row, _TARGETS if self._task == "seq2seq" else ())
 
     def _view(self, call: Call, row: int) -> View:
         if self._task == "seq2seq" and "labels" in call.columns:

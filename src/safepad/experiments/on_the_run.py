@@ -3,41 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from safepad.experiments.call import Call
 from safepad.experiments.harness import harness_for
-from safepad.experiments.leaks import Experiments, Leak
+from safepad.experiments.leaks import Experiments, Results
 from safepad.model.late import torch
 from safepad.model.limits import limits_of
-from safepad.model.objective import GENERATING, Objective
+from safepad.model.objective import Objective
 from safepad.model.structure import is_transformers_model, text_config, unreadable_weights
 from safepad.read.evidence import Evidence
 from safepad.read.split import Split
 from safepad.report.errors import Unavailable
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Results:
-    """For each experiment, what it found, or why it could not be run."""
-
-    split: Split
-    later_tokens: Leak | str | None = None
-    other_rows: Leak | str | None = None
-    misses_the_start: bool | str = False
-    misses_the_end: bool | str = False
-
-
-def results_of(evidence: Evidence) -> list[Results]:
+def results_of(evidence: Evidence) -> list[tuple[Split, Results]]:
     """One for each layout that the run's batches have. The real call replaces the sampled one."""
     if evidence.run.settings.objective is Objective.ONLINE_RL:
         return []
-    found: dict[object, Results] = {}
+    found: dict[object, tuple[Split, Results]] = {}
     for split in evidence.splits:
         live = evidence.call if split is evidence.splits[0] else None
         is_collated = split.source.collator is not None and split.sample.batches
@@ -47,7 +33,7 @@ def results_of(evidence: Evidence) -> list[Results]:
             raise Unavailable("no whole batch could be kept")
         call = _as_the_model_takes_it(evidence, Call.of(batch))
         call = call if live else _with_a_plain_mask(call)
-        key = (Results, _layout(call))
+        key = (Experiments, _layout(call))
         found[key] = evidence.once(key, partial(_run, evidence, split, call))
     if not found:
         raise Unavailable("no batch was read")
@@ -95,7 +81,7 @@ def _without_idle_placeholders(call: Call, placeholders: frozenset[int]) -> Call
     return call
 
 
-def _run(evidence: Evidence, split: Split, call: Call) -> Results:
+def _run(evidence: Evidence, split: Split, call: Call) -> tuple[Split, Results]:
     model, settings, task = evidence.run.model, evidence.run.settings, split.context.task
     call = _without_idle_placeholders(call, evidence.limits.placeholders)
     _require_safe(evidence, call)
@@ -104,23 +90,7 @@ def _run(evidence: Evidence, split: Split, call: Call) -> Results:
         if settings.will_align_ids and evidence.limits.pools_by_pad:
             text_config(evidence.model).pad_token_id = evidence.tokens.pad  # As Trainer will.
         fixed = {*evidence.tokens.special, *evidence.limits.placeholders}
-        experiments = Experiments(harness, call, task, fixed)
-        later = _tried(experiments.later_tokens) if task in GENERATING else None
-        # One leak would blur what the other experiments show, so they are left out.
-        if isinstance(later, Leak):
-            return Results(split, later)
-        if isinstance(others := _tried(experiments.other_rows), Leak):
-            return Results(split, later, others)
-        end = task not in GENERATING and _tried(experiments.pooling_misses_the_end)
-        start = end is not True and _tried(experiments.misses_the_start)
-        return Results(split, later, others, start, end)
-
-
-def _tried(experiment: Callable[[], T]) -> T | str:
-    try:
-        return experiment()
-    except Unavailable as reason:
-        return str(reason)
+        return split, Experiments(harness, call, task, fixed).run()
 
 
 def _require_safe(evidence: Evidence, call: Call) -> None:

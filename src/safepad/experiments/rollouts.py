@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
@@ -25,14 +24,10 @@ class Rollout:
     def ids(self) -> Ids:
         return self.prompt + self.completion
 
-
-@dataclass(frozen=True)
-class Mismatch:
-    part: Literal["prompt", "completion"]
-    sampled: Ids
-    scored: Ids
-    #: How many scored rows were never sampled.
-    count: int
+    def likeness(self, row: Ids) -> tuple[bool, bool, int]:
+        """Whether `row` has this completion and this prompt, and how far the two start alike."""
+        shared = shared_length(self.ids, row)
+        return row[-len(self.completion) :] == self.completion, shared >= len(self.prompt), shared
 
 
 @dataclass
@@ -67,26 +62,18 @@ class Rollouts:
         advantages = ([one.advantage for one in group] for group in self.groups)
         return any(not np.ptp(own) <= 1e-6 for own in advantages)
 
-    def mismatch(self) -> Mismatch | None:
-        """A row that was scored in place of one that was sampled.
+    def mismatch(self) -> tuple[Rollout, Ids, int] | None:
+        """A sample, the row that was scored in its place, and how many rows were never sampled.
 
         Some methods drop samples, and some score another model's beside their own. So it takes
         both a row that was not sampled and a sample that was not scored.
         """
         rows = [row for row in self.scored if not any(self._holds(row, s) for s in self.sampled)]
         lost = [s for s in self.sampled if not any(self._holds(row, s) for row in self.scored)]
-        for row in rows:
-            for sample in lost:
-                size = len(sample.completion)
-                if size and row[-size:] == sample.completion and row[:-size] != sample.prompt:
-                    return Mismatch("prompt", sample.prompt, row[:-size], len(rows))
-        pairs = [(s, row) for row in rows for s in lost if row[: len(s.prompt)] == s.prompt]
-        if pairs:
-            sample, row = max(pairs, key=lambda pair: shared_length(pair[0].ids, pair[1]))
-            return Mismatch("completion", sample.completion, row[len(sample.prompt) :], len(rows))
-        if lost and len(rows) == len(self.scored) > 0:
-            return Mismatch("prompt", lost[0].ids, rows[0], len(rows))
-        return None
+        pairs = [(sample, row, len(rows)) for row in rows for sample in lost]
+        if len(rows) < len(self.scored):  # Beside sound rows, it must share a part with its sample.
+            pairs = [pair for pair in pairs if any(pair[0].likeness(pair[1])[:2])]
+        return max(pairs, key=lambda pair: pair[0].likeness(pair[1]), default=None)
 
     def _holds(self, row: Ids, sample: Rollout) -> bool:
         """A trainer may mask a completion that was cut, or add a stop token or a tool's result."""

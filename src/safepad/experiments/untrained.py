@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from safepad.model.late import torch
@@ -122,47 +120,28 @@ def stop_row_is_frozen(evidence: Evidence) -> bool:
     return OutputRows(model).is_frozen(stop)
 
 
-@dataclass(frozen=True)
-class Untrained:
-    token: int
-    #: See `distinctness`. None for a row that stands apart, but is random noise.
-    distinctness: float | None
-
-
-def untrained_and_frozen(evidence: Evidence) -> list[Untrained]:
+def untrained_and_frozen(evidence: Evidence) -> list[int]:
     """The stop tokens come first, and then the commonest."""
     shares = _supervised_added_tokens(evidence)
     if sum(shares.values()) < _RECURRING:
         return []
     rows = output_table(evidence)
     found = untrained_among(evidence, [token for token in shares if rows.is_frozen(token)])
-    if sum(shares[one.token] for one in found) < _RECURRING:
+    if sum(shares[token] for token in found) < _RECURRING:
         return []
-    return sorted(found, key=lambda one: one.token not in evidence.tokens.stops)
+    return sorted(found, key=lambda token: token not in evidence.tokens.stops)
 
 
 def pretrained_stop(evidence: Evidence) -> int | None:
     """A token that the model stops at once it is saved and loaded, and whose row was trained."""
     tokens, saved = evidence.tokens, evidence.run.saved
     stops = list(saved.stop_ids) if saved else sorted(tokens.stops)
-    untrained = {one.token for one in untrained_among(evidence, stops)}
+    untrained = untrained_among(evidence, stops)
     usable = (token for token in stops if 0 <= token < _size(evidence) and token not in untrained)
     return next(usable, None)
 
 
-def embedding_names(evidence: Evidence) -> tuple[str, str]:
-    """The names by which PEFT's `modules_to_save` finds the input and the output embedding."""
-    names = {id(module): name for name, module in evidence.model.named_modules()}
-    inputs, outputs = (names.get(id(layer), "") for layer in embedding_layers(evidence.model))
-    return inputs.rpartition(".")[2], outputs.rpartition(".")[2] or "lm_head"
-
-
-def output_layer_megabytes(evidence: Evidence) -> float:
-    weight = plain_layer(embedding_layers(evidence.model)[1]).weight
-    return float(weight.numel() * weight.element_size() / 1e6)
-
-
-def untrained_among(evidence: Evidence, candidates: list[int]) -> list[Untrained]:
+def untrained_among(evidence: Evidence, candidates: list[int]) -> list[int]:
     """The candidates whose output rows were never trained, whether or not they are frozen."""
     rows, size, special = output_table(evidence), _size(evidence), sorted(evidence.tokens.special)
     candidates = [token for token in candidates if 0 <= token < size]
@@ -172,11 +151,7 @@ def untrained_among(evidence: Evidence, candidates: list[int]) -> list[Untrained
     config = text_config(evidence.model)
     deviation = getattr(config, "initializer_range", None) or getattr(config, "init_std", None)
     noise = drawn_at_random(rows, size, candidates, special, deviation) if deviation else []
-    return [
-        Untrained(token, ratio if ratio < _INDISTINCT else None)
-        for token, ratio in ratios.items()
-        if ratio < _INDISTINCT or token in noise
-    ]
+    return [token for token, ratio in ratios.items() if ratio < _INDISTINCT or token in noise]
 
 
 def _size(evidence: Evidence) -> int:
