@@ -68,7 +68,7 @@ def test_a_check_that_throws(monkeypatch, code):
         "live.events.run_of_callback",
         "live.watcher.parts_of",
         "live.watcher.head_of",
-        "live.steps.read_targets",
+        "live.steps.TargetReader",
         "live.metrics.Sums.add_call",
         "live.metrics.Sums.add_pass",
         "live.metrics.Sums.take",

@@ -136,6 +136,17 @@ def test_a_healthy_run_learns_to_stop_and_says_so(tokenizer, model, capsys):
     assert "does this model stop? Yes: 100% of 8 generations ended" in capsys.readouterr().out
 
 
+def test_the_closing_line_is_about_the_best_model_once_it_is_loaded(tokenizer, model, capsys):
+    callback, rows = SafePadCallback(prompts=QUESTIONS), kit.ended(tokenizer)
+    options = {"extra": {"eval_dataset": rows[:4]}, "eval_strategy": "steps", "eval_steps": 80}
+    options |= {"save_strategy": "steps", "save_steps": 80, "load_best_model_at_end": True}
+    trainer = kit.make_trainer(tokenizer, model, rows, callbacks=[callback], **options, **LONG)
+    trainer._load_best_model = lambda: model.load_state_dict(kit.make_model(tokenizer).state_dict())
+    trainer.train()
+    assert logged(trainer, RATE)[0] == 1 > callback.report.measures["stop_rate"]
+    assert "does this model stop? Yes" not in capsys.readouterr().out
+
+
 def test_a_masked_stop_shows_its_flat_curve_early(capsys):
     tokenizer = kit.make_tokenizer(pad_token="</s>")
     callback = SafePadCallback(prompts=QUESTIONS, ignore=["stop-masked"])
@@ -259,7 +270,7 @@ def test_completions_that_were_cut_are_not_scored(tokenizer, model, capsys):
 )
 def test_the_closing_line_has_the_limits_of_verify(tokenizer, model, rate, chance, answer):
     evidence = unread_evidence(Run(tokenizer, model))
-    history = History(1, logs=(Log(1, stop_prob=chance),))
+    history = History(1, logs=[Log(1, stop_prob=chance)])
     assert f"stop? {answer}: " in closing_line(evidence, history, [], rate, 8)
 
 

@@ -13,6 +13,7 @@ import kit
 import safepad
 from kit import faults, finding
 from safepad.experiments.rollouts import Rollout, Rollouts
+from safepad.live.announcer import Announcer
 from safepad.live.rollouts import RolloutReader
 from safepad.model.tokens import Tokens
 from safepad.read.gather import unread_evidence
@@ -149,8 +150,10 @@ def test_a_generator_that_answers_as_trls_vllm_generator_does(tokenizer, model, 
 
     prompts = [[1, 20, 21], [1, 20, 21]]
     trainer = SimpleNamespace(vllm_generation=Generator())
-    reader = RolloutReader(trainer, unread_evidence(Run(tokenizer, model)), Guard(), pytest.fail)
+    announcer = Announcer(0, Guard(), frozenset())
+    reader = RolloutReader(trainer, unread_evidence(Run(tokenizer, model)), announcer)
     completions = trainer.vllm_generation.generate(prompts=prompts)[1]
     scored = torch.cat([torch.tensor(prompts), torch.tensor(completions)], 1)
     reader.see({"input_ids": scored, "attention_mask": torch.ones_like(scored)})
-    assert {one.code: one.severity for one in reader.findings()} == expected
+    reader.end_step()
+    assert (faults(announcer.report), announcer.report.skipped) == (expected, [])

@@ -1,6 +1,6 @@
 """What a run has shown so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from safepad.model.objective import Objective
 
@@ -31,19 +31,17 @@ class FirstLoss:
     favourite: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class History:
-    max_steps: int
+    max_steps: int = 0
     warmup_steps: int = 0
     #: float16 training may skip this many steps while its loss scale settles.
     scaling_steps: int = 0
     objective: Objective = Objective.LABELS
     #: The optimizer frees each gradient during the backward pass, so the logged norm is always 0.
     hides_gradient: bool = False
-    #: Some batch had a stop token in its labels.
-    stop_is_trained: bool = False
     stop_row_is_frozen: bool = False
-    #: The share of real tokens that are stops. A model that cannot foresee an end predicts this.
+    #: The share of real tokens that are trained stops. A model that foresees no end predicts this.
     stop_share: float = 0.0
     first_loss: FirstLoss | None = None
-    logs: tuple[Log, ...] = ()
+    logs: list[Log] = field(default_factory=list)

@@ -55,7 +55,7 @@ def not_stopping(history: History) -> Verdict | None:
 
 def _stop_stays_unlikely(history: History) -> Verdict | None:
     logs = [log for log in history.logs if log.stop_prob is not None and log.loss]
-    if len(logs) < (4 if history.stop_is_trained else 2):
+    if len(logs) < (4 if history.stop_share else 2):
         return None
     span = max(len(logs) // 3, 1)
     before, recent = logs[-2 * span : -span], logs[-span:]
@@ -64,7 +64,7 @@ def _stop_stays_unlikely(history: History) -> Verdict | None:
     # exp(-loss) is what the average token gets; a hard task has a low stop probability too.
     if loss > 0.8 * first_loss or now >= min(_LOW_PROBABILITY, math.exp(-loss) / _FAR_BEHIND):
         return None
-    if history.stop_is_trained:
+    if history.stop_share:
         # A supervised stop may lag for a while, and then rise by orders of magnitude.
         step = recent[-1].step
         if step - history.warmup_steps < max(_FEWEST_STEPS, history.max_steps / 4):

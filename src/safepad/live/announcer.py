@@ -1,20 +1,21 @@
-"""The report of a live run: printing it once, warning of what joins it, and stopping the run."""
+"""The report of a live run: printing it once, and warning of what joins it."""
 
 import io
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, redirect_stderr
 
-from safepad.read.ranks import Ranks
+from safepad.checks.judge import judge_subject
+from safepad.checks.registry import Reads
 from safepad.report.as_text import report_text
 from safepad.report.console import say
-from safepad.report.exceptions import Guard, SafePadError, SafePadWarning, brief
+from safepad.report.exceptions import Guard, SafePadWarning, brief
 from safepad.report.findings import Finding, Report, Skip, merge
 
 
 class Announcer:
-    def __init__(self, ranks: Ranks, guard: Guard, ignore: frozenset[str]) -> None:
-        self._ranks, self._guard, self._ignore = ranks, guard, ignore
+    def __init__(self, rank: int, guard: Guard, ignore: frozenset[str]) -> None:
+        self._rank, self.guard, self._ignore = rank, guard, ignore
         #: Users hold this object, so it is updated in place.
         self.report = Report()
         self.printed = False
@@ -35,30 +36,35 @@ class Announcer:
         for report in (self._added, self.report):
             merge(report, findings, skipped)
 
+    def skip(self, what: str, reason: str) -> None:
+        self.add(skipped=[Skip(what, reason)])
+
+    def judge(self, reads: Reads, subject: object) -> list[Finding]:
+        """Add the findings in a run's history or in its rollouts, and return them."""
+        findings = judge_subject(reads, subject, self.guard)
+        self.add(findings)
+        return findings
+
     def announce(self) -> None:
         """Print the report if that is still to do, and warn of what is new in it."""
-        merge(self.report, [], self._guard.skipped)
+        merge(self.report, [], self.guard.skipped)
         # What the report has just shown still goes through the warning filters, but is not
         # printed a second time.
         quiet = nullcontext() if self.printed else redirect_stderr(io.StringIO())
         self.print_once()
         with quiet:
-            for finding in self.report.findings if self._ranks.rank == 0 else ():
+            for finding in self.report.findings if self._rank == 0 else ():
                 key = (finding.code, finding.split, finding.severity)
                 if finding.reaches("warning") and key not in self._warned:
                     self._warned.add(key)
                     warnings.warn(brief(finding), SafePadWarning, stacklevel=2)
-        self._guard.warn()
-
-    def error(self, steps: int) -> SafePadError:
-        self.print_once()
-        return SafePadError(self.report, steps)
+        self.guard.warn()
 
     def print_once(self) -> None:
         if self.printed:
             return
         self.printed = True
-        if self._ranks.rank == 0:
-            with self._guard("printing the report"):
+        if self._rank == 0:
+            with self.guard("printing the report"):
                 say(report_text(self.report))
         self.after_printing(self.report)

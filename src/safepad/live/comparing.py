@@ -46,11 +46,14 @@ class Comparison:
             self._doubted = on_labels | _INPUTS if changes_inputs else on_labels
         self._crashes: list[Finding] = []
         self._reports: dict[frozenset[str], Report] = {}
+        #: The latest report, and how many batches, which problem and how many crashes it is of.
+        self._latest, self._judged = Report(), (-1, self.steps.problem, 0)
 
     @property
-    def state(self) -> object:
-        """The report stays as it is until this changes."""
-        return self.steps.count, self.steps.problem, len(self._crashes)
+    def has_doubled(self) -> bool:
+        """Judging takes time in proportion to the rows, so it waits for twice as many."""
+        count, judged = self.steps.count, self._judged[0]
+        return count > judged and (count >= 2 * judged or not self.steps.wants_more)
 
     def suspects(self) -> set[str]:
         """The faults of the stored rows that the loss has yet to confirm or to correct."""
@@ -67,6 +70,13 @@ class Comparison:
         return bool(found)
 
     def report(self) -> Report:
+        if (state := (self.steps.count, self.steps.problem, len(self._crashes))) != self._judged:
+            self._latest, self._judged = Report(summary="nothing was checked."), state
+            with self._guard("all checks"):
+                self._latest = self._new_report()
+        return self._latest
+
+    def _new_report(self) -> Report:
         live, steps = self.steps.evidence(), self.steps
         shown = {one.code for one in self._crashes}
         if steps.problem == ZERO_GRADIENT:

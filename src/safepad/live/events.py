@@ -9,7 +9,7 @@ from typing import Any, Literal
 from transformers import TrainerCallback
 
 from safepad.checks.registry import known_codes
-from safepad.live.checkpoints import Checkpoints
+from safepad.live.checkpoints import check_checkpoint
 from safepad.live.rollouts import RolloutReader
 from safepad.live.tap import Arguments
 from safepad.live.trainer_logs import TrainerLogs
@@ -101,13 +101,13 @@ class SafePadCallback(TrainerCallback):
         watcher.announcer.after_printing = self._after_first_audit
         self.report = watcher.announcer.report
         logs = TrainerLogs(self, trainer, watcher, self.prompts)
-        self._training = training = _Training(state, watcher, logs, Checkpoints(watcher))
+        self._training = training = _Training(state, watcher, logs)
         if loop.is_training(trainer):
             training.trainer = trainer
         if trainer and watcher.comparison and run.settings.objective is Objective.ONLINE_RL:
             with guard("rollout-mismatch"):
-                note = lambda skip: watcher.announcer.add([], [skip])  # noqa: E731
-                training.rollouts = RolloutReader(trainer, watcher.comparison.evidence, guard, note)
+                evidence = watcher.comparison.evidence
+                training.rollouts = RolloutReader(trainer, evidence, watcher.announcer)
                 watcher.cleanup.callback(training.rollouts.close)
         watcher.on_call = training.see
         watcher.start()
@@ -123,7 +123,7 @@ class SafePadCallback(TrainerCallback):
             watcher.end_step()
             if training.rollouts is not None:
                 with watcher.guard("rollout-mismatch"):
-                    watcher.announcer.add(training.rollouts.findings())
+                    training.rollouts.end_step()
             training.logs.prepare(control.should_log)
             watcher.announcer.announce()
 
@@ -143,8 +143,12 @@ class SafePadCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (training := self._current(state)) and args.should_save:
-            training.checkpoints.check(Path(args.output_dir, f"checkpoint-{state.global_step}"))
-            training.watcher.announcer.announce()
+            watcher = training.watcher
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            if watcher.comparison is not None:
+                with watcher.guard("the checkpoint"):
+                    check_checkpoint(folder, watcher.comparison.evidence, watcher.announcer)
+            watcher.announcer.announce()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if training := self._current(state):
@@ -152,7 +156,7 @@ class SafePadCallback(TrainerCallback):
             watcher.cleanup.close()
             watcher.judge(together=True)
             watcher.announcer.announce()
-            training.logs.finish(weights_were_replaced=args.load_best_model_at_end)
+            training.logs.finish()
             watcher.announcer.announce()
 
     def _after_first_audit(self, report: Report) -> None:
@@ -171,7 +175,6 @@ class _Training:
     state: Any
     watcher: Watcher
     logs: TrainerLogs
-    checkpoints: Checkpoints
     trainer: Any = None
     rollouts: RolloutReader | None = None
     thread: int = field(default_factory=threading.get_ident)

@@ -165,11 +165,8 @@ class Watch:
 
 def _log(monitor: Monitor, step: int) -> None:
     sums, is_signed = monitor.sums.take("history"), monitor.comparison.steps.is_signed
-    monitor.history = replace(
-        monitor.history,
-        max_steps=max(2 * step, _SHORTEST_RUN),
-        objective=Objective.ONLINE_RL if is_signed else Objective.LABELS,
-    )
+    monitor.history.max_steps = max(2 * step, _SHORTEST_RUN)
+    monitor.history.objective = Objective.ONLINE_RL if is_signed else Objective.LABELS
     log = Log(
         step,
         loss=mean_of(sums, "loss"),

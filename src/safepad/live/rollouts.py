@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
 from safepad.checks.rollouts import GROUPS_OF_EQUAL_REWARDS
 from safepad.experiments.rollouts import Ids, Rollout, Rollouts
+from safepad.live.announcer import Announcer
 from safepad.model.tokens import as_ids
 from safepad.read.evidence import Evidence
-from safepad.report.exceptions import Guard
-from safepad.report.findings import Finding, Skip
 
 _PARTS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
 #: OnlineDPO and its kin keep no buffer of rollouts, and get their rewards from this method.
@@ -26,20 +24,18 @@ _MOST_SAMPLES = 1024
 class RolloutReader:
     """It makes no collective call, so each rank reads its own rollouts."""
 
-    def __init__(
-        self, trainer: Any, evidence: Evidence, guard: Guard, skip: Callable[[Skip], None]
-    ) -> None:
-        self._skip = skip
-        self._trainer, self._guard, self._steps = trainer, guard, 0
+    def __init__(self, trainer: Any, evidence: Evidence, announcer: Announcer) -> None:
+        self._trainer, self._announcer, self._steps = trainer, announcer, 0
         self._rollouts = Rollouts(evidence.tokens)
         self._model, self._buffer = evidence.model, None
         self._sampled: list[Rollout] = []
         self._scored: list[Ids] = []
-        self._spies = [_Spy(self._model, "generate", self._note_generate)]
+        guarded = announcer.guard("rollout-mismatch")
+        self._spies = [_Spy(self._model, "generate", guarded(self._note_generate))]
         if (vllm := getattr(trainer, "vllm_generation", None)) is not None:
-            self._spies.append(_Spy(vllm, "generate", self._note_vllm))
+            self._spies.append(_Spy(vllm, "generate", guarded(self._note_vllm)))
         if hasattr(trainer, _REWARDS):
-            self._spies.append(_Spy(trainer, _REWARDS, self._note_rewards))
+            self._spies.append(_Spy(trainer, _REWARDS, guarded(self._note_rewards)))
 
     def see(self, call: Mapping[str, Any]) -> None:
         """A pass that is trained on. It tells what is scored where the trainer keeps no buffer."""
@@ -47,10 +43,9 @@ class RolloutReader:
         if self._spies and ids is not None and mask is not None and mask.shape == ids.shape:
             self._scored += _real(ids, mask)
 
-    def findings(self) -> list[Finding]:
-        """Call this at the end of each step."""
+    def end_step(self) -> None:
         if not self._spies:
-            return []
+            return
         rollouts, self._steps = self._rollouts, self._steps + 1
         sampled, scored, self._sampled, self._scored = self._sampled, self._scored, [], []
         rewarded = sampled if getattr(self._trainer, "reward_funcs", None) else []
@@ -65,12 +60,11 @@ class RolloutReader:
             rollouts.scored += scored[:_MOST_SAMPLES]
         size = getattr(self._trainer, "num_generations", 2)
         rollouts.add_groups([one for one in rewarded if one.completion], size)
-        findings = judge_subject(Reads.ROLLOUTS, rollouts, self._guard)
+        findings = self._announcer.judge(Reads.ROLLOUTS, rollouts)
         if findings or len(rollouts.groups) >= GROUPS_OF_EQUAL_REWARDS or self._steps >= _STEPS:
             self.close()
         if self._steps == 1 and not (rollouts.sampled and rollouts.scored):
-            self._skip(Skip("rollout-mismatch", "what the generator reads could not be seen"))
-        return findings
+            self._announcer.skip("rollout-mismatch", "what the generator reads could not be seen")
 
     def close(self) -> None:
         while self._spies:
@@ -78,36 +72,30 @@ class RolloutReader:
         self._buffer = None
 
     def _note_generate(self, args: Any, given: Mapping[str, Any], output: Any) -> None:
-        with self._guard("rollout-mismatch"):
-            ids = args[0] if args else given.get("input_ids", given.get("inputs"))
-            if ids is None or self._model.config.is_encoder_decoder:
-                return
-            written = getattr(output, "sequences", output)[:, ids.shape[1] :].tolist()
-            prompts = _real(ids, given.get("attention_mask"))
-            configs = (given.get("generation_config"), self._model.generation_config)
-            named = [
-                given.get("eos_token_id"),
-                *(getattr(c, "eos_token_id", None) for c in configs),
-            ]
-            stops = next(filter(None, map(as_ids, named)), [])
-            for number, row in enumerate(written):
-                end = next((at + 1 for at, token in enumerate(row) if token in stops), len(row))
-                prompt = prompts[number * len(prompts) // len(written)]
-                self._sampled.append(Rollout(prompt, tuple(row[:end])))
-            del self._sampled[_MOST_SAMPLES:]
+        ids = args[0] if args else given.get("input_ids", given.get("inputs"))
+        if ids is None or self._model.config.is_encoder_decoder:
+            return
+        written = getattr(output, "sequences", output)[:, ids.shape[1] :].tolist()
+        prompts = _real(ids, given.get("attention_mask"))
+        configs = (given.get("generation_config"), self._model.generation_config)
+        named = [given.get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
+        stops = next(filter(None, map(as_ids, named)), [])
+        for number, row in enumerate(written):
+            end = next((at + 1 for at, token in enumerate(row) if token in stops), len(row))
+            prompt = prompts[number * len(prompts) // len(written)]
+            self._sampled.append(Rollout(prompt, tuple(row[:end])))
+        del self._sampled[_MOST_SAMPLES:]
 
     def _note_vllm(self, args: Any, given: Mapping[str, Any], output: Any) -> None:
-        with self._guard("rollout-mismatch"):
-            prompts, completions = output[:2]  # The prompts are the ids that vLLM itself read.
-            if len(prompts) == len(completions):
-                self._sampled += map(Rollout, map(tuple, prompts), map(tuple, completions))
-            del self._sampled[_MOST_SAMPLES:]
+        prompts, completions = output[:2]  # The prompts are the ids that vLLM itself read.
+        if len(prompts) == len(completions):
+            self._sampled += map(Rollout, map(tuple, prompts), map(tuple, completions))
+        del self._sampled[_MOST_SAMPLES:]
 
     def _note_rewards(self, args: Any, given: Mapping[str, Any], output: Any) -> None:
-        with self._guard("not-learning"):
-            if len(output) == len(self._sampled):
-                pairs = zip(self._sampled, output.tolist(), strict=True)
-                self._sampled = [replace(one, advantage=reward) for one, reward in pairs]
+        if len(output) == len(self._sampled):
+            pairs = zip(self._sampled, output.tolist(), strict=True)
+            self._sampled = [replace(one, advantage=reward) for one, reward in pairs]
 
 
 class _Spy:

@@ -9,7 +9,7 @@ from safepad.checks.history import FirstLoss
 from safepad.live import trained_rows
 from safepad.live.head import Head, Targets
 from safepad.live.tap import Arguments, Pass
-from safepad.live.targets import last_in_row, read_targets
+from safepad.live.targets import TargetReader, last_in_row
 from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
 from safepad.read.run import TRAIN
@@ -93,7 +93,7 @@ class FirstSteps:
 
     def add_pass(self, done: Pass, gradient: Tensor, head: Head | None) -> None:
         try:
-            reading = read_targets(done, gradient, head, self.stored.tokens)
+            targets, sample = TargetReader(done, gradient, head, self.stored.tokens).read()
         except Unavailable as reason:
             self.problem = self.problem if self.labelled else str(reason)
             self.add_call(done.call, with_labels=not self.stored.run.settings.own_loss)
@@ -101,16 +101,16 @@ class FirstSteps:
         self._first_call = self._first_call or done.call
         unnamed = "the output layer is sharded or quantized, so targets could not be named"
         self.problem = None if head else unnamed
-        self._note_stops(done, reading.targets)
-        if reading.sample is not None:
-            self.is_signed |= int(reading.sample.is_pushed_away.sum()) > 1
+        self._note_stops(done, targets)
+        if sample is not None:
+            self.is_signed |= int(sample.is_pushed_away.sum()) > 1
             if not self.count and head is not None and self.stored.task != "seq2seq":
-                self.first_loss = self._first_loss(reading.sample, len(head.weight))
-        for _, targets in (one for one in self._passes if torch.equal(one[0].ids, done.ids)):
+                self.first_loss = self._first_loss(sample, len(head.weight))
+        for _, earlier in (one for one in self._passes if torch.equal(one[0].ids, done.ids)):
             # Each of two passes over one batch may train what the other leaves out.
-            targets.copy_(targets.where(targets != IGNORE, reading.targets))
+            earlier.copy_(earlier.where(earlier != IGNORE, targets))
             return
-        self._passes.append((done, reading.targets))
+        self._passes.append((done, targets))
 
     def end_backward(self) -> None:
         passes, self._passes = self._passes, []

@@ -1,7 +1,6 @@
 """From the gradient of a pass to the token that each of its positions is trained to predict."""
 
 import sys
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -27,23 +26,10 @@ _STOPS_ARE_HIDDEN = (
 )
 
 
-@dataclass(frozen=True)
-class Reading:
-    #: For each row and position, the token that is trained there, or -100.
-    targets: Tensor
-    #: What was found at the spread positions. None where the output layer cannot be read.
-    sample: Targets | None = None
-
-
 def gradient_sizes(gradient: Tensor) -> Tensor:
     """0 where a position is not trained. This norm cannot underflow, and makes no copy."""
     sizes: Tensor = torch.linalg.vector_norm(gradient, float("inf"), dim=-1)
     return sizes
-
-
-def read_targets(done: Pass, gradient: Tensor, head: Head | None, tokens: Tokens) -> Reading:
-    """Raises `Unavailable` where the loss is not about predicting tokens."""
-    return _Reader(done, gradient, head, tokens).read()
 
 
 def last_in_row(flags: Tensor) -> Tensor:
@@ -60,7 +46,7 @@ def ahead(values: Tensor, fill: int, steps: int = 1) -> Tensor:
     return torch.nn.functional.pad(values, (0, steps), value=fill)[:, steps:]
 
 
-class _Reader:
+class TargetReader:
     """Naming a target takes logits. So it is done at a few positions, to see that they learn
     their next token, and wherever the input does not hold that token.
     """
@@ -80,7 +66,11 @@ class _Reader:
         if mask is None and positions is not None and positions.shape == self.ids.shape:
             self.is_end |= ahead(positions.cpu() == positions.min().item(), True)
 
-    def read(self) -> Reading:
+    def read(self) -> tuple[Tensor, Targets | None]:
+        """The token that is trained at each position, or -100, and what was named at a few of them.
+
+        Raises `Unavailable` where the loss is not about predicting tokens.
+        """
         targets, sample, is_next = self.next.clone(), None, True
         if self.trained.any() and not self.sizes[self.trained].isfinite().any():
             raise Unavailable("the gradient is not finite")
@@ -98,7 +88,7 @@ class _Reader:
         else:
             places = _places(self.trained & self.sizes.isfinite())
             targets.view(-1)[places] = self._name_or_guess(places)
-        return Reading(targets.where(self.trained & (targets >= 0), IGNORE), sample)
+        return targets.where(self.trained & (targets >= 0), IGNORE), sample
 
     def _mend_mask(self) -> None:
         """A z-loss may reach masked positions, where the gradient is then weakest. And a trained

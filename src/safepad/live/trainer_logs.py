@@ -15,7 +15,6 @@ from safepad.read.upstream import loop
 from safepad.read.upstream.loop import LogKind
 from safepad.report.console import printable, say
 from safepad.report.errors import Unavailable
-from safepad.report.findings import Skip
 from safepad.verifying.questions import Prompt, repeated
 
 #: Each key of `Report.measures`, and its column in a notebook's table.
@@ -44,14 +43,11 @@ class TrainerLogs:
         if self._monitor is None:
             return
         with self._guard():
-            state = trainer.state
-            self._monitor.history = replace(
-                self._monitor.history,
-                max_steps=state.max_steps,
-                warmup_steps=trainer.args.get_warmup_steps(state.max_steps),
-                hides_gradient=loop.updates_weights_in_backward(trainer),
-                logs=tuple(_log_of(one["step"], one) for one in state.log_history if "loss" in one),
-            )
+            state, history = trainer.state, self._monitor.history
+            history.max_steps = state.max_steps
+            history.warmup_steps = trainer.args.get_warmup_steps(state.max_steps)
+            history.hides_gradient = loop.updates_weights_in_backward(trainer)
+            history.logs = [_log_of(one["step"], one) for one in state.log_history if "loss" in one]
             self._home = loop.callbacks_of(trainer).index(callback)
         self._go_to(0)
 
@@ -98,14 +94,15 @@ class TrainerLogs:
                 metrics.pop(STOP_RATE, None)
                 self._show_in_notebook()
 
-    def finish(self, weights_were_replaced: bool) -> None:
+    def finish(self) -> None:
         self._go_to(self._home)
         if self._monitor is None or self._watcher.ranks.rank != 0:
             return
-        evidence, history = self._monitor.evidence, self._monitor.history
+        evidence, history = self._monitor.comparison.evidence, self._monitor.history
         with self._guard():
             if evidence.generates:
-                if weights_were_replaced and not self._rates_rollouts:
+                # The best model may be loaded only after the last log.
+                if self._trainer.args.load_best_model_at_end and not self._rates_rollouts:
                     self._measure_stop_rate()
                 findings = self._watcher.announcer.report.findings
                 rate = self._measures.get("stop_rate")
@@ -128,13 +125,15 @@ class TrainerLogs:
         return metrics
 
     def _measure_stop_rate(self) -> None:
-        if not self._prompts or self._monitor is None:
+        if not self._prompts or self._watcher.comparison is None:
             return
         try:
-            self._measures["stop_rate"] = stop_rate(self._monitor.evidence, self._prompts)
+            self._measures["stop_rate"] = stop_rate(
+                self._watcher.comparison.evidence, self._prompts
+            )
         except Exception as error:  # A model may refuse for reasons of its own. That is no defect.
             reason = str(error) if isinstance(error, Unavailable) else f"{error!r:.200}"
-            self._watcher.announcer.add(skipped=[Skip(STOP_RATE, reason)])
+            self._watcher.announcer.skip(STOP_RATE, reason)
             self._measures.pop("stop_rate", None)
             self._prompts = []
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from torch import Tensor
 
 from safepad.checks.history import History
-from safepad.checks.judge import judge_subject
 from safepad.checks.registry import Reads
 from safepad.checks.summary import report_on
 from safepad.live.announcer import Announcer
@@ -21,7 +20,7 @@ from safepad.read.gather import gather
 from safepad.read.ranks import Ranks
 from safepad.read.run import Run
 from safepad.report.exceptions import Guard, SafePadError
-from safepad.report.findings import Report, Severity, Skip
+from safepad.report.findings import Report, Severity
 
 #: After the first batches, a sharded output layer is gathered for one in this many.
 _GATHER_EVERY = 16
@@ -54,7 +53,7 @@ class Watcher:
         measures: bool = True,
     ) -> None:
         self.run, self.guard, self.ranks = run, guard, Ranks.of_this_run()
-        self.announcer = Announcer(self.ranks, guard, ignore)
+        self.announcer = Announcer(self.ranks.rank, guard, ignore)
         #: Called before each call of the model. The call is empty if it makes no gradient.
         self.on_call: Callable[[Arguments], None] = lambda call: None
         self.cleanup = ExitStack()
@@ -63,8 +62,7 @@ class Watcher:
         self.comparison: Comparison | None = None
         self.monitor: Monitor | None = None
         self._fail_on, self._ignore = fail_on, ignore
-        self._own, self._other_ranks, self._judged = Report(), list[Report](), object()
-        self._judged_batches, self._last_call = 0, Arguments()
+        self._other_ranks, self._last_call = list[Report](), Arguments()
         self.tap: Tap | None = None
         self._head_copy: list[tuple[Tensor, Tensor]] = []
         stored, suspects = gather(run, self.ranks, guard), set[str]()
@@ -75,7 +73,7 @@ class Watcher:
             with guard(_READING):
                 suspects = self.comparison.suspects()
                 if measures:
-                    self.monitor = Monitor(self.comparison, self.announcer, guard)
+                    self.monitor = Monitor(self.comparison, self.announcer)
                 if run.model is not None:
                     self.tap = Tap(parts_of(run.model, stored.tokens.size), self)
                     self.cleanup.callback(self.tap.remove)
@@ -84,7 +82,7 @@ class Watcher:
         self._any_rank_reads = self._in_step and any(reads for _, reads, _ in states)
         self._suspects = set[str]().union(*(codes for _, _, codes in states))
         if self.ranks.is_alone:
-            self.announcer.add(skipped=[Skip("the other processes", _ALONE)])
+            self.announcer.skip("the other processes", _ALONE)
 
     def start(self) -> None:
         self.judge(together=True)
@@ -148,7 +146,7 @@ class Watcher:
             self.comparison.steps.end_backward()
         self._backwards += 1
         together = self._any_rank_reads and self._backwards == 1
-        if together or (not self.updates and self.ranks.size == 1 and self._has_doubled):
+        if together or (not self.updates and self.ranks.size == 1 and self.comparison.has_doubled):
             self.judge(together=together)
             self._enforce()
         self._head_copy = []
@@ -168,37 +166,29 @@ class Watcher:
         if self.tap is not None:
             self.tap.settle()
         if self._any_rank_reads:
-            states = self.ranks.gather((self._reads_steps, self._has_doubled))
+            assert self.comparison is not None  # Every rank has a tap.
+            states = self.ranks.gather((self._reads_steps, self.comparison.has_doubled))
             self._any_rank_reads = any(reads for reads, _ in states)
             if any(has_doubled for _, has_doubled in states) or not self._any_rank_reads:
                 self.judge(together=True)
         if self.updates == 1 and self.comparison is not None:
-            first = History(0, first_loss=self.comparison.steps.first_loss)
-            self.announcer.add(judge_subject(Reads.HISTORY, first, self.guard))
+            first = History(first_loss=self.comparison.steps.first_loss)
+            self.announcer.judge(Reads.HISTORY, first)
 
     def judge(self, *, together: bool = False) -> None:
         """Bring the report up to date. If `together`, every rank must call this."""
         if self.comparison is None:
-            self._own = report_on(None, self.run, self._ignore, self.guard)
-        elif self.comparison.state != self._judged:
-            self._judged, self._judged_batches = self.comparison.state, self.comparison.steps.count
-            self._own = Report(summary="nothing was checked.")
-            with self.guard("all checks"):
-                self._own = self.comparison.report()
+            own = report_on(None, self.run, self._ignore, self.guard)
+        else:
+            own = self.comparison.report()
         if together:
-            self._other_ranks = self.ranks.gather(self._own)
+            self._other_ranks = self.ranks.gather(own)
             del self._other_ranks[self.ranks.rank % self.ranks.size]
-        self.announcer.replace([self._own, *self._other_ranks])
+        self.announcer.replace([own, *self._other_ranks])
 
     @property
     def _reads_steps(self) -> bool:
         return self.tap is not None and bool(self.comparison and self.comparison.steps.wants_more)
-
-    @property
-    def _has_doubled(self) -> bool:
-        """Judging takes time in proportion to the rows, so it waits for twice as many."""
-        count, judged = self.comparison.steps.count if self.comparison else 0, self._judged_batches
-        return count > judged and (count >= 2 * judged or not self._reads_steps)
 
     def _enforce(self, *, errors_only: bool = False) -> None:
         """Once a weight has changed, only an error that the dataset foretold stops the run."""
@@ -210,5 +200,6 @@ class Watcher:
                 self.run.model.zero_grad()  # The output layer has had its gradient already.
             for weight, before in self._head_copy:
                 weight.data.copy_(before)
-            self.error = self.announcer.error(self.updates)
+            self.announcer.print_once()
+            self.error = SafePadError(self.announcer.report, self.updates)
             raise self.error
