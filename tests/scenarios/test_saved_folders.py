@@ -97,6 +97,12 @@ def test_both_remedies_keep_both_matrices_of_a_broken_tie(tmp_path):
         assert all(torch.equal(loaded[name], tensors[name]) for name in tensors)
 
 
+def test_an_index_that_an_earlier_save_left_hides_no_broken_tie(tmp_path):
+    shards = dict.fromkeys(with_two_matrices(tmp_path, last_row_trained), "deleted.safetensors")
+    edit(tmp_path / "model.safetensors.index.json", weight_map=shards)
+    assert list(checked(tmp_path)) == ["tie-broken"]
+
+
 @pytest.mark.parametrize("change", [torch.clone, torch.Tensor.bfloat16])
 def test_a_second_copy_of_a_tied_matrix_is_no_fault(tmp_path, change):
     with_two_matrices(tmp_path, change)

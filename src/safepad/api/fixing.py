@@ -6,7 +6,7 @@ from safepad.api.checking import checked
 from safepad.files.data.reading import DataFiles
 from safepad.files.jobs.job import Job
 from safepad.repairing.fixing.folder import FixRequest, FixResult
-from safepad.repairing.fixing.teaching import Refit
+from safepad.repairing.fixing.teaching import SAMPLES, Refit
 from safepad.report.errors import BadInput
 
 
@@ -17,11 +17,6 @@ def account_of(request: FixRequest, result: FixResult) -> list[str]:
     lines += result.notes
     if result.refit is not None:
         lines += ["", *_measures(result.refit), "", _verdict(result.refit)]
-    elif result.writes_text:
-        lines.append(
-            "The model was not run. If it never learnt to write its stop token, it still does not "
-            "stop: safepad verify tells, and fix --data FILE cures that."
-        )
     if request.dry_run:
         return [*lines, "Nothing was written (--dry-run)."]
     return [*lines, *_faults_left(request), f"Wrote {request.out}."]
@@ -36,7 +31,7 @@ def _measures(refit: Refit) -> list[str]:
         ],
         "  chance of stopping early": [f"{one.chances.early:.2f}" for one in sides.values()],
         "  sampled answers that stop": [
-            f"{round(one.stopped * refit.samples)} of {refit.samples}" for one in sides.values()
+            f"{round(one.stopped * SAMPLES)} of {SAMPLES}" for one in sides.values()
         ],
     }
     return [f"{name:<44}" + "".join(f"{cell:>10}" for cell in row) for name, row in table.items()]

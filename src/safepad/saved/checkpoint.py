@@ -1,14 +1,12 @@
 """A saved model or adapter as a loader sees it, read without its weights."""
 
-import json
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.peft_utils import find_adapter_config_file
 
@@ -16,14 +14,20 @@ from safepad.model.protocols import Model, Tokenizer
 from safepad.model.structure import stop_in_place_of_eos, unwrap
 from safepad.model.tokens import as_ids, default_template
 from safepad.saved.runtimes import SavedModel
-from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, files_of_tensors, saved_file
+from safepad.saved.saved_files import (
+    INPUT_LAYERS,
+    OUTPUT_LAYERS,
+    has_weights,
+    read_json,
+    saved_file,
+    tensors_in,
+)
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 #: A processor's chat template, in the file that older releases wrote it to.
 PROCESSOR_TEMPLATE = "chat_template.json"
 #: The folder beside an adapter in which `fix` puts a copy of its base model.
 OWN_BASE = "base"
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -32,19 +36,13 @@ class Checkpoint:
     #: The adapter's config. Loaders take the other two configs from its base model, and ignore
     #: a generation_config.json that lies beside the adapter.
     adapter: dict[str, Any] | None
+    #: Where the configs and the weights come from, and the revision of it that an adapter pins.
+    base: str
+    revision: str | None
     config: Any
     generation_config: Any
+    #: For `from_pretrained`.
     options: dict[str, Any]
-
-    @property
-    def base(self) -> str:
-        """Where the configs and the weights come from."""
-        return _base_of(self.name, self.adapter)[0]
-
-    @property
-    def base_options(self) -> dict[str, Any]:
-        """For loading from `base`, at the revision that an adapter pins."""
-        return {**self.options, "revision": _base_of(self.name, self.adapter)[1]}
 
     def describe(self, tokenizer: Tokenizer | None = None) -> SavedModel:
         """`tokenizer` is the one that was saved with the model, if it has been loaded already."""
@@ -73,27 +71,24 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         """An adapter that was saved without a tokenizer uses its base model's."""
         if self.adapter and not self.has_tokenizer:
-            tokenizer = AutoTokenizer.from_pretrained(self.base, **self.base_options)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.base, revision=self.revision, **self.options
+            )
         else:
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
         if not default_template(tokenizer) and (path := self.own_file(PROCESSOR_TEMPLATE)):
-            tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]
+            tokenizer.chat_template = read_json(Path(path))["chat_template"]
         return tokenizer
 
-    @cached_property
-    def adapter_shapes(self) -> dict[str, list[int]]:
-        if self.adapter and (path := self.own_file(ADAPTER_WEIGHTS[0])):
-            with safe_open(path, "pt") as file:
-                return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-        if self.adapter and (path := self.own_file(ADAPTER_WEIGHTS[1])):
-            tensors = torch.load(path, "meta", weights_only=True)
-            return {key: list(tensor.shape) for key, tensor in tensors.items()}
+    def adapter_tensors(self) -> dict[str, torch.Tensor]:
+        for filename in ADAPTER_WEIGHTS if self.adapter else ():
+            if path := self.own_file(filename):
+                return tensors_in(path)
         return {}
 
-    @property
-    def tensor_files(self) -> dict[str, str]:
-        """The file that holds each of `base`'s tensors, where its safetensors are on disk."""
-        return files_of_tensors(partial(self.local_file, of_base=True))
+    @cached_property
+    def adapter_shapes(self) -> dict[str, torch.Size]:
+        return {key: tensor.shape for key, tensor in self.adapter_tensors().items()}
 
     def adapter_keys(self, layers: tuple[str, ...]) -> list[str]:
         return [key for key in self.adapter_shapes if not set(key.split(".")).isdisjoint(layers)]
@@ -106,11 +101,6 @@ class Checkpoint:
     def adapter_rows(self, layers: tuple[str, ...] = (*INPUT_LAYERS, *OUTPUT_LAYERS)) -> int | None:
         key = self.adapter_table(layers)
         return None if key is None else self.adapter_shapes[key][0]
-
-    def local_file(self, filename: str, *, of_base: bool) -> str | None:
-        """From the folder or the hub's cache. Nothing is downloaded."""
-        name, revision = _base_of(self.name, self.adapter) if of_base else (self.name, None)
-        return saved_file(name, filename, revision=revision)
 
     def own_file(self, filename: str) -> str | None:
         """A file of the model or the adapter itself, which is downloaded if need be."""
@@ -125,7 +115,7 @@ def _base_of(name: str, adapter: dict[str, Any] | None) -> tuple[str, str | None
     """
     folder = Path(name)
     is_whole = (folder / "config.json").is_file() and not transformers.__version__.startswith("4.")
-    if adapter is None or (is_whole and any(any(folder.glob(one)) for one in _WEIGHT_FILES)):
+    if adapter is None or (is_whole and has_weights(folder)):
         return name, None
     base = adapter.get("base_model_name_or_path") or ""
     was_moved = Path(base).is_absolute() and Path(base).name == OWN_BASE and not Path(base).exists()
@@ -139,7 +129,7 @@ def read_checkpoint(
 ) -> Checkpoint:
     options = {"trust_remote_code": trust_remote_code, "local_files_only": offline}
     path = find_adapter_config_file(name, local_files_only=offline)
-    adapter = json.loads(Path(path).read_bytes()) if path else None
+    adapter = read_json(Path(path)) if path else None
     base, revision = _base_of(name, adapter)
     if not base:
         raise OSError("the adapter names no base model in adapter_config.json")
@@ -150,7 +140,7 @@ def read_checkpoint(
         )
     except OSError:
         generation_config = GenerationConfig.from_model_config(config)
-    return Checkpoint(name, adapter, config, generation_config, options)
+    return Checkpoint(name, adapter, base, revision, config, generation_config, options)
 
 
 def adapter_once_saved(model: Model) -> SavedModel | None:

@@ -38,7 +38,8 @@ def load_weights(
             base,
             config=config,
             output_loading_info=True,
-            **saved.base_options,
+            revision=saved.revision,
+            **saved.options,
             **{"dtype": "auto", **options},
         )
     # An adapter may bring a whole layer of its own, such as a classifier's head.

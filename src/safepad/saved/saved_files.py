@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 from safetensors import safe_open
 
@@ -14,60 +14,9 @@ from safepad.model.late import torch, transformers
 
 OUTPUT_LAYERS = ("lm_head", "embed_out")
 INPUT_LAYERS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "shared", "tokens_embed")
-#: Gives the path of one of the model's files, or None if it is not on disk.
-FindFile = Callable[[str], str | None]
-_ROWS_AT_ONCE = 4096
-
-
-def files_of_tensors(find: FindFile) -> dict[str, str]:
-    if index := find("model.safetensors.index.json"):
-        return dict(json.loads(Path(index).read_bytes())["weight_map"])
-    if single := find("model.safetensors"):
-        with safe_open(single, "pt") as file:
-            return dict.fromkeys(file.keys(), "model.safetensors")
-    return {}
-
-
-def weight_of(layers: Iterable[str], keys: Iterable[str]) -> str | None:
-    """The key of the first of `layers` whose weight is saved.
-
-    >>> weight_of(OUTPUT_LAYERS + INPUT_LAYERS, ["model.norm.weight", "model.embed_tokens.weight"])
-    'model.embed_tokens.weight'
-    """
-    found = (key for layer in layers for key in keys if f".{key}".endswith(f".{layer}.weight"))
-    return next(found, None)
-
-
-def saved_json(name: str, filename: str) -> dict[str, Any]:
-    """Empty for a file that is not there."""
-    path = saved_file(name, filename)
-    return {} if path is None else dict(json.loads(Path(path).read_bytes() or b"{}"))
-
-
-def embeddings_differ(name: str) -> bool:
-    """Whether the safetensors hold an input and an output embedding that differ."""
-    files = files_of_tensors(partial(saved_file, name))
-    tables = []
-    for layers in (INPUT_LAYERS, OUTPUT_LAYERS):
-        # The shortest name is the language model's, where other parts have embeddings too.
-        key = weight_of(layers, sorted(files, key=len))
-        if key is None or (path := saved_file(name, files[key])) is None:
-            return False
-        file: Any = safe_open(path, "pt")
-        tables.append(file.get_slice(key))
-    inputs, outputs = tables
-    if inputs.get_shape() != outputs.get_shape():  # One of them is packed by a quantiser.
-        return False
-    starts = range(0, inputs.get_shape()[0], _ROWS_AT_ONCE)
-    return any(_differ(*(one[at : at + _ROWS_AT_ONCE] for one in tables)) for at in starts)
-
-
-def _differ(*matrices: torch.Tensor) -> bool:
-    """A copy in a lower precision is no difference, and quantised values cannot be compared."""
-    narrower = min((matrix.dtype for matrix in matrices), key=lambda dtype: dtype.itemsize)
-    if narrower.itemsize < 2 or not narrower.is_floating_point:
-        return False
-    return not torch.equal(*(matrix.to(narrower) for matrix in matrices))
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+#: In the order in which transformers prefers them.
+WEIGHT_FILES = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def saved_file(
@@ -80,3 +29,55 @@ def saved_file(
     except OSError:
         return None
     return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty for a file that is not there."""
+    try:
+        return dict(json.loads(path.read_bytes() or b"{}")) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"its {path.name} is not valid JSON ({error})") from error
+
+
+def saved_json(name: str, filename: str, revision: str | None = None) -> dict[str, Any]:
+    path = saved_file(name, filename, revision=revision)
+    return {} if path is None else read_json(Path(path))
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in WEIGHT_FILES)
+
+
+def tensors_in(path: str | Path) -> dict[str, torch.Tensor]:
+    """The file is mapped, so only the values that are used are read."""
+    if Path(path).suffix != ".safetensors":
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path)))
+    file: Any = safe_open(path, "pt")
+    return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+
+def saved_weight(
+    name: str, layers: Collection[str], revision: str | None = None
+) -> torch.Tensor | None:
+    """The weight of the first of `layers` that is in safetensors on this disk."""
+    files = saved_json(name, _INDEX, revision).get("weight_map", {})
+    if single := saved_file(name, _SINGLE, revision=revision):
+        files = dict.fromkeys(tensors_in(single), _SINGLE)
+    # The shortest name is the language model's, where other parts have embeddings too.
+    keys = sorted(files, key=len)
+    found = (key for layer in layers for key in keys if f".{key}".endswith(f".{layer}.weight"))
+    key = next(found, None)
+    path = key and saved_file(name, files[key], revision=revision)
+    return tensors_in(path)[key] if key and path else None
+
+
+def embeddings_differ(name: str) -> bool:
+    """Whether the safetensors hold an input and an output embedding that differ."""
+    inputs, outputs = saved_weight(name, INPUT_LAYERS), saved_weight(name, OUTPUT_LAYERS)
+    if inputs is None or outputs is None:
+        return False
+    # A copy in a lower precision is no difference, and quantised values cannot be compared.
+    narrower = min(inputs.dtype, outputs.dtype, key=lambda dtype: dtype.itemsize)
+    if inputs.shape != outputs.shape or narrower.itemsize < 2 or not narrower.is_floating_point:
+        return False
+    return not torch.equal(inputs.to(narrower), outputs.to(narrower))

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 
 from safepad.model.encoding import added_tokens
 from safepad.model.protocols import Model
 from safepad.report.console import printable, say
 from safepad.report.errors import BadInput, blamed_on
-from safepad.saved.checkpoint import ADAPTER_WEIGHTS, Checkpoint, read_checkpoint
-from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, weight_of
+from safepad.saved.checkpoint import Checkpoint, read_checkpoint
+from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, saved_weight
 
 _CHECK_THE_MODEL = (
     "Give a hub id or a folder made by save_pretrained; add --trust-remote-code if it has its "
@@ -58,14 +57,12 @@ def classifies(saved: Checkpoint) -> bool:
     return bool(saved.adapter and saved.adapter.get("task_type") == "SEQ_CLS")
 
 
-def clear_impossible_pad(config: Any) -> int | None:
-    """No model can be built around a pad id past its embedding. Returns that id, if it had one."""
+def clear_impossible_pad(config: Any) -> None:
+    """No model can be built around a pad id past its embedding."""
     text = config.get_text_config()
     pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
     if isinstance(pad, int) and rows and pad >= rows:
         text.pad_token_id = None
-        return pad
-    return None
 
 
 def skeleton(saved: Checkpoint) -> Any:
@@ -97,17 +94,16 @@ class SavedRows:
         self._saved, self._tied = saved, getattr(model.config, "tie_word_embeddings", False)
         layers = (*OUTPUT_LAYERS, *INPUT_LAYERS * self._tied)
         if key := saved.adapter_table(OUTPUT_LAYERS) or saved.adapter_table(layers):
-            self._key, self._file = key, saved.local_file(ADAPTER_WEIGHTS[0], of_base=False)
+            self._table: Any = saved.adapter_tensors()[key]
         else:
-            files = saved.tensor_files
-            self._key = weight_of(layers, files) or ""
-            self._file = saved.local_file(files[self._key], of_base=True) if self._key else None
-        self.unreadable = None if self._file else "the output embedding is in no local safetensors"
-        if self._file and self._slice_of([0]).dtype.itemsize < 2:
-            self.unreadable = "the output embedding is quantised"
+            self._table = saved_weight(saved.base, layers, saved.revision)
+        self.unreadable = None
+        if self._table is None or self._table.dtype.itemsize < 2:
+            self.unreadable = "the output embedding is quantised, or in no local safetensors"
 
     def read(self, ids: list[int]) -> torch.Tensor:
-        return self._slice_of(ids).float()
+        rows: torch.Tensor = self._table[ids]
+        return rows.float()
 
     def is_frozen(self, token: int) -> bool:
         """PEFT also saves embeddings that it only resized, so the config decides."""
@@ -124,8 +120,3 @@ class SavedRows:
             token in listed and (self._tied or name.endswith(OUTPUT_LAYERS))
             for name, listed in by_layer.items()
         )
-
-    def _slice_of(self, ids: list[int]) -> torch.Tensor:
-        with safe_open(self._file, "pt") as file:
-            table = file.get_slice(self._key)
-            return torch.cat([table[token : token + 1] for token in ids])

@@ -16,8 +16,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from safepad.repairing.edits import Change
 from safepad.repairing.fixing.editing import copy_mode
-from safepad.repairing.fixing.weights import has_weights
-from safepad.saved.saved_files import saved_file
+from safepad.saved.saved_files import has_weights, saved_file
 
 #: A folder may hold the model several times: for other programs, or as it was earlier in training.
 _OTHER_COPIES = [

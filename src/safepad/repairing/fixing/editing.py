@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safepad.saved.saved_files import read_json
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -24,14 +26,6 @@ def copy_mode(source: Path, target: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as new:
         new.write_bytes(text.encode())
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty for a file that is not there."""
-    try:
-        return dict(json.loads(path.read_bytes() or b"{}")) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"its {path.name} is not valid JSON ({error})") from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from safepad.model.tokens import Tokens, as_ids
 from safepad.repairing.edits import Change
 from safepad.repairing.fixing.adapters import merge_into
 from safepad.repairing.fixing.copying import Copier, local_folder, other_copies, staged
-from safepad.repairing.fixing.editing import edited_json, read_json
+from safepad.repairing.fixing.editing import edited_json
 from safepad.repairing.fixing.endings import Answer
 from safepad.repairing.fixing.modelfile import NoModelfile, write_modelfile
 from safepad.repairing.fixing.patching import TOKENIZER_FILES, TOKENIZER_SETTINGS
@@ -23,6 +23,7 @@ from safepad.report.errors import BadInput, blamed_on
 from safepad.report.libraries import hush_libraries
 from safepad.saved.checkpoint import OWN_BASE, Checkpoint
 from safepad.saved.loading import load_to_generate, load_weights
+from safepad.saved.saved_files import read_json
 from safepad.saved.weightless import open_checkpoint, skeleton
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
@@ -49,7 +50,6 @@ class FixResult:
     refit: Refit | None = None
     #: What `fix` could not do, in sentences.
     notes: list[str] = field(default_factory=list)
-    writes_text: bool = False
 
 
 def write_fixed(request: FixRequest) -> FixResult:
@@ -59,9 +59,9 @@ def write_fixed(request: FixRequest) -> FixResult:
     model = skeleton(saved)
     stop, answers = _checked(request, saved, tokenizer, model)
     with blamed_on(f"Cannot load the weights of {name}", "fix needs the whole model."):
-        own, base = local_folder(name), local_folder(saved.base, saved.base_options["revision"])
+        own, base = local_folder(name), local_folder(saved.base, saved.revision)
         _require_weights(saved, model, base)
-    result = FixResult(writes_text=model.can_generate())
+    result = FixResult()
     with (
         blamed_on(f"Cannot repair {name}", "Nothing was written."),
         staged(out, request.dry_run) as folder,
@@ -97,6 +97,11 @@ def write_fixed(request: FixRequest) -> FixResult:
             result.changes.append(_name_base(folder, out / OWN_BASE, saved.base))
         if result.changes and (others := other_copies(folder)):
             result.notes.append(f"Copied as they were, and not repaired: {', '.join(others)}.")
+    if not answers and model.can_generate():
+        result.notes.append(
+            "The model was not run. If it never learnt to write its stop token, it still does not "
+            "stop: safepad verify tells, and fix --data FILE cures that."
+        )
     return result
 
 
@@ -134,12 +139,11 @@ def _checked(
 
 def _require_weights(saved: Checkpoint, model: Model, base: Path) -> None:
     """The names and shapes in the files mostly show that none is missing. Else a load decides."""
-    if saved.adapter and not saved.adapter_shapes:
-        raise ValueError("it has no adapter_model.safetensors")
     stored = read_tensors(base)
     needed = as_saved(model, dict(model.named_parameters()), stored)
     is_whole = all(key in stored and stored[key].shape == one.shape for key, one in needed.items())
-    if not is_whole and not getattr(saved.config, "quantization_config", None):
+    is_quantized = getattr(saved.config, "quantization_config", None)
+    if not (is_whole or is_quantized) or (saved.adapter and not saved.adapter_shapes):
         load_weights(saved)
 
 

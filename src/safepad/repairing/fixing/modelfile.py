@@ -11,8 +11,9 @@ from pathlib import Path
 from safepad.chat.conversations import Renderer
 from safepad.model.tokens import Tokens
 from safepad.repairing.edits import Change
-from safepad.repairing.fixing.editing import read_json, write_text
+from safepad.repairing.fixing.editing import write_text
 from safepad.repairing.fixing.patching import patch_configs
+from safepad.saved.saved_files import read_json
 
 _HEADING = "# Written by safepad fix. Run: ollama create NAME -f"
 _READ_BY_OLLAMA = (

@@ -7,7 +7,8 @@ from typing import Any
 
 from safepad.model.protocols import Tokenizer
 from safepad.repairing.edits import Change
-from safepad.repairing.fixing.editing import edited_json, read_json, write_text
+from safepad.repairing.fixing.editing import edited_json, write_text
+from safepad.saved.saved_files import read_json
 
 _CONFIG, _BACKEND = "tokenizer_config.json", "tokenizer.json"
 _MAP, _ADDED, _SENTENCEPIECE = "special_tokens_map.json", "added_tokens.json", "tokenizer.model"

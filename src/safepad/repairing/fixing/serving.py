@@ -25,12 +25,12 @@ from safepad.repairing.fixing.patching import (
     patch_configs,
     patch_tokenizer,
 )
-from safepad.repairing.fixing.weights import has_weights, resize_tensors
+from safepad.repairing.fixing.weights import resize_tensors
 from safepad.repairing.pair import NEW_PAD, ensure_eos, set_role, set_stop_ids
 from safepad.repairing.spare_tokens import existing_pad
 from safepad.saved.checkpoint import OWN_BASE, Checkpoint
 from safepad.saved.runtimes import LLAMA_CPP_NAMES, stops_once_converted
-from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, embeddings_differ
+from safepad.saved.saved_files import INPUT_LAYERS, OUTPUT_LAYERS, embeddings_differ, has_weights
 from safepad.saved.weightless import skeleton
 
 

@@ -26,7 +26,7 @@ from safepad.verifying.generating import generate
 from safepad.verifying.generations import End
 
 FEWEST_ROWS, MOST_ROWS, _MOST_TOKENS = 16, 512, 500_000
-_SAMPLES = 16
+SAMPLES = 16
 #: A new row must raise the chance of stopping exactly at the end by this much.
 _LEAST_GAIN = 0.1
 #: Bounds on the length of sampled answers, over that of the rows' own.
@@ -73,7 +73,6 @@ class Refit:
     changes: list[Change]
     fitted_on: int
     kept_back: int
-    samples: int
     before: Stopping
     #: With the new row, whether or not it was kept. None for a model that was sound already.
     after: Stopping | None = None
@@ -107,7 +106,7 @@ def teach_to_stop(
     if table.dtype.itemsize < 2 or not table.is_floating_point():
         raise ValueError("its output layer is quantized")
 
-    asked = [answers[number % kept_back] for number in range(_SAMPLES)]
+    asked = [answers[number % kept_back] for number in range(SAMPLES)]
     positions = read_positions(model, answers, stop, stops)
 
     def stopping(change: torch.Tensor) -> Stopping:
@@ -117,7 +116,7 @@ def teach_to_stop(
 
     old = table[stop].float()
     before = stopping(torch.zeros_like(old))
-    refit = Refit([], len(answers) - kept_back, kept_back, _SAMPLES, before)
+    refit = Refit([], len(answers) - kept_back, kept_back, before)
     if before.is_sound:
         return refit
     row = (old + fitted_change(positions, kept_back).cpu()).to(table.dtype)

@@ -6,33 +6,24 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from safepad.model.protocols import Model
 from safepad.repairing.edits import Change
-from safepad.repairing.fixing.editing import edited_json, read_json, replacing
+from safepad.repairing.fixing.editing import edited_json, replacing
+from safepad.saved.saved_files import WEIGHT_FILES, read_json, tensors_in
 
-#: In the order in which transformers prefers them.
-WEIGHT_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
 Tensors = dict[str, torch.Tensor]
-
-
-def has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in WEIGHT_FILES)
 
 
 def read_tensors(folder: Path) -> Tensors:
     """The tensors that transformers loads, by their keys. The files are mapped, not read."""
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
-            shards = map(_read, _shards(folder / name))
+            shards = map(tensors_in, _shards(folder / name))
             return {key: tensor for shard in shards for key, tensor in shard.items()}
     raise ValueError("it has no model.safetensors and no pytorch_model.bin")
 
@@ -100,7 +91,7 @@ def _write_format(
     shards, unplaced, size = _shards(entry), dict(tensors), 0
     file_of: dict[str, str] = {}
     for path in shards:
-        before = _read(path)
+        before = tensors_in(path)
         after = {key: unplaced.pop(key, old) for key, old in before.items() if key not in dropped}
         after |= unplaced if path == shards[-1] else {}
         after = {renamed.get(key, key): tensor for key, tensor in after.items()}
@@ -121,12 +112,6 @@ def _shards(entry: Path) -> list[Path]:
     if outside := [name for name in names if Path(name).name != name]:
         raise ValueError(f"{entry.name} names {outside[0]}, which is not in its folder")
     return [entry.with_name(name) for name in names]
-
-
-def _read(path: Path) -> Tensors:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    return dict(torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path)))
 
 
 def _write(path: Path, tensors: Tensors) -> None:
