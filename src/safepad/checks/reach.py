@@ -1,7 +1,5 @@
 """Whether `repair(trainer)` can apply a cure to this run."""
 
-from collections.abc import Iterable
-
 from safepad.checks.remedies import MOVING_CURES, SETTING_CURES, Cure
 from safepad.model.objective import Objective
 from safepad.read.evidence import Evidence
@@ -11,7 +9,7 @@ from safepad.rows.facts import Fact
 from safepad.rows.schema import LOSS_MASKS, MEDIA_COLUMNS
 
 #: The columns of a batch that stay right when a token is put into its lines or taken out.
-_PLAIN_COLUMNS = frozenset(
+PLAIN_COLUMNS = frozenset(
     ["input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids"]
 ).union(LOSS_MASKS, MEDIA_COLUMNS)
 _CURED_FACTS = {
@@ -29,10 +27,8 @@ _CURED_FACTS = {
 def is_within_reach(cure: Cure, code: str, split: str | None, evidence: Evidence) -> bool:
     """If not, the finding with this `code` and `split` does not offer it, nor is it tried."""
     run, tokens = evidence.run, evidence.tokens
-    if cure is Cure.SET_SPECIAL_TOKENS and code == "id-out-of-range" and needs_new_rows(evidence):
-        return can_grow_embedding(evidence)
-    if code == "eos-missing" and known_eos(evidence) is None:
-        has_spare_row = (evidence.limits.input_rows or 0) > tokens.size
+    if needs_new_tokens(code, evidence):
+        has_spare_row = code == "eos-missing" and (evidence.limits.input_rows or 0) > tokens.size
         return has_spare_row or can_grow_embedding(evidence)
     if cure is Cure.MAKE_STOP_WORK:
         if run.saved is None and code == "stop-not-configured":  # The generation config is edited.
@@ -58,10 +54,12 @@ def known_eos(evidence: Evidence) -> int | None:
     return min((token for token in tokens.configured & tokens.added if token < rows), default=None)
 
 
-def needs_new_rows(evidence: Evidence) -> bool:
-    """Whether a token past the embedding has a meaning. A pad token can simply be replaced."""
+def needs_new_tokens(code: str, evidence: Evidence) -> bool:
+    """Whether no token that has an embedding row can cure the finding with this `code`."""
     tokens, rows = evidence.tokens, evidence.limits.input_rows or evidence.tokens.size
-    return tokens.pad_is_stop or any(token >= rows for token in tokens.added - {tokens.pad})
+    if code == "id-out-of-range":  # A token that only pads can simply be replaced.
+        return tokens.pad_is_stop or any(token >= rows for token in tokens.added - {tokens.pad})
+    return code == "eos-missing" and known_eos(evidence) is None
 
 
 def can_grow_embedding(evidence: Evidence) -> bool:
@@ -79,11 +77,7 @@ def is_in_stored_rows(cure: Cure, split: Split) -> bool:
 def has_plain_batches(split: Split) -> bool:
     """Whether they can be edited after it."""
     is_packed = any(batch.has_packing_mask for batch in split.sample.batches)
-    return is_plain_batch(split.batch_names) and not is_packed
-
-
-def is_plain_batch(names: Iterable[str]) -> bool:
-    return _PLAIN_COLUMNS.issuperset(names)
+    return PLAIN_COLUMNS.issuperset(split.batch_names) and not is_packed
 
 
 def _trains_on_batches(run: Run) -> bool:

@@ -12,7 +12,7 @@ from safepad.checks.remedies import Cure
 from safepad.model.objective import GENERATING
 from safepad.model.protocols import Collator
 from safepad.repairing import relabel
-from safepad.repairing.block import blocks_of, write_back
+from safepad.repairing.block import blocks_of
 from safepad.repairing.splicing import like
 from safepad.repairing.token_edits import TokenEdits
 from safepad.rows.layouts import TOKEN_COLUMNS, Columns, token_columns
@@ -91,7 +91,6 @@ class CorrectingCollator:
             for block in blocks_of(batch, stored, self.context):
                 for cure in cures:
                     cure(block)
-                write_back(batch, block)
         multiple = getattr(self.data_collator, "pad_to_multiple_of", None) or 1
         corrections.token_edits.edit_batch(batch, self.context, multiple)
         if corrections.new_labels:

@@ -1,6 +1,7 @@
 """What a repair reports, and changes to live objects that can be taken back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -61,3 +62,15 @@ class Edits:
     def undo(self) -> None:
         while self._undoings:
             self._undoings.pop()()
+
+
+@contextmanager
+def editing(dry_run: bool) -> Iterator[Edits]:
+    """Edits that are taken back if the block raises, and under `dry_run`."""
+    edits, is_kept = Edits(), False
+    try:
+        yield edits
+        is_kept = not dry_run
+    finally:
+        if not is_kept:
+            edits.undo()

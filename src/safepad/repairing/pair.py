@@ -17,7 +17,7 @@ from safepad.model.structure import (
     unwrap,
 )
 from safepad.model.tokens import Tokens, as_ids
-from safepad.repairing.edits import Change, Edits
+from safepad.repairing.edits import Change, Edits, editing
 from safepad.repairing.embedding import grow_embedding, require_growable, rows_to_grow_to
 from safepad.repairing.spare_tokens import spare_pad
 from safepad.rows.schema import AUDIO_INPUTS
@@ -29,16 +29,10 @@ def repair_tokenizer_and_model(
     tokenizer: Any, model: Model, *, dry_run: bool = False
 ) -> list[Change]:
     """Raises ValueError, and leaves the pair as it was, where that cannot be done safely."""
-    edits = Edits()
-    try:
+    with editing(dry_run) as edits:
         rows = repair_pair(tokenizer, model, edits)
         if rows is not None and not dry_run:
             grow_embedding(unwrap(model), rows)
-    except BaseException:
-        edits.undo()
-        raise
-    if dry_run:
-        edits.undo()
     return edits.changes
 
 
@@ -72,10 +66,11 @@ def repair_pair(processing_class: Any, model: Model | None, edits: Edits) -> int
     if needed is not None:
         require_growable(model, needed)
         edits.changes.append(Change("embedding rows", rows, needed))
-    _set_pad_ids(unwrap(model), pad, edits)
+    set_pad_ids(unwrap(model), pad, edits)
+    embedding = plain_layer(embedding_layers(unwrap(model))[0])
+    if getattr(embedding, "padding_idx", None) is not None:  # Its row gets no gradient.
+        edits.set(embedding, "padding_idx", pad, "embedding")
     if stops:
-        if (generation := getattr(unwrap(model), "generation_config", None)) is not None:
-            edits.set(generation, "pad_token_id", pad, "generation_config")
         set_stop_ids(unwrap(model), stops, tokens.size, edits)
     return needed
 
@@ -152,12 +147,11 @@ def _own_pad(tokens: Tokens, model: Model | None, taken: set[int]) -> str:
     return named if named and not is_token else NEW_PAD
 
 
-def _set_pad_ids(model: Model, pad: int, edits: Edits) -> None:
+def set_pad_ids(model: Model, pad: int, edits: Edits) -> None:
     config, name = text_config(model), "config"
     if config is not model.config and getattr(model.config, "pad_token_id", None) is not None:
         edits.set(model.config, "pad_token_id", pad, "config")
         name = "config.text_config"
     edits.set(config, "pad_token_id", pad, name)
-    embedding = plain_layer(embedding_layers(model)[0])
-    if getattr(embedding, "padding_idx", None) is not None:  # Its row gets no gradient.
-        edits.set(embedding, "padding_idx", pad, "embedding")
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        edits.set(generation, "pad_token_id", pad, "generation_config")

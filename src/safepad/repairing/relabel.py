@@ -47,7 +47,7 @@ def mask_padding(block: Block) -> None:
     elif rows.attended is not None and not tokens.pad_is_stop:
         padding |= (rows.ids == tokens.pad) & ~rows.attended
     if block.context.task == "causal":  # Padding would be what predicts the row's first token.
-        padding[block.marks.start[block.found(Fact.PADDED_LEFT)[0]]] = True
+        padding[marks.start[marks.flags(Fact.PADDED_LEFT)]] = True
     block.write_labels(np.where(padding, IGNORE, rows.labels))
 
 
@@ -70,7 +70,7 @@ def label_stops(block: Block) -> None:
             begin -= 1
         labels[begin : stop + 1] = rows.ids[begin : stop + 1]
     block.write_labels(labels)
-    if "attention_mask" in block.columns and rows.attended is not None:
+    if not (rows.attended is None or block.holds_targets or block.has_packing_mask):
         attended = rows.attended.copy()
         attended[stops] = True
         block.write("attention_mask", attended)
@@ -108,12 +108,12 @@ def header_positions(ids: Ints, headers: Sequence[Sequence[int]]) -> Flags:
 
 def correct_attention(block: Block) -> None:
     marks, rows = block.marks, block.marks.rows
-    hidden, attends = block.found(Fact.REAL_TOKENS_HIDDEN)[0], block.found(Fact.PADDING_ATTENDED)[0]
-    is_packed = len(rows) != block.shape[0] or block.packing_mask is not None
-    if block.holds_targets or is_packed or not len(hidden) + len(attends):
+    hidden, attends = marks.flags(Fact.REAL_TOKENS_HIDDEN), marks.flags(Fact.PADDING_ATTENDED)
+    is_packed = len(rows) != len(block.ids) or block.has_packing_mask
+    if block.holds_targets or is_packed or not (hidden | attends).any():
         return
     start, end = marks.start.copy(), marks.end.copy()
-    if len(hidden):  # In these rows the mask is wrong about where the text is, so go by the ids.
+    if hidden.any():  # In these rows the mask is wrong about where the text is, so go by the ids.
         by_ids = mark(replace(rows, attended=None, own=None), block.context)
         start[hidden], end[hidden] = by_ids.start[hidden], by_ids.end[hidden]
     block.write("attention_mask", _real_positions(replace(marks, start=start, end=end)))

@@ -20,7 +20,7 @@ from safepad.repairing.audits import (
 )
 from safepad.repairing.batch_cures import correct_batches, install
 from safepad.repairing.correcting import CorrectingCollator, Corrections
-from safepad.repairing.edits import Change, Edits
+from safepad.repairing.edits import Change, Edits, editing
 from safepad.repairing.setting_cures import (
     make_stop_work,
     pad_prompts_left,
@@ -49,18 +49,13 @@ class RepairResult:
 
 def repair_trainer(trainer: Trainer, *, dry_run: bool, ignore: frozenset[str]) -> RepairResult:
     """If this raises, or under `dry_run`, the trainer is left as it was."""
-    repair, edits = _Repair(trainer, ignore), Edits()
-    try:
+    repair = _Repair(trainer, ignore)
+    with editing(dry_run) as edits:
         audit = audit_trainer(trainer, ignore)
         while fault := repair.next_of(audit.faults):
             audit = repair.try_cure(fault, audit, edits)
         report = report_on(audit.evidence, audit.evidence.run, ignore, Guard())
-    except BaseException:
-        edits.undo()
-        raise
-    if dry_run:
-        edits.undo()
-    elif edits.changes and isinstance(trainer.data_collator, CorrectingCollator):
+    if edits.changes and not dry_run and isinstance(trainer.data_collator, CorrectingCollator):
         trainer.pop_callback(LostCureCallback)
         trainer.add_callback(LostCureCallback(trainer, ignore, audit))
     left = {fault.finding.code for fault in audit.faults}

@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import partial
 from itertools import dropwhile
 
-from safepad.checks.reach import can_grow_embedding, known_eos, needs_new_rows
+from safepad.checks.reach import can_grow_embedding, known_eos, needs_new_tokens
 from safepad.checks.stop_ids import replacement_stop, written_stop
 from safepad.model.encoding import encode
 from safepad.model.objective import Objective
-from safepad.model.structure import is_transformers_model, text_config
+from safepad.model.structure import is_transformers_model
 from safepad.model.tokens import WRITTEN_STOP_KEY, Tokens, as_ids
 from safepad.read.stop_tokens import knows_generation
 from safepad.read.upstream.copies import pad_id_holders, rollout_stop_copies
 from safepad.repairing.attempt import Attempt
 from safepad.repairing.edits import Change, Edits
 from safepad.repairing.embedding import grow_embedding
-from safepad.repairing.pair import repair_pair
+from safepad.repairing.pair import repair_pair, set_pad_ids
 from safepad.repairing.spare_tokens import existing_pad
 
 _PAD_IS_EOS = "No embedding row is added. Pad = EOS is safe while padding is masked by position."
@@ -31,20 +31,15 @@ def set_special_tokens(attempt: Attempt) -> None:
     evidence, edits = attempt.evidence, attempt.edits
     tokens, tokenizer = evidence.tokens, evidence.tokens.tokenizer
     rows = evidence.limits.input_rows or tokens.size
-    fault = attempt.fault.finding.code
-    if fault == "eos-missing":
-        if (known := known_eos(evidence)) is not None:
-            edits.set(tokenizer, "eos_token", tokens.text(known), "tokenizer")
-        else:
-            _repair_with_new_rows(attempt)
-        return
-    pad = existing_pad(tokens, rows)
-    if pad is None or (fault == "id-out-of-range" and needs_new_rows(evidence)):
+    code, pad = attempt.fault.finding.code, existing_pad(tokens, rows)
+    if code == "eos-missing" and (eos := known_eos(evidence)) is not None:
+        edits.set(tokenizer, "eos_token", tokens.text(eos), "tokenizer")
+    elif pad is None or needs_new_tokens(code, evidence):
         _repair_with_new_rows(attempt)
-        return
-    _set_pad(attempt, pad, _PAD_IS_EOS if pad == tokens.eos else "")
-    if tokens.pad is not None and tokens.pad >= rows:  # Rows may have been padded with it already.
-        attempt.corrections = replace(attempt.corrections, replaced_pad=(tokens.pad, pad))
+    else:
+        _set_pad(attempt, pad, _PAD_IS_EOS if pad == tokens.eos else "")
+        if tokens.pad is not None and tokens.pad >= rows:  # Rows may be padded with it already.
+            attempt.corrections = replace(attempt.corrections, replaced_pad=(tokens.pad, pad))
 
 
 def set_pooling_pad(attempt: Attempt) -> None:
@@ -65,9 +60,7 @@ def _set_pad(attempt: Attempt, pad: int, note: str = "") -> None:
     tokens, model = evidence.tokens, evidence.model
     edits.set(tokens.tokenizer, "pad_token", tokens.text(pad), "tokenizer", note)
     if is_transformers_model(model):
-        edits.set(text_config(model), "pad_token_id", pad, "config")
-        if knows_generation(evidence):
-            edits.set(model.generation_config, "pad_token_id", pad, "generation_config")
+        set_pad_ids(model, pad, edits)
     for holder in pad_id_holders(attempt.trainer, attempt.user_collator, tokens.pad):
         edits.set(holder, "pad_token_id", pad)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from safepad.checks.reach import is_plain_batch
+from safepad.checks.reach import PLAIN_COLUMNS
 from safepad.checks.remedies import Cure
 from safepad.model.tokens import Tokens, as_ids
 from safepad.read.example import Row
@@ -47,7 +47,7 @@ class TokenEdits:
 
     def edit_batch(self, batch: MutableMapping[str, Any], context: RowContext, unit: int) -> None:
         """The batch keeps its width where its lines fit, and else grows to a multiple of `unit`."""
-        if not self.of_batches or not is_plain_batch(batch.keys()):
+        if not self.of_batches or not PLAIN_COLUMNS.issuperset(batch):
             return
         for column in id_columns(batch, context.task):
             names = columns_in(batch, column)
