@@ -16,7 +16,7 @@ from safepad.model.tokens import Tokens
 from safepad.read.run import TRAIN, Run, Source
 from safepad.report.errors import BadInput
 from safepad.report.exceptions import Guard
-from safepad.report.findings import Finding, Report, Skip, mark_incomplete, merge, skips_of
+from safepad.report.findings import Report, Skip, mark_incomplete, merge
 from safepad.saved.gguf_file import is_gguf
 from safepad.saved.runtimes import SavedModel
 from safepad.verifying.generations import FAULTY_SHARE, End, Generations, Templating
@@ -115,20 +115,23 @@ def ask_model(
     if task_of(structure) not in GENERATING or unwrap(structure).main_input_name != "input_ids":
         kind = type(unwrap(structure)).__name__
         raise BadInput(f"A {kind} does not answer text with text, so verify cannot ask it.")
-    has_template = Tokens(tokenizer).has_template
-    rows = request.read_rows(has_template)
-    if not (request.prompts or rows or has_template or task_of(structure) == "seq2seq"):
+    tokens = Tokens(tokenizer)
+    rows = request.read_rows(tokens.has_template)
+    if not (request.prompts or rows or tokens.has_template or task_of(structure) == "seq2seq"):
         raise BadInput(
             "The model has no chat template, so safepad cannot know how to ask it. Give prompts in "
             "the format that it was trained on, with --prompt or --data (in Python, prompts= or "
             "dataset=)."
         )
-    of_folder = Report()
-    if checkpoint is not None and saved is not None:
-        of_folder = _report_on_folder(tokenizer, structure, saved)
+    of_files = Report()
+    if checkpoint is not None:
+        codes = {"weights-mismatch", "tokenizer-mismatch", "prompt-mismatch"}
+        _audit_into(of_files, Run(tokenizer, structure, saved=saved), Reads.SAVED, codes)
         model = load_to_generate(checkpoint, tokenizer)
-    merge(of_folder, _against_rendered_rows(tokenizer, rows), [])
-    return replace(sample_model(model, tokenizer, saved, request, rows), of_folder=of_folder)
+    if tokens.has_template and (rendered := _rendered_rows(tokens, rows)):
+        run = Run(tokenizer, sources=(Source(TRAIN, rendered),))
+        _audit_into(of_files, run, Reads.ROWS, {"prompt-mismatch"})
+    return replace(sample_model(model, tokenizer, saved, request, rows), of_files=of_files)
 
 
 def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
@@ -151,8 +154,7 @@ def verification(seen: Generations, *, on_command_line: bool = False) -> Report:
     merge(report, findings, skips)
     if report.ok and 1 - seen.stop_rate >= FAULTY_SHARE:
         mark_incomplete(report, "too few samples were seen to stop")
-    if seen.of_folder is not None:
-        merge(report, seen.of_folder.findings, skips_of(seen.of_folder))
+    merge(report, seen.of_files.findings, seen.of_files.skipped)
     guard.warn()
     return report
 
@@ -171,37 +173,26 @@ def _summary(seen: Generations) -> str:
     return f"{summary}."
 
 
-def _report_on_folder(tokenizer: Any, structure: Any, saved: SavedModel) -> Report:
-    """`structure` is the saved model without its weights."""
-    from safepad.read.gather import unread_evidence  # This imports torch.
-
-    run = Run(tokenizer, structure, saved=saved, on_command_line=True)
-    guard, report = Guard(), Report()
-    codes = {"weights-mismatch", "tokenizer-mismatch", "prompt-mismatch"}
-    faults, skipped = judge_run(unread_evidence(run), guard, (Reads.SAVED,), codes)
-    merge(report, once_each(faults), [*skipped, *guard.skipped])
-    guard.warn()
-    return report
-
-
-def _against_rendered_rows(tokenizer: object, rows: list[Question]) -> list[Finding]:
-    """How those of `rows` that are text or ids differ from the chat template."""
+def _audit_into(report: Report, run: Run, reads: Reads, codes: set[str]) -> None:
     # These import torch, which asking a server does not need.
     from safepad.read.gather import gather
     from safepad.read.ranks import Ranks
 
-    tokens, rendered = Tokens(tokenizer), []
-    for row in rows if tokens.has_template else ():
-        if isinstance(row.prompt, str) and not isinstance(row.answer, list):
-            ids = encode(tokens.tokenizer, row.prompt + (row.answer or ""))
-            rendered.append({"input_ids": ids})
-        elif row.is_whole and isinstance(row.prompt, list):
-            rendered.append({"input_ids": list(row.prompt)})
-    if not rendered:
-        return []
-    run, guard = Run(tokenizer, sources=(Source(TRAIN, rendered),), on_command_line=True), Guard()
-    evidence = gather(run, Ranks(), guard)
-    faults = judge_run(evidence, guard, (Reads.ROWS,), {"prompt-mismatch"})[0] if evidence else []
+    guard = Guard()
+    evidence = gather(replace(run, on_command_line=True), Ranks(), guard)
+    faults, skipped = judge_run(evidence, guard, (reads,), codes) if evidence else ([], [])
+    # Any rows are a sample, so their numbers are not those of the user's data.
+    findings = [one.in_rows([], one.count, one.out_of) for one in once_each(faults)]
+    merge(report, findings, [*skipped, *guard.skipped])
     guard.warn()
-    # The rows are a sample, so their numbers are not those of the user's data.
-    return [one.in_rows([], one.count, one.out_of) for one in once_each(faults)]
+
+
+def _rendered_rows(tokens: Tokens, rows: list[Question]) -> list[dict[str, Any]]:
+    """The rows that are text or ids. They may differ from what the chat template writes."""
+    rendered = []
+    for row in rows:
+        if isinstance(row.prompt, str) and not isinstance(row.answer, list):
+            rendered.append(encode(tokens.tokenizer, row.prompt + (row.answer or "")))
+        elif row.is_whole and isinstance(row.prompt, list):
+            rendered.append(row.prompt)
+    return [{"input_ids": ids} for ids in rendered]

@@ -7,6 +7,19 @@ from safepad.checks.remedies import Remedy
 from safepad.checks.sampled_stops import TRAIN_AGAIN, ended_prompts, of_all, severity_of
 from safepad.verifying.generations import End, Generations
 
+#: Why a model writes the token that has each role, and the remedy.
+_CAUSES = {
+    "pad_token": ("Padding was probably in its loss (pad-in-loss).", TRAIN_AGAIN),
+    "unk_token": (
+        "Its training answers probably had characters that the tokenizer lacks (unk-heavy).",
+        "add those characters to the tokenizer, and train again",
+    ),
+    "bos_token": (
+        "Its answers were probably tokenized apart from their prompts, each with a BOS.",
+        "tokenize each answer with add_special_tokens=False, and train again",
+    ),
+}
+
 
 @check(
     Reads.GENERATIONS,
@@ -64,31 +77,18 @@ def special_in_output(seen: Generations) -> Verdict | None:
         return None
     counts = Counter(text for one in holding for text in one.stray_tokens)
     commonest = counts.most_common(1)[0][0]
-    causes = {
-        "pad": "Padding was probably in its loss (pad-in-loss).",
-        "unk": "Its training answers probably had characters that the tokenizer lacks (unk-heavy).",
-        "bos": "Its answers were probably tokenized apart from their prompts, each with a BOS.",
-    }
-    is_role = {
-        role: tokens is not None and getattr(tokens.tokenizer, f"{role}_token") == commonest
-        for role in causes
-    }
-    role = next((role for role in causes if is_role[role]), None)
-    remedies = {
-        "unk": "add those characters to the tokenizer, and train again",
-        "bos": "tokenize each answer with add_special_tokens=False, and train again",
-    }
+    roles = (one for one in _CAUSES if tokens and getattr(tokens.tokenizer, one) == commonest)
+    role = next(roles, "")
+    cause, remedy = _CAUSES.get(role, ("It was probably trained on such tokens.", TRAIN_AGAIN))
     message = f"{of_all(seen, holding)} hold {', '.join(map(repr, list(counts)[:4]))}."
     # A pad token here and there does not explain why a sample goes on.
     never_stop = [
         one for one in holding if one.end is not End.STOPPED and one.text.endswith(commonest)
     ]
-    pads_for_ever = role == "pad" and severity_of(seen, never_stop) == "error"
+    pads_for_ever = role == "pad_token" and severity_of(seen, never_stop) == "error"
     if pads_for_ever:
         message += f" {len(never_stop)} of them do not stop."
+    explained = ("not-stopping",) if pads_for_ever else ()
     return Verdict(
-        severity_of(seen, holding),
-        f"{message} {causes.get(role or '', 'It was probably trained on such tokens.')}",
-        Remedy(remedies.get(role or "", TRAIN_AGAIN)),
-        explains=("not-stopping",) if pads_for_ever else (),
+        severity_of(seen, holding), f"{message} {cause}", Remedy(remedy), explains=explained
     )

@@ -37,7 +37,15 @@ def runs_past_its_stop(seen: Generations) -> Verdict | None:
         return None
     token, text = Counter((one.stop_id, one.stop_text) for one in passed).most_common(1)[0][0]
     if tokens is None or token is None:
-        return _server_runs_past(seen, passed, token, text)
+        what = repr(text) if text else f"a hidden token{'' if token is None else f' (id {token})'}"
+        return Verdict(
+            _severity_of_passing(seen),
+            f"In {of_all(seen, passed)} the model writes {what}, and the server runs straight on. "
+            "If that token ends the model's turns, no training is needed.",
+            Remedy(
+                "run safepad fix MODEL --out fixed on the model's folder, and serve or convert that"
+            ),
+        )
     message = runs_past(
         f"{of_all(seen, passed)} end their answer on", token, tokens.configured, tokens
     )
@@ -71,27 +79,6 @@ def _stop_at(token: int, tokens: Tokens, seen: Generations) -> Remedy:
     if command and token not in (tokens.eos, tokens.reply_end):
         command += f" --stop {shlex.quote(tokens.text(token) or '')}"
     return Remedy(command or add_stop(token, tokens.configured), command)
-
-
-def _server_runs_past(
-    seen: Generations, passed: list[Generation], token: int | None, text: str | None
-) -> Verdict:
-    if text:
-        what = f"the stop token {text!r}, and the server runs straight on. No training is needed."
-    else:
-        which = "" if token is None else f" (id {token})"
-        what = (
-            f"a special token{which} that the server hides, and the server runs straight on. Which "
-            "token it is cannot be told from outside. If it ends the model's turns, no training is "
-            "needed."
-        )
-    return Verdict(
-        _severity_of_passing(seen),
-        f"In {of_all(seen, passed)} the model writes {what}",
-        Remedy(
-            "run safepad fix MODEL --out fixed on the model's folder, and serve or convert that"
-        ),
-    )
 
 
 @rule("not-stopping", Reads.GENERATIONS)

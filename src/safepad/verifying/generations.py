@@ -1,6 +1,6 @@
 """What a model or a server wrote when it was asked, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from safepad.model.tokens import Tokens
@@ -81,8 +81,8 @@ class Generations:
     blocking_setting: str | None = None
     templating: Templating = Templating.AS_ASKED
     is_seq2seq: bool = False
-    #: What was found in the saved folder that the model came from.
-    of_folder: Report | None = None
+    #: What was found in the model's folder and in the data, with no sample.
+    of_files: Report = field(default_factory=Report)
 
     def that(self, *ends: End) -> list[Generation]:
         """The samples that ended in one of these ways."""

@@ -131,10 +131,6 @@ def _stop_is_untrained(model: Model, tokens: Tokens) -> bool:
 
 def _blocking_setting(model: Model, tokens: Tokens, limit: int) -> str | None:
     config = unwrap(model).generation_config
-    stop = as_ids(tokens.reply_end)
-    blocks = {
-        "suppress_tokens": not set(stop).isdisjoint(config.suppress_tokens or ()),
-        "bad_words_ids": stop in (config.bad_words_ids or ()),
-        "min_new_tokens": (config.min_new_tokens or 0) > min(limit, 16),
-    }
-    return next((name for name, does in blocks.items() if does), None)
+    if tokens.reply_end in (config.suppress_tokens or ()):
+        return "suppress_tokens"
+    return "min_new_tokens" if (config.min_new_tokens or 0) > min(limit, 16) else None
