@@ -82,3 +82,12 @@ def test_repair_makes_rollouts_end_on_a_turn_end_that_they_ran_past():
     assert "completions end on" in [change.what for change in safepad.repair(trainer)]
     trainer.train()
     assert kit.logged(trainer, "completions/clipped_ratio") == [0]
+
+
+def test_an_evaluation_set_that_cannot_be_tried_hides_no_leak_in_the_training_set(tokenizer):
+    model, collator = kit.make_model(tokenizer, "gpt2"), safepad.SafePadCollator(tokenizer)
+    collator.padding_side, rows = "left", kit.ended(tokenizer)
+    unknown = [{"input_ids": [1, 9999, 2], "token_type_ids": [0, 0, 0]}] * 4
+    splits = {"train": rows, "eval": unknown}
+    report = safepad.audit(tokenizer=tokenizer, model=model, dataset=splits, collator=collator)
+    assert finding(report, "padding-leaks").split == "train"

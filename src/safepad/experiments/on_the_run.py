@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from safepad.experiments.call import Call
 from safepad.experiments.harness import harness_for
@@ -29,15 +30,25 @@ def results_of(evidence: Evidence) -> list[tuple[Split, Results]]:
         is_collated = split.source.collator is not None and split.sample.batches
         if split.holds_prompts or not (live or is_collated):
             continue
-        if not (batch := live or split.sample.batches[0].whole):
-            raise Unavailable("no whole batch could be kept")
-        call = _as_the_model_takes_it(evidence, Call.of(batch))
-        call = call if live else _with_a_plain_mask(call)
-        key = (Experiments, _layout(call))
-        found[key] = evidence.once(key, partial(_run, evidence, split, call))
+        try:
+            call = _call_of(evidence, split, live)
+            key = (Experiments, _layout(call))
+            found[key] = evidence.once(key, partial(_run, evidence, split, call))
+        except Unavailable as reason:
+            if not found:
+                raise
+            # What an earlier split showed still counts.
+            found[split.source.name] = split, {"other_rows": str(reason)}
     if not found:
         raise Unavailable("no batch was read")
     return list(found.values())
+
+
+def _call_of(evidence: Evidence, split: Split, live: Mapping[str, Any] | None) -> Call:
+    if not (batch := live or split.sample.batches[0].whole):
+        raise Unavailable("no whole batch could be kept")
+    call = _as_the_model_takes_it(evidence, Call.of(batch))
+    return call if live else _with_a_plain_mask(call)
 
 
 def _layout(call: Call) -> Hashable:
