@@ -69,13 +69,11 @@ def test_mistrals_sentencepiece_tokenizer_has_no_real_pad_token():
 
 
 @pytest.mark.parametrize(("family", "pad"), [("gemma", "<unk>"), ("gpt2", "<|endoftext|>")])
-def test_a_safe_unk_as_pad_is_an_info_with_nothing_to_do(family, pad):
+def test_a_safe_unk_as_pad_is_an_info_that_says_to_keep_it(family, pad):
     tokenizer = kit.make_tokenizer(family, pad_token=pad)
     found = kit.finding(safepad.audit(tokenizer=tokenizer), "pad-is-unk")
     assert found.severity == "info"
-    assert found.fix.startswith(
-        "keep it" if tokenizer.pad_token == tokenizer.eos_token else "nothing"
-    )
+    assert found.fix.startswith("keep it")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         safepad.SafePadCollator(tokenizer)

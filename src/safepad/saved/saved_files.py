@@ -62,13 +62,17 @@ def saved_weight(
     """The weight of the first of `layers` that is in safetensors on this disk."""
     files = saved_json(name, _INDEX, revision).get("weight_map", {})
     if single := saved_file(name, _SINGLE, revision=revision):
-        files = dict.fromkeys(tensors_in(single), _SINGLE)
+        file: Any = safe_open(single, "pt")
+        files = dict.fromkeys(file.keys(), _SINGLE)
     # The shortest name is the language model's, where other parts have embeddings too.
     keys = sorted(files, key=len)
     found = (key for layer in layers for key in keys if f".{key}".endswith(f".{layer}.weight"))
     key = next(found, None)
-    path = key and saved_file(name, files[key], revision=revision)
-    return tensors_in(path)[key] if key and path else None
+    if key is None or (path := saved_file(name, files[key], revision=revision)) is None:
+        return None
+    file = safe_open(path, "pt")
+    weight: torch.Tensor = file.get_tensor(key)
+    return weight
 
 
 def embeddings_differ(name: str) -> bool:

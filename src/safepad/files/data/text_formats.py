@@ -143,8 +143,9 @@ def _records(file: TextFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadInput(
-            f"{file.path}: the row on line {line} cannot be read: {error}. A cell that starts with "
-            "a double quote must end with one, and have each quote inside it doubled."
+            f"{file.path}: the row on line {line} cannot be read: {error}. A cell may hold up to "
+            f"{MAX_ROW_SIZE // 10**6} MB. One that starts with a double quote must end with one, "
+            "and have each quote inside it doubled."
         ) from None
 
 
