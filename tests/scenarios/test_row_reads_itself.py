@@ -55,6 +55,17 @@ def test_attention_that_sees_later_tokens(tokenizer, name, dtype):
         assert "needs no padding" in finding(report, "attention-leak").message
 
 
+@pytest.mark.parametrize(("name", "expected"), [("sound", {}), ("only_with_no_padding", FUTURE)])
+def test_where_rows_are_long_the_shortest_is_tried_with_no_padding(tokenizer, name, expected):
+    model = with_attention(tokenizer, name, ATTENTIONS[name], max_position_embeddings=1024)
+    words = tokenizer(" ".join(kit.TEXTS * 20)).input_ids
+    rows = [{"input_ids": [*words[:length], tokenizer.eos_token_id]} for length in (140, 200)]
+    shapes = set()
+    model.model.norm.register_forward_hook(lambda _, __, states: shapes.add(states.shape[:2]))
+    assert faults(audit(tokenizer, model, rows)) == expected
+    assert (1, 141) in shapes and (1, 201) not in shapes
+
+
 @pytest.mark.parametrize(("masked", "expected"), [(6, {}), (0, FUTURE)])
 def test_a_prefix_may_be_read_both_ways_unless_it_is_trained(tokenizer, masked, expected):
     def prefix_lm(module, mask, causal):

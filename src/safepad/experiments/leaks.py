@@ -57,7 +57,7 @@ class Experiments:
         self._short, self._long = order[0], order[-1]
         self._call, self._has_separable_rows = call, False
         # `later_tokens` leaves these calls, whose outputs then save the others a pass.
-        self._long_alone: Call | None = None
+        self._unpadded: Call | None = None
         self._long_ends_otherwise: Call | None = None
         # A column of images may have as many entries as there are rows by chance.
         with suppress(Unavailable):
@@ -88,8 +88,10 @@ class Experiments:
         is_padded = not self._call.is_packed and self._call.padding(self._short)
         if not is_padded or not self._has_separable_rows:
             return None
-        self._long_alone = self._alone(self._long)
-        return self._later(self._long_alone, 0, "later-unpadded")
+        # The short row costs less, and shows as much if it trains enough words.
+        is_enough = len(self._trained_pairs(self._call, self._short)[1]) >= _REACH
+        self._unpadded = self._alone(self._short if is_enough else self._long)
+        return self._later(self._unpadded, 0, "later-unpadded")
 
     def other_rows(self) -> Leak | None:
         leak = self._other_rows() if self._call.sides else None
@@ -124,12 +126,12 @@ class Experiments:
 
     def misses_the_start(self) -> bool:
         """Whether the output at a text's end is the very same when it starts on other words."""
-        call = self._long_alone or self._call
+        call = self._unpadded or self._call
         # With no attention there is no mask, and half precision can round a faint memory away.
         if not call.sides or not self._harness.has_attention:
             return False
         name, views, texts = call.sides[0], [], {}
-        for row in {0} if self._long_alone else {self._short, self._long}:
+        for row in {0} if self._unpadded else {self._short, self._long}:
             if len(text := self._longest_text(call, name, row)[:_REACH]) > 1:
                 last = torch.arange(call.columns[name].shape[1]) == text[-1]
                 texts[row] = text[:-1]
@@ -191,8 +193,8 @@ class Experiments:
             call = self._replaced(call, name, where)
         return call
 
-    def _later(self, call: Call, row: int, source: LeakSource) -> Leak | None:
-        """Only a trained position counts: a prefix LM reads its prompt both ways on purpose."""
+    def _trained_pairs(self, call: Call, row: int) -> tuple[str, list[int]]:
+        """The column that the decoder reads, and where one trained word precedes another in it."""
         inputs = _TARGETS[:2] if self._task == "seq2seq" else call.sides
         if (name := next((one for one in inputs if one in call.columns), None)) is None:
             raise Unavailable("the batches hold no ids for the decoder")
@@ -203,9 +205,14 @@ class Experiments:
         if self._task == "causal" and trained.any():  # Of packed documents, take the longest.
             documents = call.documents(name)[row]
             trained &= documents == documents[trained].mode().values
-        places = _places(trained[:-1] & trained[1:])
+        return name, _places(trained[:-1] & trained[1:])
+
+    def _later(self, call: Call, row: int, source: LeakSource) -> Leak | None:
+        """Only a trained position counts: a prefix LM reads its prompt both ways on purpose."""
+        name, places = self._trained_pairs(call, row)
         if not places:
             raise Unavailable("no row of the batch has two trained words in a row")
+        text = self._is_text(call, name)
         leaks, index = [], torch.arange(text.shape[1])
         for place in dict.fromkeys(places[int(share * len(places))] for share in _PLACES):
             where = torch.zeros_like(text)
