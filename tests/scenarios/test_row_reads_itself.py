@@ -66,6 +66,16 @@ def test_where_rows_are_long_the_shortest_is_tried_with_no_padding(tokenizer, na
     assert (1, 141) in shapes and (1, 201) not in shapes
 
 
+def test_a_row_that_two_experiments_take_alone_is_run_once(tokenizer):
+    model, calls = kit.make_model(tokenizer, max_position_embeddings=1024), []
+    words = tokenizer(" ".join(kit.TEXTS * 20)).input_ids
+    rows = [{"input_ids": [*words[:length], tokenizer.eos_token_id]} for length in (140, 200)]
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: calls.append(ids[0]))
+    collator = safepad.SafePadCollator(tokenizer, padding_side="left")
+    safepad.audit(tokenizer=tokenizer, model=model, dataset=rows, collator=collator)
+    assert [ids.tolist() for ids in calls].count([rows[0]["input_ids"]]) == 1
+
+
 @pytest.mark.parametrize(("masked", "expected"), [(6, {}), (0, FUTURE)])
 def test_a_prefix_may_be_read_both_ways_unless_it_is_trained(tokenizer, masked, expected):
     def prefix_lm(module, mask, causal):

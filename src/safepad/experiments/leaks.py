@@ -59,6 +59,7 @@ class Experiments:
         # `later_tokens` leaves these calls, whose outputs then save the others a pass.
         self._unpadded: Call | None = None
         self._long_ends_otherwise: Call | None = None
+        self._rows_alone: dict[int, Call] = {}
         # A column of images may have as many entries as there are rows by chance.
         with suppress(Unavailable):
             rows = sorted({self._short, self._long})
@@ -242,9 +243,11 @@ class Experiments:
         return excess and Leak(source, *excess)
 
     def _alone(self, row: int) -> Call:
+        """The same call each time, since the harness keeps an output by its call."""
         if not self._has_separable_rows:
             raise Unavailable("one row cannot be taken out of the batch")
-        return self._call.alone(row, _TARGETS if self._task == "seq2seq" else ())
+        apart = _TARGETS if self._task == "seq2seq" else ()
+        return self._rows_alone.setdefault(row, self._call.alone(row, apart))
 
     def _view(self, call: Call, row: int) -> View:
         if self._task == "seq2seq" and "labels" in call.columns:
