@@ -121,7 +121,7 @@ def text(folder):
     )
     with pa.OSFile(stored.cache_files[0]["filename"]) as file:
         held = datasets.Dataset(pa.ipc.open_stream(file).read_all(), fingerprint="in memory")
-    os.sync()  # Otherwise the disk is still busy with these files while the first case is timed.
+    os.sync()  # So that writing these files cannot overlap with the timing.
     for name, rows, share in [
         ("in memory", held, 1),
         ("in memory, after `train_test_split`", held.train_test_split(0.1, seed=0)["train"], 1),

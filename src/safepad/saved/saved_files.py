@@ -60,10 +60,11 @@ def saved_weight(
     name: str, layers: Collection[str], revision: str | None = None
 ) -> torch.Tensor | None:
     """The weight of the first of `layers` that is in safetensors on this disk."""
-    files = saved_json(name, _INDEX, revision).get("weight_map", {})
     if single := saved_file(name, _SINGLE, revision=revision):
         file: Any = safe_open(single, "pt")
         files = dict.fromkeys(file.keys(), _SINGLE)
+    else:
+        files = saved_json(name, _INDEX, revision).get("weight_map", {})
     # The shortest name is the language model's, where other parts have embeddings too.
     keys = sorted(files, key=len)
     found = (key for layer in layers for key in keys if f".{key}".endswith(f".{layer}.weight"))

@@ -129,9 +129,8 @@ class StopMarkers:
         self._strays = strays - turn_ends - set(stops)
         header = _user_header(tokens)
         self._kinds = dict.fromkeys(tokens.special.intersection(header[:1]), TokenKind.HEADER)
-        self._kinds |= dict.fromkeys(turn_ends, TokenKind.TURN_END) | dict.fromkeys(
-            stops, TokenKind.STOP
-        )
+        self._kinds |= dict.fromkeys(turn_ends, TokenKind.TURN_END)
+        self._kinds |= dict.fromkeys(stops, TokenKind.STOP)
         self._header = tokens.decode(header).strip()
 
     def answer_to(self, prompt: list[int]) -> Draft:

@@ -125,13 +125,8 @@ def _tokens_of(reply: Reply, has_stopped: bool) -> list[Token]:
     for place, (id_, text) in enumerate(listed):
         if text:
             ends_turn = STOP_NAME.fullmatch(text) and not (reasons and text == "<|end|>")
-            kind = (
-                TokenKind.TURN_END
-                if ends_turn
-                else TokenKind.WORD
-                if text.strip()
-                else TokenKind.BLANK
-            )
+            plain = TokenKind.WORD if text.strip() else TokenKind.BLANK
+            kind = TokenKind.TURN_END if ends_turn else plain
             tokens.append(Token(kind, text, id_, bool(STRAY_NAME.fullmatch(text))))
         elif place > first_word and not (has_stopped or reasons):
             hidden = _hidden_kind(texts[place + 1 : place + 5])

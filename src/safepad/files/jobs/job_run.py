@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import trl
 
 from safepad.files.data.origins import require_found
 from safepad.files.data.reading import Data, scratch_folder
@@ -93,7 +92,7 @@ def _with_data(run: Run, job: Job, config: TrlConfig, data: dict[str, Data], scr
     splits = {split: traced(one.rows, traces[split]) for split, one in data.items()}
     if task == "causal" or name != "sft":
         run, arguments = _with_arguments(run, job, config, name, train, scratch)
-        trainer = f"{trl_run.PREFIXES[name]}Trainer"
+        trainer = trl_run.class_name(name)
         max_length = getattr(arguments, "max_length", None)
         prepare = partial(_by_trl, run, name, arguments, splits, config.peft_config())
     else:
@@ -151,7 +150,7 @@ def _with_arguments(
     run: Run, job: Job, config: TrlConfig, name: str, train: Data, scratch: Path
 ) -> tuple[Run, Any]:
     """The trainer's arguments, and the run with a skip for each setting that is not used."""
-    kind = getattr(trl, f"{trl_run.PREFIXES[name]}Config")
+    kind = trl_run.config_class(name)
     overrides: dict[str, Any] = {"dataset_num_proc": processes_for(train.rows)}
     overrides["chat_template_path"] = None  # The tokenizer has that template by now.
     if job.files.text_column is not None:

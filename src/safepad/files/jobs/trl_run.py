@@ -19,8 +19,7 @@ from safepad.read.run import TRAIN
 from safepad.report.errors import blamed_on
 
 EVAL = "eval"
-#: How the names of each trainer's class and of its config's class start.
-PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
+_PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO"}
 #: accelerate learns of the other processes of a job from variables whose names start like these.
 _SET_BY_LAUNCHERS = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "PMI_", "OMPI_", "MV2_", "ACCELERATE_")
 
@@ -60,6 +59,15 @@ def trainer_for(columns: tuple[str, ...], task: str | None) -> str:
     if "label" in columns:
         return "kto"
     return "grpo" if columns == ("prompt",) else "sft"
+
+
+def class_name(name: str) -> str:
+    return f"{_PREFIXES[name]}Trainer"
+
+
+def config_class(name: str) -> type:
+    kind: type = getattr(trl, f"{_PREFIXES[name]}Config")
+    return kind
 
 
 def as_reward_model(model: Any, trust_remote_code: bool) -> Any:
@@ -102,7 +110,7 @@ def build_trainer(
         extra["reward_funcs"] = lambda **_: []
     if name == "kto" and tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # In TRL 0.x the script does this.
-    kind = getattr(trl, f"{PREFIXES[name]}Trainer")
+    kind = getattr(trl, class_name(name))
     return type(kind.__name__, (_NeedsNoWeights, kind), {})(
         model=model,
         args=arguments,
